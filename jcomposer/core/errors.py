@@ -1,0 +1,51 @@
+"""Errors that a user can cause, and the helpers that word them."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+__all__ = ["ConfigError", "DivergenceError", "JComposerError", "JComposerWarning", "KeyPath", "at", "suggest"]
+
+KeyPath = tuple[str | int, ...]
+
+
+class JComposerError(Exception):
+    """Base of every error a user can cause. The message names the cause and the fix."""
+
+
+class ConfigError(JComposerError, ValueError):
+    """A bad setting. `path` is its key, and `origin` the file and line it came from, where known."""
+
+    def __init__(self, problem: str, path: KeyPath = (), origin: str | None = None) -> None:
+        super().__init__(problem, path, origin)
+        self.problem, self.path, self.origin = problem, path, origin
+
+    def __str__(self) -> str:
+        key = ".".join(map(str, self.path))
+        return ": ".join(part for part in (self.origin, key, self.problem) if part)
+
+
+class DivergenceError(JComposerError):
+    """A loss or gradient was not finite."""
+
+
+class JComposerWarning(UserWarning):
+    """Something that is allowed, but probably not what was meant."""
+
+
+@contextmanager
+def at(*path: str | int) -> Iterator[None]:
+    """Places any `ConfigError` raised inside under the key `path`."""
+    try:
+        yield
+    except ConfigError as error:
+        error.path = (*path, *error.path)
+        raise
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The nearest valid spelling of `word`, or else the choices, as a sentence."""
+    names = sorted(choices)
+    if nearest := difflib.get_close_matches(str(word).lower(), names, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "There is nothing to choose from."
