@@ -1,0 +1,77 @@
+"""Loads pickles of plain values and numeric arrays, without running any code that they name."""
+
+import io
+import pickle
+from typing import Any, Self
+
+import numpy as np
+
+from ..core.errors import JComposerError
+from .files import REPLACE_IT, File
+
+__all__ = ["unpickle"]
+
+
+def unpickle(file: File) -> Any:
+    """The pickled value. Python 2 strings come back as bytes, and arrays as input for `np.asarray`."""
+    try:
+        return _Unpickler(io.BytesIO(file.content), encoding="bytes").load()
+    except _Refused as error:
+        raise JComposerError(
+            f"{file.path} asks for {error}, but only numeric arrays and plain values are safe to unpickle. "
+            "Use the official files."
+        ) from None
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise JComposerError(f"{file.path} is damaged, cut short or not a pickle. {REPLACE_IT}") from error
+
+
+class _Refused(Exception):
+    """The pickle wants something that is not on the list."""
+
+
+# NumPy's own `__setstate__` methods trust their input, so these two classes stand in for its types.
+class _Dtype:
+    def __init__(self, code: Any, *flags: object) -> None:
+        self.dtype = np.dtype(code)
+        if self.dtype.kind not in "biuf":
+            raise _Refused(f"an array of {self.dtype.name}")
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _Array:
+    def __init__(self, *placeholders: object) -> None:
+        self.values = np.empty(0)
+
+    @classmethod
+    def from_buffer(cls, buffer: bytes, dtype: _Dtype, shape: tuple[int, ...], order: str) -> Self:
+        array = cls()
+        array.__setstate__((shape, dtype, order == "F", buffer))
+        return array
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        shape, dtype, is_fortran, buffer = state[-4:]
+        self.values = np.frombuffer(buffer, dtype.dtype).reshape(shape, order="F" if is_fortran else "C")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype, copy=copy)
+
+
+_STAND_INS = {
+    "numpy.dtype": _Dtype,
+    "numpy.ndarray": _Array,
+    "numpy.core.multiarray._reconstruct": _Array,
+    "numpy.core.multiarray.scalar": lambda dtype, buffer: np.frombuffer(buffer, dtype.dtype).item(),
+    "numpy.core.numeric._frombuffer": _Array.from_buffer,
+    # How Python 3 writes bytes in protocols 0 to 2.
+    "_codecs.encode": lambda text, codec: text.encode("latin-1"),
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return _STAND_INS[f"{module}.{name}".replace("numpy._core.", "numpy.core.")]
+        except KeyError:
+            raise _Refused(f"{module}.{name}") from None

@@ -1,0 +1,90 @@
+import gzip
+import struct
+from pathlib import Path
+
+import pytest
+
+from jcomposer.core.errors import JComposerError
+from jcomposer.data.text import decode_text, read_text
+
+TEXT = "Café au lait, 日本 🙂\n\n\tsecond paragraph \n"
+
+
+@pytest.fixture
+def books(tmp_path):
+    folder = tmp_path / "mes livres [é]"
+    (folder / "more").mkdir(parents=True)
+    for name, text in {"b.txt": "b\n", "a.txt": "a", "[a].md": "literal", "more/c.txt": "c"}.items():
+        (folder / name).write_text(text)
+    for name in ".DS_Store", "._a.txt", "Thumbs.db", "a.txt~":
+        (folder / name).write_bytes(b"\0\5\26\7")
+    return folder
+
+
+def test_real_files(shared_data):
+    shakespeare = read_text([shared_data / "text" / "tinyshakespeare"])
+    assert (len(shakespeare), shakespeare.count(b"\n"), len(set(shakespeare))) == (1_115_394, 40_000, 65)
+    wikitext = shared_data / "text" / "wikitext-2" / "wiki.valid.tokens"
+    assert read_text([wikitext]) == wikitext.read_bytes()
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_every_way_of_saving_gives_the_same_text(pack, newline, mark, encoding):
+    assert decode_text(pack((mark + TEXT.replace("\n", newline)).encode(encoding)), "book") == TEXT
+
+
+def test_utf32_is_not_taken_for_utf16():
+    assert decode_text(TEXT.encode("utf-32"), "book") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["b.txt", "a.txt"], b"b\na"),
+        (["a.txt", "b.txt"], b"a\nb\n"),
+        (["."], b"literal\na\nb\n"),
+        (["*"], b"literal\na\nb\n"),
+        (["[ab].txt", "more"], b"a\nb\nc"),
+        (["**/*.txt"], b"a\nb\nc"),
+        (["[a].md"], b"literal"),
+    ],
+)
+def test_files_folders_and_globs(books, names, expected, monkeypatch):
+    assert read_text([books / name for name in names]) == expected
+    monkeypatch.chdir(books)
+    assert read_text([Path(name) for name in names]) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (b"", " is empty"),
+        (b"\xef\xbb\xbf", " is empty"),
+        ("one\r\ncafé\r\n".encode("cp1252"), ", line 2: byte 0xe9 is not valid UTF-8"),
+        ("one\ntwo\nthree".encode("utf-16")[:-1], ", line 3: .* not valid UTF-16"),
+        (b"one\ntwo\0\0", ", line 2: found binary data"),
+        (struct.pack("<4H", 1, 2, 3, 4), ", line 1: found binary data"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:-9], " is damaged"),
+    ],
+)
+def test_bad_content_is_named(tmp_path, content, problem):
+    (tmp_path / "book").write_bytes(content)
+    with pytest.raises(JComposerError, match=f"book{problem}"):
+        read_text([tmp_path / "book"])
+
+
+@pytest.mark.parametrize(
+    ("names", "problem"),
+    [
+        ([], "No text files"),
+        (["gone"], "gone does not exist"),
+        (["*.csv"], "No file matches"),
+        (["."], "no files"),
+    ],
+)
+def test_nothing_to_read(tmp_path, names, problem):
+    with pytest.raises(JComposerError, match=problem):
+        read_text([tmp_path / name for name in names])
