@@ -158,7 +158,7 @@ def _winograd(x: jax.Array, kernel: jax.Array, strides: Strides, padding: Paddin
     x = _pad(x, ((top, bottom + -height % 4), (left, right + -width % 4)))
     for axis in (-2, -3):
         x = jnp.stack(_shifts(x, window=6, stride=4, axis=axis))
-        x = (_INPUT @ x.reshape(6, -1)).reshape(x.shape)
+        x = jnp.matmul(_INPUT, x.reshape(6, -1)).reshape(x.shape)
     *_, batch, rows, columns, channels = x.shape
     y = x.reshape(36, -1, channels) @ _transform(_KERNEL, kernel.reshape(9, channels, -1))
     y = _transform(_OUTPUT, y).reshape(4, 4, batch, rows, columns, -1).transpose(2, 3, 0, 4, 1, 5)
@@ -179,7 +179,7 @@ def _shifts(x: jax.Array, window: int, stride: int, axis: int) -> list[jax.Array
 def _transform(matrix: np.ndarray, tiles: jax.Array) -> jax.Array:
     """Computes `matrix @ tile @ matrix.T` for square tiles that are flattened in the first axis."""
     new, old = matrix.shape
-    half = (matrix @ tiles.reshape(old, -1)).reshape(new, old, -1)
+    half = jnp.matmul(matrix, tiles.reshape(old, -1)).reshape(new, old, -1)
     batched = jnp.broadcast_to(matrix, (new, new, old))  # Left implicit, this costs a transpose.
     return (batched @ half).reshape(new * new, *tiles.shape[1:])
 
