@@ -1,0 +1,10 @@
+"""Callbacks run on the host, between steps, and may steer the run."""
+
+from ..core.components import Registry
+from .callback import EVENTS, Callback
+from .run import Run
+from .speed_monitor import SpeedMonitor
+
+__all__ = ["CALLBACKS", "EVENTS", "Callback", "Run", "SpeedMonitor"]
+
+CALLBACKS = Registry("callback", {"speed_monitor": SpeedMonitor})

@@ -1,0 +1,5 @@
+"""The `jcomposer` command. JAX loads only once a command needs it."""
+
+from .app import main
+
+__all__ = ["main"]

@@ -82,9 +82,7 @@ _conv = jax.custom_vjp(_forward, nondiff_argnums=(2, 3))
 _conv.defvjp(lambda x, kernel, *geometry: (_forward(x, kernel, *geometry), (x, kernel)), _backward)
 
 
-def _input_gradient(
-    x: jax.Array, kernel: jax.Array, dy: jax.Array, strides: Strides, padding: Padding
-) -> jax.Array:
+def _input_gradient(x: jax.Array, kernel: jax.Array, dy: jax.Array, strides: Strides, padding: Padding) -> jax.Array:
     """A convolution of `dy`, spread out by the strides, with the mirrored kernel."""
     mirrored = kernel[::-1, ::-1].mT
     axes = zip(x.shape[1:3], kernel.shape[:2], dy.shape[1:3], strides, padding, strict=True)
@@ -94,9 +92,7 @@ def _input_gradient(
     return lax.conv_general_dilated(dy, mirrored, (1, 1), margins, strides, dimension_numbers=_NHWC)
 
 
-def _kernel_gradient(
-    x: jax.Array, kernel: jax.Array, dy: jax.Array, strides: Strides, padding: Padding
-) -> jax.Array:
+def _kernel_gradient(x: jax.Array, kernel: jax.Array, dy: jax.Array, strides: Strides, padding: Padding) -> jax.Array:
     """The gradient of whichever form of the convolution makes it cheapest."""
     if _suits_winograd(x, kernel, strides, min_channels=16):
         form = _winograd

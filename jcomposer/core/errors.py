@@ -1,10 +1,22 @@
 """Errors that a user can cause, and the helpers that word them."""
 
 import difflib
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-__all__ = ["ConfigError", "DivergenceError", "JComposerError", "JComposerWarning", "KeyPath", "at", "suggest"]
+__all__ = [
+    "ConfigError",
+    "DivergenceError",
+    "JComposerError",
+    "JComposerWarning",
+    "KeyPath",
+    "at",
+    "printable",
+    "require",
+    "suggest",
+    "warn",
+]
 
 KeyPath = tuple[str | int, ...]
 
@@ -43,9 +55,24 @@ def at(*path: str | int) -> Iterator[None]:
         raise
 
 
+def require(condition: object, key: str, problem: str) -> None:
+    """Refuses the setting `key` unless `condition` holds."""
+    if not condition:
+        raise ConfigError(problem, (key,))
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, JComposerWarning, stacklevel=3)
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """The nearest valid spelling of `word`, or else the choices, as a sentence."""
     names = sorted(choices)
     if nearest := difflib.get_close_matches(str(word).lower(), names, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(names)}." if names else "There is nothing to choose from."
+
+
+def printable(text: object) -> str:
+    """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))

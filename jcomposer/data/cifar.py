@@ -19,9 +19,7 @@ _BINARY = Layout(train=tuple(f"{name}.bin" for name in _PICKLE.train), test=("te
 _SEARCH = Search((_BINARY, _PICKLE), named=re.compile(r"cifar(?![-_ ]?100)", re.IGNORECASE))
 
 
-def read_cifar10(
-    datadir: Path, train: bool, download: bool = False
-) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
+def read_cifar10(datadir: Path, train: bool, download: bool = False) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
     """Images (N, 32, 32, 3) and labels from the batches folder, an archive, or a folder holding either.
 
     Where there is a choice, unpacked files win over an archive, and then binary over pickle.
@@ -73,7 +71,5 @@ def _parse_pickle(file: File) -> tuple[np.ndarray, np.ndarray]:
     if not (are_images and labels.dtype.kind in "iu" and labels.ndim == 1):
         raise not_a_batch
     if len(pixels) != len(labels):
-        raise JComposerError(
-            f"{file.path} has {len(pixels):,} images but {len(labels):,} labels. {REPLACE_IT}"
-        )
+        raise JComposerError(f"{file.path} has {len(pixels):,} images but {len(labels):,} labels. {REPLACE_IT}")
     return pixels, labels

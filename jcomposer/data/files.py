@@ -112,8 +112,7 @@ class Search:
         for folder, detour in detours.items():
             if len(detour) == len(shortest) and detour != shortest:
                 raise JComposerError(
-                    f"{root} holds more than one data set, such as {folder}. "
-                    "Point datadir at the folder of just one."
+                    f"{root} holds more than one data set, such as {folder}. Point datadir at the folder of just one."
                 )
         layout, folder = min(
             ((layout, folder) for layout, folder in found if detours[folder] == shortest),

@@ -22,9 +22,7 @@ _IDX = Layout(
 _SEARCH = Search((_IDX,), named=re.compile(r"mnist(?!.*fashion)", re.IGNORECASE))
 
 
-def read_mnist(
-    datadir: Path, train: bool, download: bool = False
-) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
+def read_mnist(datadir: Path, train: bool, download: bool = False) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
     """Images (N, 28, 28, 1) and labels from the IDX files in a folder or a tar or zip archive."""
     files = _SEARCH.read(datadir, train)
     if files is None and download:

@@ -48,8 +48,7 @@ def decode_text(raw: bytes, name: str) -> str:
     except UnicodeDecodeError as error:
         line = _tidy(raw[: error.start].decode(encoding)).count("\n") + 1
         raise JComposerError(
-            f"{name}, line {line}: byte {raw[error.start]:#04x} is not valid {encoding}. "
-            "Save the file as UTF-8 text."
+            f"{name}, line {line}: byte {raw[error.start]:#04x} is not valid {encoding}. Save the file as UTF-8 text."
         ) from None
     if (position := text.find("\0")) >= 0:
         line = text.count("\n", 0, position) + 1

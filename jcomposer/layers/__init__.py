@@ -1,0 +1,8 @@
+"""What models and methods share. Use these in your own model where a method must find a layer."""
+
+from .attention import Attention
+from .norms import BatchNorm
+from .pools import MaxPool, adaptive_average_pool
+from .surgery import replace_layers
+
+__all__ = ["Attention", "BatchNorm", "MaxPool", "adaptive_average_pool", "replace_layers"]

@@ -1,0 +1,3 @@
+"""The shipped configs."""
+
+__all__: list[str] = []

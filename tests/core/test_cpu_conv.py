@@ -89,8 +89,7 @@ def test_other_convolutions_are_left_to_lax(case):
     dtype = settings.pop("dtype", jnp.float32)
     x, kernel = normal(x_shape, 0, dtype), normal(kernel_shape, 1, dtype)
     ours, theirs = (
-        jax.make_jaxpr(partial(module.conv_general_dilated, **settings))(x, kernel)
-        for module in (cpu_conv, lax)
+        jax.make_jaxpr(partial(module.conv_general_dilated, **settings))(x, kernel) for module in (cpu_conv, lax)
     )
     assert str(ours) == str(theirs)  # The same program has the same value and gradients.
 
@@ -103,9 +102,7 @@ def test_gradients_keep_the_layout_that_is_fast_inside_loops(case):
         return cpu_conv.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=NHWC).sum()
 
     program = jax.jit(jax.grad(loss, (0, 1))).lower(normal(x_shape, 0), normal(kernel_shape, 1)).as_text()
-    assert (
-        program.count("stablehlo.convolution") == program.count("[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]") > 0
-    )
+    assert program.count("stablehlo.convolution") == program.count("[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]") > 0
 
 
 def test_mismatched_channels_raise_laxs_error():

@@ -48,9 +48,7 @@ def test_real_pickles_agree_with_the_binary_files(shared_data):
     assert tiny < subset
 
 
-@pytest.mark.parametrize(
-    ("encode", "name"), [(binary, "cifar-10-batches-bin"), (pickled, "cifar-10-batches-py")]
-)
+@pytest.mark.parametrize(("encode", "name"), [(binary, "cifar-10-batches-bin"), (pickled, "cifar-10-batches-py")])
 @pytest.mark.parametrize("kind", ["zip", "gztar"])
 def test_every_kind_of_datadir(tmp_path, encode, name, kind):
     folder = write(tmp_path / "mes données" / name, encode)

@@ -58,9 +58,7 @@ def test_known_places(tmp_path, place, packed):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-@pytest.mark.parametrize(
-    "rename", [str, str.upper, "{}.gz".format, lambda name: name.replace("-idx", ".idx")]
-)
+@pytest.mark.parametrize("rename", [str, str.upper, "{}.gz".format, lambda name: name.replace("-idx", ".idx")])
 def test_spellings(tmp_path, rename, pack):
     write(tmp_path, rename=rename, pack=pack)
     assert_reads(tmp_path)

@@ -1,0 +1,87 @@
+"""What a callback sees of a run, and how it steers it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+from flax import nnx
+
+from ..core.batch import Batch
+from ..core.clock import Clock
+from ..core.errors import JComposerError
+from ..core.state import TrainState
+from ..core.step import Step
+from ..core.timeline import Timeline
+
+__all__ = ["Run"]
+
+
+@dataclass(eq=False)
+class Run:
+    """A live run.
+
+    Attributes:
+        last_step: The step that it will end on, unless it reads a stream for a number of epochs.
+        metrics: The latest logged value of every key. Reading it never waits for a device.
+        log: Adds `{key: number}` to the current step's record.
+        batch: The current batch, on the devices.
+        evaluator: The label of the evaluator at work.
+    """
+
+    name: str
+    folder: Path
+    train_step: Step
+    last_step: int | None
+    metrics: Mapping[str, float]
+    log: Callable[[Mapping[str, Any]], None]
+    clock: Clock = field(default_factory=Clock)
+    batch: Batch = None
+    evaluator: str | None = None
+    requests: set[Literal["stop", "eval", "save"]] = field(default_factory=set)
+    _state: TrainState | None = None
+
+    @property
+    def step(self) -> int:
+        """The number of updates done."""
+        return self.clock.batch
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.train_step.program.job.timeline
+
+    @property
+    def state(self) -> TrainState:
+        """Assign to it to replace it. The next step donates its arrays, so copy what you keep."""
+        if self._state is None:
+            raise JComposerError("The run has no state before the after_load event.")
+        return self._state
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        def placed(leaf: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+            if (leaf.shape, leaf.dtype) != (like.shape, like.dtype):
+                raise JComposerError(f"A new state must keep shapes and types, but {like} became {jax.typeof(leaf)}.")
+            return jax.device_put(leaf, like.sharding, may_alias=False)  # the caller's arrays are not ours to donate
+
+        self._state = jax.tree.map(placed, state, self.train_step.abstract_state)
+
+    @property
+    def model(self) -> nnx.Module:
+        """A copy of the model as it would be evaluated now."""
+        return self.train_step.model(self.state)
+
+    def stop(self) -> None:
+        """Ends the run after this step, with a checkpoint and an evaluation."""
+        self.requests.add("stop")
+
+    def request_eval(self) -> None:
+        self.requests.add("eval")
+
+    def request_save(self) -> None:
+        self.requests.add("save")
+
+    def adopt(self, state: TrainState) -> None:
+        """Takes a state that the step or a checkpoint made, with no check and no copy."""
+        self._state = state

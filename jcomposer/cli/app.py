@@ -1,0 +1,133 @@
+"""Commands, and how their errors reach the user."""
+
+import json
+import os
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .. import __version__
+from ..core.errors import DivergenceError, JComposerError, JComposerWarning, printable
+
+__all__ = ["main"]
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Changes to the config.")]
+Source = Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run's folder, or a checkpoint's.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.callback(invoke_without_command=True)
+def options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Train Flax models to a given quality in less time, and serve them in PyTorch."""
+    if version:
+        print(f"jcomposer {__version__}")
+        raise typer.Exit
+
+
+@app.command()
+def train(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a recipe's name.")],
+    overrides: Overrides = None,
+    methods: Annotated[
+        list[str] | None,
+        typer.Option("--methods", "--algorithms", metavar="NAME...", help="Use exactly these methods."),
+    ] = None,
+    datadir: Annotated[str | None, typer.Option(metavar="DIR", help="Where the data sets are.")] = None,
+    restart: Annotated[bool, typer.Option("--restart", help="Set an earlier run aside, and start afresh.")] = False,
+) -> None:
+    """Train, or go on with a run that was cut short."""
+    from .. import config as configs
+    from .. import trainer
+
+    settings = configs.load(config)
+    if methods is not None:
+        settings = configs.with_methods(settings, methods)
+    settings = configs.with_overrides(settings, map(configs.parse_override, overrides or []))
+    if datadir is not None:
+        settings = configs.with_datadir(settings, datadir)
+    result = trainer.train(settings, restart=restart)
+    _print_metrics({key: value for key, value in result.metrics.items() if key.startswith(("loss/", "metrics/"))})
+    print(printable(f"The run is in {result.run_dir}"))
+
+
+@app.command("eval")
+def evaluate(
+    run: Source,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    allow_imports: Annotated[
+        bool, typer.Option("--allow-imports", help="Import the module:attribute names in the checkpoint.")
+    ] = False,
+) -> None:
+    """Evaluate a checkpoint, on its run's val_dataset or another."""
+    from .. import config, trainer
+    from ..loggers.journal import finite_or_none
+
+    results = trainer.evaluate(run, map(config.parse_override, overrides or []), allow_imports=allow_imports)
+    if as_json:
+        print(json.dumps(finite_or_none(results), indent=2))
+    else:
+        _print_metrics(results)
+
+
+@app.command()
+def export(run: Source, out: Annotated[Path, typer.Argument(metavar="OUT", help="OUT.pt or OUT.safetensors.")]) -> None:
+    """Write a checkpoint's weights as a PyTorch state dict."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # so that it takes no memory from a run on the GPU
+    import jcomposer
+
+    written = jcomposer.interop.export(run, out)
+    print(printable(f"Wrote {written}. Not verified: its outputs were not compared with a PyTorch module's."))
+
+
+@app.command("list")
+def list_components(
+    kind: Annotated[str | None, typer.Argument(help="Such as methods, models or recipes. By default, all.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List what a config can name."""
+    from .catalogue import catalogue, render
+
+    entries = catalogue(kind)
+    print(json.dumps(entries[kind] if kind else entries, indent=2) if as_json else render(entries, detailed=bool(kind)))
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Exits with 0 for a finished job, 2 for bad input, 1 for a run that diverged, 128 + a signal."""
+    with warnings.catch_warnings():
+        default = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *details: Any) -> None:
+            if issubclass(category, JComposerWarning):
+                print(printable(f"Warning: {message}"), file=sys.stderr)
+            else:
+                default(message, category, *details)
+
+        warnings.showwarning = show  # type: ignore[assignment]
+        try:
+            app(_repeat_variadic(sys.argv[1:] if args is None else args), prog_name="jcomposer")
+        except JComposerError as error:
+            print(printable(f"Error: {error}"), file=sys.stderr)
+            sys.exit(1 if isinstance(error, DivergenceError) else 2)
+
+
+def _repeat_variadic(args: Sequence[str]) -> list[str]:
+    """`--methods a b` as `--methods a --methods b`, which is the form that Typer reads."""
+    repeated: list[str] = []
+    for arg in args:
+        if len(repeated) > 1 and repeated[-2] in ("--methods", "--algorithms") and arg[:1] != "-" and "=" not in arg:
+            repeated.append("--methods")
+        repeated.append(arg)
+    return repeated
+
+
+def _print_metrics(metrics: Mapping[str, float]) -> None:
+    width = max(map(len, metrics), default=0)
+    for key, value in metrics.items():
+        print(printable(f"{key:<{width}}  {value:.4f}"))

@@ -1,0 +1,133 @@
+"""Changing a config by `key.path=value`."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..core.components import Registry, as_list
+from ..core.errors import ConfigError, at
+from ..core.validation import arguments_of, validate_arguments
+from ..data import DATASETS
+from .files import parse_yaml
+from .kinds import LISTS, SINGLES
+from .schema import Config, canonical_key
+
+__all__ = ["parse_override", "with_datadir", "with_methods", "with_overrides"]
+
+_TEXT_KEYS = {"run_name", "run_dir", "save_folder", "load_path", "datadir", "label"}
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """The key path and the value of `key.path=value`. The value is YAML, but a name or path stays text."""
+    path, equals, value = text.partition("=")
+    if not equals or not all(path.split(".")):
+        raise ConfigError(f"'{text}' is not an override. Write key.path=value, such as optimizer.lr=0.1.")
+    if path.rpartition(".")[2] in _TEXT_KEYS and value != "null":
+        return path, value
+    try:
+        return path, parse_yaml(value, text)[0]
+    except ConfigError as error:
+        raise ConfigError(error.problem, origin=f"override {text}") from None
+
+
+def with_overrides(config: Config, overrides: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> Config:
+    """A copy of `config` with each dotted path set. The components that it holds are not changed."""
+    for dotted, value in overrides.items() if isinstance(overrides, Mapping) else overrides:
+        key, *rest = dotted.split(".")
+        key = canonical_key(key)
+        with at(key):
+            changed, path = _set_key(key, getattr(config, key), rest, value)
+        provenance = config.provenance.rewritten((key, *path), None)
+        config = dataclasses.replace(config, **{key: changed}, provenance=provenance)
+    return config
+
+
+def with_methods(config: Config, names: Sequence[str]) -> Config:
+    """Exactly these methods. One that the config has already keeps its arguments."""
+    listed = {_name_of(spec): spec for spec in as_list(config.methods)}
+    return with_overrides(config, {"methods": [listed.get(name, name) for name in names]})
+
+
+def with_datadir(config: Config, datadir: str) -> Config:
+    """Points the training set, and each evaluator's set that has a `datadir`, at this one."""
+
+    def pointed(spec: Any) -> Any:
+        if isinstance(spec, list):
+            return [pointed(entry) for entry in spec]
+        if isinstance(spec, Mapping) and "dataset" in spec:
+            return {**spec, "dataset": pointed(spec["dataset"])}
+        factory = DATASETS.entries.get(_name_of(spec) or "")
+        has_one = factory and "datadir" in arguments_of(factory)
+        return _set_component(DATASETS, spec, ["datadir"], datadir)[0] if has_one else spec
+
+    changed = with_overrides(config, {"train_dataset.datadir": datadir})
+    return dataclasses.replace(changed, val_dataset=pointed(config.val_dataset))
+
+
+def _set_key(key: str, old: Any, path: list[str], value: Any) -> tuple[Any, list[Any]]:
+    """The new value of a top-level key, and the full path of what changed in it."""
+    if not path:
+        return value, []
+    if key in LISTS or (key == "val_dataset" and isinstance(old, list)):
+        return _set_listed((LISTS | SINGLES)[key], as_list(old), path, value)
+    if key in SINGLES:
+        return _set_component(SINGLES[key], old, path, value)
+    return _set(old, path, value), path
+
+
+def _set_listed(registry: Registry, specs: list[Any], path: list[str], value: Any) -> tuple[Any, list[Any]]:
+    """An entry is picked by its number or its name. A name that is not listed yet is added."""
+    names = [_name_of(spec) for spec in specs]
+    if path[0].isdecimal():
+        index, path = _index(specs, path[0]), path[1:]
+    elif path[0] in names:
+        index = names.index(path[0])
+    else:
+        index, specs = len(specs), [*specs, path[0]]
+    changed, inner = _set_component(registry, specs[index], path, value) if path else (value, [])
+    return [*specs[:index], changed, *specs[index + 1 :]], [index, *inner]
+
+
+def _set_component(registry: Registry, spec: Any, path: list[str], value: Any) -> tuple[Any, list[Any]]:
+    """The path may leave out the component's name. Naming another component replaces it."""
+    name = _name_of(spec)
+    if name is None and spec is not None and path[0] not in registry.entries:
+        return _set(spec, path, value), path
+    if name is not None and path[0] != name and path[0] not in registry.entries:
+        path = [name, *path]
+    if path[0] != name or isinstance(spec, str):
+        spec = {}
+    if not isinstance(spec, Mapping):  # an object, picked by its name
+        return _set(spec, path[1:], value), path
+    return _set(spec, path, value), path
+
+
+def _set(old: Any, path: list[str], value: Any) -> Any:
+    if not path:
+        return value
+    key, *rest = path
+    with at(key):
+        if old is None or isinstance(old, Mapping):
+            return {**(old or {}), key: _set((old or {}).get(key), rest, value)}
+        if isinstance(old, list | tuple):
+            index = _index(old, key)
+            return [*old[:index], _set(old[index], rest, value), *old[index + 1 :]]
+        if not dataclasses.is_dataclass(old) or isinstance(old, type):
+            raise ConfigError(f"cannot be set, since {old!r:.60} has no keys.")
+        inner = _set(getattr(old, key, None), rest, value)
+    return dataclasses.replace(old, **validate_arguments(type(old), {key: inner}))
+
+
+def _index(entries: Sequence[Any], key: str) -> int:
+    if not key.isdecimal() or int(key) >= len(entries):
+        raise ConfigError(f"has no entry {key}. It is a list of {len(entries)}, numbered from 0.")
+    return int(key)
+
+
+def _name_of(spec: Any) -> str | None:
+    if isinstance(spec, Mapping):
+        return str(next(iter(spec))) if len(spec) == 1 and "dataset" not in spec else None
+    if isinstance(spec, str):
+        return spec
+    registries = [*LISTS.values(), *SINGLES.values()]
+    return next((name for kind in registries for name, cls in kind.entries.items() if type(spec) is cls), None)

@@ -1,0 +1,174 @@
+"""From a config as it was written to checked values and built components. No data is read."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import optax
+
+from ..callbacks import CALLBACKS, Callback
+from ..core.components import as_list
+from ..core.errors import ConfigError, at, require
+from ..core.method import Method
+from ..core.task import Task
+from ..core.time import Time
+from ..core.validation import arguments_of, plain, validate, validate_arguments
+from ..data import DATASETS, Dataset, as_dataset
+from ..loggers import LOGGERS, Logger
+from ..methods import METHODS
+from ..models import MODELS, TASKS
+from ..optim import OPTIMIZERS, SCHEDULERS, Optimizer, Scheduler
+from ..parallel import Parallelism
+from .kinds import LISTS, SINGLES
+from .schema import KEYS, Config, Evaluator
+
+__all__ = ["Resolved", "resolve", "times"]
+
+_REQUIRED = {"model": "mlp", "train_dataset": "digits", "batch_size": "128", "max_duration": "10ep"}
+_POSITIVE = ("batch_size", "eval_batch_size", "microbatch_size", "microbatches", "scale_schedule_ratio")
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A checked config, twice.
+
+    Attributes:
+        config: Every key holds its built component, or its value in its type. The model is still a
+            `Component`, since the data may fill in its sizes.
+        written: The same as plain data with all defaults spelled out, for `config.yaml`.
+    """
+
+    config: Config
+    written: dict[str, Any]
+
+
+def resolve(config: Config, keys: tuple[str, ...] = KEYS) -> Resolved:
+    """Checks these keys, and reports the errors of them all at once."""
+    values, written, errors = {}, {}, []
+    for key in keys:
+        try:
+            with config.locating_errors(), at(key):
+                values[key] = _resolve_key(key, getattr(config, key))
+                written[key] = _write_key(key, getattr(config, key), values[key])
+        except ConfigError as error:
+            errors.append(error)
+    if errors:
+        errors[0].problem = "\n".join([errors[0].problem, *map(str, errors[1:])])
+        raise errors[0]
+    with config.locating_errors():
+        one_way = config.microbatches is None or config.microbatch_size == "auto"
+        require(one_way, "microbatches", "and microbatch_size say the same. Give one.")
+        require(config.load_path or not config.load_weights_only, "load_weights_only", "needs a load_path.")
+    return Resolved(dataclasses.replace(config, **values), written)
+
+
+def times(value: Any) -> list[Time]:
+    """An interval's periods. Null, like zero, turns it off."""
+    return [Time.parse(time) for time in as_list(value)]
+
+
+def _resolve_key(key: str, value: Any) -> Any:
+    if value is None and key in _REQUIRED:
+        raise ConfigError(f"is required. For example, {key}: {_REQUIRED[key]}")
+    if key in _BUILDERS:
+        return _BUILDERS[key](value)
+    value = validate(arguments_of(Config)[key].annotation, value)
+    if key in _POSITIVE and value not in (None, "auto") and value <= 0:
+        raise ConfigError("must be above 0.")
+    if key == "seed" and not 0 <= value < 2**32:
+        raise ConfigError("must lie between 0 and 2**32 - 1.")
+    if key == "keep_last" and value is not None and (value == 0 or value < -1):
+        raise ConfigError("must be 1 or more, or null to keep all. To save nothing, set save_interval: null.")
+    return None if key == "keep_last" and value == -1 else value
+
+
+def _parallelism(value: Any) -> Parallelism:
+    if isinstance(value, Parallelism):
+        return value
+    return Parallelism(**validate_arguments(Parallelism, {} if value is None else value))
+
+
+def _evaluators(value: Any) -> list[Evaluator]:
+    specs = _evaluator_specs(value)
+    evaluators: list[Evaluator] = []
+    for index, spec in enumerate(specs):
+        with at(*[index] * isinstance(value, list)):
+            evaluator = _evaluator(spec)
+            label = evaluator.label or ("eval" if len(specs) == 1 else f"eval{index}")
+            taken = ["train", *(earlier.label for earlier in evaluators)]
+            require(label not in taken, "label", f"{label!r} is taken. Choose another.")
+            evaluators.append(dataclasses.replace(evaluator, label=label))
+    return evaluators
+
+
+def _evaluator_specs(value: Any) -> list[Any]:
+    is_several = isinstance(value, list) and not any(hasattr(entry, "__array__") for entry in value)
+    return [] if value is None else value if is_several else [value]
+
+
+def _is_evaluator(spec: Any) -> bool:
+    return isinstance(spec, Mapping) and bool(
+        {"dataset", "eval_dataset"} & spec.keys() or isinstance(spec.get("label"), str)
+    )
+
+
+def _evaluator(spec: Any) -> Evaluator:
+    if _is_evaluator(spec):
+        settings = validate_arguments(Evaluator, spec)
+        require("dataset" in settings, "dataset", "is required beside a label.")
+        spec = Evaluator(**settings)
+    if not isinstance(spec, Evaluator):
+        return Evaluator(as_dataset(spec))
+    require(spec.eval_batch_size is None or spec.eval_batch_size >= 1, "eval_batch_size", "must be above 0.")
+    with at("eval_interval"):
+        interval = None if spec.eval_interval is None else times(spec.eval_interval)
+    with at("dataset"):
+        return dataclasses.replace(spec, dataset=as_dataset(spec.dataset), eval_interval=interval)
+
+
+_BUILDERS: dict[str, Callable[[Any], Any]] = {
+    "model": MODELS.parse,
+    "task": lambda value: None if value is None else TASKS.build(value, Task),
+    "train_dataset": as_dataset,
+    "val_dataset": _evaluators,
+    "optimizer": lambda value: OPTIMIZERS.build(value, Optimizer | optax.GradientTransformation),
+    "schedulers": lambda value: SCHEDULERS.build_all(value, Scheduler | Callable),
+    "methods": lambda value: METHODS.build_all(value, Method),
+    "callbacks": lambda value: CALLBACKS.build_all(value, Callback),
+    "loggers": lambda value: LOGGERS.build_all(value, Logger),
+    "parallelism": _parallelism,
+    "eval_interval": times,
+    "log_interval": times,
+    "save_interval": times,
+}
+
+
+def _write_key(key: str, spec: Any, value: Any) -> Any:
+    if key == "train_dataset":
+        return _write_dataset(spec, value)
+    if key == "val_dataset":
+        return [_write_evaluator(*pair) for pair in zip(_evaluator_specs(spec), value, strict=True)]
+    if key in LISTS:
+        return [LISTS[key].plain(entry) for entry in as_list(spec)]
+    if key in SINGLES:
+        return SINGLES[key].plain(spec)
+    return dataclasses.asdict(value) if key == "parallelism" else plain(value)
+
+
+def _write_dataset(spec: Any, dataset: Dataset) -> Any:
+    """From the built one where a name leads back to it, since that holds absolute paths."""
+    name = next(iter(spec), "") if isinstance(spec, Mapping) else spec
+    imported = isinstance(name, str) and ":" in name
+    return DATASETS.plain(spec if imported else dataset)
+
+
+def _write_evaluator(spec: Any, evaluator: Evaluator) -> dict[str, Any]:
+    if isinstance(spec, Evaluator):
+        spec = spec.dataset
+    elif _is_evaluator(spec):
+        spec = spec.get("dataset", spec.get("eval_dataset"))
+    settings = {
+        name: plain(value) for name, value in vars(evaluator).items() if name != "dataset" and value is not None
+    }
+    return {"dataset": _write_dataset(spec, evaluator.dataset), **settings}

@@ -1,0 +1,141 @@
+"""The keys of a config."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from ..core.errors import ConfigError, KeyPath, suggest
+from ..core.time import Time
+
+__all__ = ["KEYS", "Config", "Evaluator", "Provenance", "canonical_key"]
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where a config's keys were written, for error messages."""
+
+    stem: str = "run"
+    places: Mapping[KeyPath, str] = field(default_factory=dict)
+
+    def place_of(self, path: KeyPath) -> str | None:
+        """The place of the key itself, or else of the nearest one that holds it."""
+        prefixes = (path[:length] for length in range(len(path), -1, -1))
+        return next((self.places[prefix] for prefix in prefixes if prefix in self.places), None)
+
+    def rewritten(self, path: KeyPath, place: str | None) -> "Provenance":
+        kept = {key: old for key, old in self.places.items() if key[: len(path)] != path}
+        return Provenance(self.stem, kept | {path: place or ""})
+
+
+@dataclass(kw_only=True, eq=False)
+class Config:
+    """A run's settings, to change and pass to `train`. `docs/config.md` describes each key."""
+
+    run_name: str | None = None
+    seed: int = 17
+
+    model: Any = None
+    task: Any = None
+    train_dataset: Any = None
+    val_dataset: Any = None
+
+    batch_size: int | None = None
+    eval_batch_size: int | None = None
+    microbatch_size: int | Literal["auto"] = "auto"
+    microbatches: int | None = None
+
+    max_duration: Time | str | int | None = None
+    scale_schedule_ratio: float = 1.0
+    replan: bool = False
+    eval_interval: Any = "1ep"
+    eval_first: bool = False
+    log_interval: Any = "20ba"
+
+    optimizer: Any = field(default_factory=lambda: {"decoupled_sgdw": {"lr": 0.1}})
+    schedulers: Any = field(default_factory=list)
+    step_schedulers_every_batch: bool = True
+    methods: Any = field(default_factory=list)
+
+    precision: Literal["auto", "fp32", "bf16", "fp16", "amp", "amp_bf16", "amp_fp16"] = "auto"
+    parallelism: Any = field(default_factory=dict)
+    deterministic: bool = False
+    fast_paths: bool = True
+    tune_allocator: bool = True
+    compile_cache: bool = True
+
+    run_dir: str | Path | None = None
+    save_folder: str | Path | None = None
+    save_interval: Any = field(default_factory=lambda: ["1ep", "30m"])
+    keep_last: int | None = 2
+    autoresume: bool = True
+    load_path: str | Path | None = None
+    load_weights_only: bool = False
+
+    callbacks: Any = field(default_factory=list)
+    loggers: Any = field(default_factory=lambda: ["progress_bar"])
+
+    provenance: Provenance = field(default=Provenance(), repr=False)
+
+    @property
+    def algorithms(self) -> Any:
+        """Composer's name for `methods`."""
+        return self.methods
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        if key != "provenance":
+            key = canonical_key(key)
+            if "provenance" in vars(self):
+                self.provenance = self.provenance.rewritten((key,), None)
+        super().__setattr__(key, value)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in KEYS}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and self.to_dict() == other.to_dict()
+
+    @contextlib.contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Adds file and line to any `ConfigError` raised inside."""
+        try:
+            yield
+        except ConfigError as error:
+            error.origin = error.origin or self.provenance.place_of(error.path)
+            raise
+
+
+KEYS = tuple(field.name for field in dataclasses.fields(Config) if field.name != "provenance")
+_ALIASES = {"algorithms": "methods"}
+
+
+def canonical_key(key: str) -> str:
+    if _ALIASES.get(key, key) not in KEYS:
+        raise ConfigError(f"is not a known key. {suggest(key, [*KEYS, *_ALIASES])}", (key,))
+    return _ALIASES.get(key, key)
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluator:
+    """An entry of `val_dataset` with settings of its own. Those left out are the run's.
+
+    Attributes:
+        label: Its results are logged as `metrics/<label>/<name>`.
+        metric_names: Regular expressions that pick among the task's metrics.
+        metrics: Metrics in place of the task's.
+    """
+
+    dataset: Any
+    label: str | None = None
+    metric_names: Sequence[str] | None = None
+    metrics: Mapping[str, Any] | None = None
+    eval_batch_size: int | None = None
+    eval_interval: Any = None
+
+    renamed: ClassVar[dict[str, str]] = {
+        "eval_dataset": "dataset",
+        "batch_size": "eval_batch_size",
+        "interval": "eval_interval",
+    }

@@ -1,0 +1,107 @@
+"""Evaluation. A short last batch runs at its own size, so no padding row can reach a metric."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from .batch import Batch, count_rows
+from .flight import InFlight
+from .metrics import Mean, Metric
+from .program import Program
+from .random import named_key
+from .task import weighted_sums
+from .variables import Variables
+
+__all__ = ["Evaluation"]
+
+Observations = dict[str, tuple[Any, ...]]
+
+
+class Evaluation:
+    """The loss and `metrics` of a program's model, under keys such as `metrics/<label>/accuracy`."""
+
+    def __init__(self, program: Program, label: str, metrics: Mapping[str, Metric | Callable[..., Any]]) -> None:
+        self._program, self._label = program, label
+        self._metrics = {f"metrics/{label}/{name}": metric for name, metric in metrics.items()}
+        self._observe = jax.jit(self._observations)
+        self._predict = jax.jit(self._outputs)
+
+    def check(self, batch: Batch) -> None:
+        """Traces a pass, so that a broken metric fails now and not after the training."""
+        scalar = jax.ShapeDtypeStruct((), jnp.uint32)
+        jax.eval_shape(self._observe, self._program.job.variables, scalar, scalar, batch)
+
+    def __call__(self, variables: Variables, seed: jax.Array, batches: Iterable[Batch]) -> dict[str, float]:
+        states: dict[str, Any] = {}
+        for observations in self._map(self._observe, variables, seed, batches):
+            for key, observed in observations.items():
+                metric = self._accumulator(key)
+                states[key] = metric.update(states[key] if key in states else metric.init(), *observed)
+        with jax.transfer_guard("allow"):  # a user's metric may compute with JAX
+            return {key: float(self._accumulator(key).compute(state)) for key, state in states.items()}
+
+    def predict(self, variables: Variables, seed: jax.Array, batches: Iterable[Batch]) -> Iterator[Any]:
+        """The model's outputs for each batch, on the host."""
+        return self._map(self._predict, variables, seed, batches)
+
+    def _map(self, function: Any, variables: Variables, seed: jax.Array, batches: Iterable[Batch]) -> Iterator[Any]:
+        in_flight: InFlight[Any] = InFlight()
+        for index, batch in enumerate(batches):
+            counter = jax.device_put(np.uint32(index), self._program.layout.replicated)
+            yield from jax.device_get(in_flight.add(function(variables, seed, counter, batch)))
+        yield from jax.device_get(in_flight.drain())
+
+    def _accumulator(self, key: str) -> Any:
+        metric = self._metrics.get(key)
+        return metric if hasattr(metric, "update") else Mean()
+
+    def _inputs(
+        self, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch
+    ) -> tuple[nnx.Module, Batch, jax.Array]:
+        program = self._program
+        key = jax.random.fold_in(named_key(jax.random.key(seed), "eval"), index)
+        batch = program.layout.split_rows(batch)
+        batch = program.prepare(batch, None) if program.prepare else batch
+        return program.private_model(variables, key, train=False), batch, named_key(key, "loss")
+
+    def _outputs(self, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch) -> Any:
+        model, batch, _ = self._inputs(variables, seed, index, batch)
+        return jax.tree.map(_widened, self._program.job.task.outputs(model, batch))
+
+    def _observations(self, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch) -> Observations:
+        model, batch, key = self._inputs(variables, seed, index, batch)
+        outputs = functools.cache(lambda: jax.tree.map(_widened, self._program.job.task.outputs(model, batch)))
+        task = dataclasses.replace(self._program.job.task, predict=lambda model, batch: outputs())
+
+        weights = task.loss_weights(batch)
+        sums = weighted_sums(task.losses(model, batch, key), weights)
+        observations: Observations = {
+            f"loss/{self._label}/{name}": (total, weights.sum()) for name, total in sums.items()
+        }
+        metric: Any
+        for name, metric in self._metrics.items():
+            if hasattr(metric, "update"):
+                observe = getattr(metric, "observe", Metric().observe)
+                observations[name] = observe(outputs(), task.targets(batch))
+            else:
+                values = metric(model, batch, key) if _takes_key(metric) else metric(model, batch)
+                rows = count_rows(batch)
+                observations[name] = (weighted_sums({name: values}, jnp.ones(rows))[name], rows)
+        return observations
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x
+
+
+def _takes_key(function: Callable[..., Any]) -> bool:
+    """A loss function serves as a metric too."""
+    parameters = inspect.signature(function).parameters.values()
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 3

@@ -1,0 +1,69 @@
+"""Where arrays live: a mesh, the axes that split a batch, and a rule for everything else."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from .batch import count_rows
+
+__all__ = ["Layout"]
+
+Tree = TypeVar("Tree")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`jcomposer.parallel.make_layout` builds these. One device is the mesh of size one."""
+
+    mesh: Mesh
+    batch_axes: tuple[str, ...]
+    partition: Callable[[tuple[int, ...]], PartitionSpec]  # how an array of the state is split, by shape
+
+    @classmethod
+    def single(cls) -> "Layout":
+        mesh = Mesh(np.array(jax.local_devices()[:1]), ("replicas",))
+        return cls(mesh, ("replicas",), lambda shape: PartitionSpec())
+
+    @property
+    def device(self) -> Any:
+        return self.mesh.devices.flat[0]
+
+    @functools.cached_property
+    def batch_shards(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.batch_axes)
+
+    @functools.cached_property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    @functools.cached_property
+    def by_rows(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec(self.batch_axes))
+
+    def shardings(self, state: Any) -> Any:
+        """A sharding for each leaf. Moments and averages have their parameter's shape, so they follow it."""
+        return jax.tree.map(lambda leaf: NamedSharding(self.mesh, self.partition(np.shape(leaf))), state)
+
+    def put(self, batch: Tree) -> Tree:
+        """Starts a batch on its way to the devices. Rows that do not divide are split inside the step."""
+        divides = self.batch_shards == 1 or count_rows(batch) % self.batch_shards == 0
+        return jax.device_put(batch, self.by_rows if divides else self.replicated)
+
+    def split_rows(self, batch: Tree) -> Tree:
+        return self._constrain(batch, self.by_rows)
+
+    def gather(self, params: Tree) -> Tree:
+        """Whole weights at the point of use; XLA would otherwise move activations to the weights' shards."""
+        return self._constrain(params, self.replicated)
+
+    def scatter(self, state: Tree) -> Tree:
+        return self._constrain(state, self.shardings(state))
+
+    def _constrain(self, tree: Tree, shardings: Any) -> Tree:
+        return tree if self.mesh.size == 1 else jax.lax.with_sharding_constraint(tree, shardings)

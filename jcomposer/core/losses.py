@@ -1,0 +1,82 @@
+"""Criteria: losses of outputs against targets, one value an example or token, in float32."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from .errors import JComposerError
+
+__all__ = [
+    "IGNORE_INDEX",
+    "binary_cross_entropy",
+    "cross_entropy",
+    "dense_targets",
+    "is_counted",
+    "squared_error",
+]
+
+IGNORE_INDEX = -100
+
+
+def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """Against class indices, or distributions shaped like the logits. Classes lie on the last axis.
+
+    `IGNORE_INDEX` gives 0. Any other index out of range gives NaN, where JAX would pick some class.
+    """
+    logits = jnp.asarray(logits, jnp.float32)
+    if _is_dense(logits, targets):
+        return optax.losses.safe_softmax_cross_entropy(logits, jnp.asarray(targets, jnp.float32))
+    targets, classes = jnp.asarray(targets, jnp.int32), logits.shape[-1]
+    # A masked sum fuses with the softmax; a gather would have a scatter for its gradient.
+    picked = jnp.sum(jnp.where(targets[..., None] == jnp.arange(classes), logits, 0.0), axis=-1)
+    losses = jnp.where(_in_range(targets, classes), jax.nn.logsumexp(logits, axis=-1) - picked, jnp.nan)
+    return jnp.where(targets == IGNORE_INDEX, 0.0, losses)
+
+
+def binary_cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    logits, targets = _alike(logits, targets)
+    return optax.losses.sigmoid_binary_cross_entropy(logits, targets)
+
+
+def squared_error(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    outputs, targets = _alike(outputs, targets)
+    return jnp.square(outputs - targets)
+
+
+def dense_targets(logits: jax.Array | jax.ShapeDtypeStruct, targets: jax.Array) -> jax.Array:
+    """Targets as distributions over the logits' classes. An ignored label becomes a row of zeros."""
+    if _is_dense(logits, targets):
+        return jnp.asarray(targets, jnp.float32)
+    targets, classes = jnp.asarray(targets, jnp.int32), logits.shape[-1]
+    valid = _in_range(targets, classes) | (targets == IGNORE_INDEX)
+    return jnp.where(valid[..., None], jax.nn.one_hot(targets, classes), jnp.nan)
+
+
+def is_counted(targets: jax.Array) -> jax.Array:
+    """Which class indices, or which distributions, take part in the loss."""
+    if jnp.issubdtype(targets.dtype, jnp.floating):
+        return jnp.any(targets != 0, axis=-1)
+    return jnp.asarray(targets, jnp.int32) != IGNORE_INDEX
+
+
+def _in_range(targets: jax.Array, classes: int) -> jax.Array:
+    return (targets >= 0) & (targets < classes)
+
+
+def _is_dense(logits: jax.Array | jax.ShapeDtypeStruct, targets: jax.Array) -> bool:
+    floating = jnp.issubdtype(targets.dtype, jnp.floating)
+    if targets.shape == logits.shape:
+        return True
+    if targets.shape == logits.shape[:-1] and not floating:
+        return False
+    raise JComposerError(
+        f"Targets of shape {targets.shape} and type {targets.dtype} do not fit logits of shape {logits.shape}. "
+        f"Give integer classes of shape {logits.shape[:-1]}, or choose another task, such as regression."
+    )
+
+
+def _alike(outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Both in float32 and in one shape: (N, 1) against (N,) would broadcast to every pair of rows."""
+    if outputs.shape not in (targets.shape, (*targets.shape, 1)) and targets.shape != (*outputs.shape, 1):
+        raise JComposerError(f"Outputs of shape {outputs.shape} do not fit targets of shape {targets.shape}.")
+    return jnp.asarray(outputs, jnp.float32).reshape(targets.shape), jnp.asarray(targets, jnp.float32)

@@ -1,0 +1,79 @@
+"""How a run's first state comes to be: built, rewritten and sharded inside one compiled program."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from .batch import Batch
+from .errors import ConfigError, at
+from .job import Job
+from .method import Method
+from .random import named_key
+from .task import Task
+from .timeline import Timeline
+from .variables import Variables, split
+
+__all__ = ["ModelSource", "Origin", "shapes_of"]
+
+ModelSource = nnx.Module | Callable[[nnx.Rngs], nnx.Module]
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """A rewritten model that has shapes but no values yet, so that no device need ever hold all of it."""
+
+    job: Job
+    given: Variables | None  # the weights of a model that came ready-made
+    make: Callable[[Variables | None, jax.Array], Variables]  # from `given` and the seed
+
+    @classmethod
+    def trace(
+        cls,
+        model: ModelSource,
+        methods: Sequence[Method],
+        task: Task,
+        timeline: Timeline,
+        sample: Batch | None,
+    ) -> "Origin":
+        skeleton, given = split(model) if isinstance(model, nnx.Module) else (None, None)
+        jobs: list[Job] = []
+
+        def describe(built: nnx.Module) -> Job:
+            skeleton, variables = split(built)
+            return Job(task, timeline, skeleton, shapes_of(variables), sample)
+
+        @jax.jit  # so that one trace serves for the shapes and, later, for the values
+        def make(given: Variables | None, seed: jax.Array) -> Variables:
+            key = named_key(jax.random.key(seed), "init")
+            built = skeleton.merge(given, key) if skeleton and given else _build(model, key)
+            for method in methods:
+                if method.overrides("rewrite"):
+                    with at("methods", method.name):
+                        built = method.rewrite(built, named_key(key, method.name), describe(built))
+            jobs.append(describe(built))
+            return split(built)[1]
+
+        jax.eval_shape(make, shapes_of(given), jax.ShapeDtypeStruct((), jnp.uint32))
+        return cls(jobs[0], given, make)
+
+
+def _build(factory: Any, key: jax.Array) -> nnx.Module:
+    with at("model"):
+        model = factory(nnx.Rngs(key)) if callable(factory) else factory
+        if not isinstance(model, nnx.Module):
+            raise ConfigError(f"expected a flax.nnx.Module, not a {type(model).__name__}.")
+    return model
+
+
+def shapes_of(tree: Any) -> Any:
+    """Shapes and types as a compiled program would see them."""
+
+    def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(np.shape(leaf), jax.typeof(leaf).dtype)
+
+    return jax.tree.map(shape_of, tree)

@@ -1,0 +1,21 @@
+"""Dotted names for the leaves of pytrees, and the globs that pick among them."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import jax
+
+__all__ = ["matches", "path_name"]
+
+
+def path_name(path: jax.tree_util.KeyPath[Any], separator: str = ".") -> str:
+    """`blocks.0.conv1.kernel`, for a flat dict, a Linen tree and an `nnx.State` alike."""
+    if path and path[-1] == jax.tree_util.GetAttrKey("value"):
+        path = path[:-1]
+    return jax.tree_util.keystr(path, simple=True, separator=separator)
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    """Whether a glob matches the name itself, or a module that holds it."""
+    return any(fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*") for glob in globs)

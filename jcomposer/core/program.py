@@ -1,0 +1,147 @@
+"""The pure function that a training step compiles: every hook of every method, in order."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from .batch import Batch, count_rows
+from .fast_paths import use_fast_paths
+from .job import Job
+from .layout import Layout
+from .method import Context, Gradient, Method
+from .microbatches import Forward, accumulate
+from .phases import Phase
+from .precision import Precision, compute_in
+from .random import named_key
+from .state import TrainState
+from .task import Loss, weighted_sums
+from .update import apply_gradients, guard
+from .variables import Arrays, Variables, split
+
+__all__ = ["Prepare", "Program"]
+
+Prepare = Callable[[Batch, jax.Array | None], Batch]  # the key is None in evaluation
+Hooks = Sequence[tuple[Method, Context]]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Everything about a step that is fixed for the whole run."""
+
+    job: Job
+    optimizer: optax.GradientTransformation
+    methods: tuple[Method, ...]
+    layout: Layout
+    prepare: Prepare | None
+    microbatches: int
+    precision: Precision
+    fast_paths: bool
+
+    def private_model(self, variables: Variables, key: jax.Array, *, train: bool) -> nnx.Module:
+        """The model as compiled code runs it: weights gathered, precision set, fast paths in."""
+        model = self.job.skeleton.merge(self.layout.gather(variables), named_key(key, "model"))
+        (model.train if train else model.eval)()
+        compute_in(model, self.precision)
+        if self.fast_paths:
+            use_fast_paths(model, self.layout)
+        return model
+
+    def train(self, state: TrainState, batch: Batch, phase: Phase) -> tuple[TrainState, Arrays]:
+        """One update, and its metrics."""
+        key = jax.random.fold_in(named_key(jax.random.key(state.seed), "train"), state.step)
+        logged: Arrays = {}
+
+        def context(method: Method, own_phase: Any) -> Context:
+            own_key = named_key(key, f"methods/{method.name}")
+            return Context(self.job, state.step, own_key, own_phase, state.methods.get(method.name), logged)
+
+        hooks = [(method, context(method, own)) for method, own in zip(self.methods, phase, strict=True)]
+
+        batch = self.layout.split_rows(batch)
+        if self.prepare:
+            batch = self.prepare(batch, named_key(key, "data"))
+        for method, own in hooks:
+            batch = method.select(own, batch, lambda rows: self._row_losses(state.variables, rows, key))
+        batch = self.layout.split_rows(_through(hooks, "batch", batch))
+
+        trainable = _through(hooks, "trainable", frozenset(state.params))
+        gradient = _through(hooks, "gradient", self._gradient(hooks, state, batch, key))
+        forward, grads = gradient({name: p for name, p in state.params.items() if name in trainable})
+
+        updated = apply_gradients(self.optimizer, state, grads).replace(buffers=forward.buffers)
+        rates = _applied_rates(updated.opt_state)
+        if state.loss_scale is not None:
+            rates["loss_scale"] = state.loss_scale.scale
+        state = _through(hooks, "update", guard(state, updated, forward.metrics["loss/train/total"], grads))
+        return state, forward.metrics | rates | logged
+
+    def _gradient(self, hooks: Hooks, state: TrainState, batch: Batch, key: jax.Array) -> Gradient:
+        """The gradient of the batch's weighted mean loss, however it is split."""
+        task, rows = self.job.task, count_rows(batch)
+        weight = task.loss_weights(batch).sum()
+        weight = jnp.where(weight == 0, 1.0, weight)  # every label may be ignored
+        scale = 1.0 if state.loss_scale is None else state.loss_scale.scale
+
+        def objective(params: Arrays, buffers: Arrays, microbatch: Batch, index: jax.Array) -> Any:
+            own_key = jax.random.fold_in(key, index)
+            logged: Arrays = {}
+            loss = self._loss([(m, _for_microbatch(context, index, logged)) for m, context in hooks])
+            model = self.private_model(Variables(state.params | params, buffers), own_key, train=True)
+            sums = weighted_sums(loss(model, microbatch, named_key(own_key, "loss")), task.loss_weights(microbatch))
+            metrics = {f"loss/train/{name}": total / weight for name, total in sums.items()}
+            metrics |= {name: value * count_rows(microbatch) / rows for name, value in logged.items()}
+            written = split(model)[1].buffers
+            buffers = {name: jnp.asarray(written[name], old.dtype) for name, old in buffers.items()}
+            return scale * metrics["loss/train/total"], Forward(metrics, buffers)
+
+        def gradient(params: Arrays) -> tuple[Forward, Arrays]:
+            forward, grads = accumulate(objective, params, state.buffers, batch, self.microbatches, self.layout)
+            if state.loss_scale is not None:
+                grads = {name: (grad / scale).astype(grad.dtype) for name, grad in grads.items()}
+            return forward, grads
+
+        return gradient
+
+    def _loss(self, hooks: Hooks) -> Loss:
+        task = self.job.task
+        if task.criterion is not None:
+            task = dataclasses.replace(task, criterion=_through(hooks, "criterion", task.criterion))
+        return _through(hooks, "loss", task.losses)
+
+    def _row_losses(self, variables: Variables, batch: Batch, key: jax.Array) -> jax.Array:
+        task = self.job.task
+        losses = task.losses(self.private_model(variables, key, train=False), batch, named_key(key, "loss"))
+        weights = task.loss_weights(batch)
+        totals = jax.vmap(lambda losses, weights: weighted_sums(losses, weights)["total"])(losses, weights)
+        counts = weights.reshape(len(weights), -1).sum(-1)
+        return totals / jnp.where(counts == 0, 1.0, counts)
+
+
+def _through(hooks: Hooks, hook: str, value: T) -> T:
+    for method, context in hooks:
+        value = getattr(method, hook)(context, value)
+    return value
+
+
+def _for_microbatch(context: Context, index: jax.Array, logged: Arrays) -> Context:
+    return dataclasses.replace(context, key=jax.random.fold_in(context.key, index), logged=logged)
+
+
+def _applied_rates(opt_state: optax.OptState) -> Arrays:
+    """The rate that the update used, from where `make_optimizer` and `inject_hyperparams` keep it."""
+
+    def first(name: str) -> jax.Array | None:
+        values = (value for _, value in optax.tree_utils.tree_get_all_with_path(opt_state, name))
+        return next((value for value in values if isinstance(value, jax.Array)), None)
+
+    rate, multiplier = first("learning_rate"), first("lr_multiplier")
+    if rate is None:
+        return {} if multiplier is None else {"lr_multiplier": multiplier}
+    return {"lr": rate if multiplier is None else rate * multiplier}

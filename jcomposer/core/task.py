@@ -1,0 +1,115 @@
+"""What depends on the job: how to call the model, the loss with its weights, and the metrics."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .batch import Batch, Key, count_rows, find_input, find_target
+from .errors import ConfigError, JComposerError
+from .metrics import Metric
+
+__all__ = ["Blend", "Criterion", "Loss", "Losses", "Task", "weighted_sums"]
+
+Losses = jax.Array | Mapping[str, jax.Array]
+Loss = Callable[[Any, Batch, jax.Array], Losses]
+Criterion = Callable[[Any, Any], Losses]
+
+
+class Blend(NamedTuple):
+    """Two targets for one example. Its loss is `1 - share` of the first's and `share` of the second's."""
+
+    own: Any
+    partner: Any
+    share: jax.Array  # one value a row
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Give either `loss`, or a `criterion`, which label methods such as smoothing can also work with.
+
+    Both return losses with one row an example, or a scalar mean, or a dict of these. Of a dict, `total`
+    is minimised if it is there, and otherwise the sum of the parts.
+
+    Attributes:
+        loss: `(model, batch, key) -> losses`.
+        metrics: By name, each a `Metric`, or a function `(model, batch) -> values` whose mean is reported.
+        criterion: `(outputs, targets) -> losses`.
+        predict: `(model, batch) -> outputs`. By default the model is called on the batch's input.
+        weights: `batch -> weights`, one an example or token. By default every example weighs 1.
+        input_key: The batch's input. Found by itself in a pair, or under a usual name such as `x`.
+        target_key: Likewise, the batch's target.
+    """
+
+    loss: Loss | None = None
+    metrics: Mapping[str, Metric | Callable[..., jax.Array]] = field(default_factory=dict)
+    _: KW_ONLY
+    criterion: Criterion | None = None
+    predict: Callable[[Any, Batch], Any] | None = None
+    weights: Callable[[Batch], jax.Array] | None = None
+    input_key: Key | None = None
+    target_key: Key | None = None
+
+    def __post_init__(self) -> None:
+        if (self.loss is None) == (self.criterion is None):
+            raise ConfigError("a Task takes one of loss(model, batch, key) and criterion(outputs, targets).")
+        if not isinstance(self.metrics, Mapping):
+            raise ConfigError("give a dict from names to metrics.", ("metrics",))
+
+    def inputs(self, batch: Batch) -> Any:
+        return batch[find_input(batch, self.input_key)]
+
+    def targets(self, batch: Batch) -> Any:
+        return batch[find_target(batch, self.target_key)]
+
+    def outputs(self, model: Any, batch: Batch) -> Any:
+        return self.predict(model, batch) if self.predict else model(self.inputs(batch))
+
+    def losses(self, model: Any, batch: Batch, key: jax.Array) -> Losses:
+        if self.loss is not None:
+            return self.loss(model, batch, key)
+        return self._score(self.outputs(model, batch), self.targets(batch))
+
+    def loss_weights(self, batch: Batch) -> jax.Array:
+        """From the batch alone, so that the whole batch's weight is known before it is split."""
+        return jnp.asarray(self.weights(batch), jnp.float32) if self.weights else jnp.ones(count_rows(batch))
+
+    def check(self, examples: Batch, outputs: Any, rows: Any) -> None:
+        """Refuses host data that JAX would train on without complaint. `rows` number the examples."""
+
+    def _score(self, outputs: Any, targets: Any) -> Losses:
+        assert self.criterion is not None
+        if not isinstance(targets, Blend):
+            return self.criterion(outputs, targets)
+
+        def blend(own: jax.Array, partner: jax.Array) -> jax.Array:
+            share = targets.share.reshape(-1, *[1] * (own.ndim - 1)) if own.ndim else targets.share.mean()
+            return (1 - share) * own + share * partner
+
+        return jax.tree.map(blend, self._score(outputs, targets.own), self._score(outputs, targets.partner))
+
+
+def weighted_sums(losses: Losses, weights: jax.Array) -> dict[str, jax.Array]:
+    """Each part of a loss, and its `total`, summed under `weights`. Sums add up over microbatches."""
+    parts = losses if isinstance(losses, Mapping) else {"total": losses}
+    sums = {name: _weighted_sum(name, part, weights) for name, part in parts.items()}
+    if not sums:
+        raise JComposerError("The loss is an empty dict. Return at least one part.")
+    return sums if "total" in sums else {"total": sum(sums.values(), jnp.float32(0)), **sums}
+
+
+def _weighted_sum(name: str, values: Any, weights: jax.Array) -> jax.Array:
+    if values is None or isinstance(values, tuple | list | Mapping):
+        raise JComposerError(f"'{name}' is a {type(values).__name__}. Return an array, or a dict of arrays.")
+    values = jnp.asarray(values, jnp.float32)
+    shared = min(values.ndim, weights.ndim)
+    if values.shape[:shared] != weights.shape[:shared]:
+        raise JComposerError(
+            f"'{name}' has shape {values.shape}, but the batch's weights have shape {weights.shape}. "
+            "Return one row an example, or a scalar."
+        )
+    values = values.mean(range(shared, values.ndim))
+    weights = weights.sum(range(shared, weights.ndim))
+    return jnp.sum(jnp.where(weights != 0, values * weights, 0.0))

@@ -1,0 +1,104 @@
+"""The plan of a run, which turns every duration into steps before anything compiles."""
+
+import math
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+
+from .errors import ConfigError, at, require
+from .time import Time
+
+__all__ = ["Timeline"]
+
+_EPOCH_LENGTH = "batches_per_epoch, or a stream's limit"
+_MAX_STEPS = 2**31 - 1  # the step counter on the device is an int32
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """What is known of a run's length. A conversion that needs a missing figure asks for it."""
+
+    planned_steps: int | None = None
+    batches_per_epoch: int | None = None
+    batch_size: int | None = None
+    samples_per_epoch: int | None = None
+    tokens_per_sample: float | None = None
+    scale_schedule_ratio: float = 1.0
+
+    def lasting(self, max_duration: Time | str | int | None, scale_schedule_ratio: float = 1.0) -> "Timeline":
+        """This timeline for a run of `max_duration`, stretched by `scale_schedule_ratio`."""
+        require(scale_schedule_ratio > 0, "scale_schedule_ratio", "must be above 0.")
+        scaled = replace(self, planned_steps=None, scale_schedule_ratio=scale_schedule_ratio)
+        if max_duration is None:
+            return scaled
+        with at("max_duration"):
+            duration = Time.parse(max_duration)
+            if duration.unit not in ("ep", "ba", "sp", "tok"):
+                raise ConfigError(f"{duration} cannot limit a run. Give it in ep, ba, sp or tok.")
+            if duration.unit == "ep" and self.batches_per_epoch is None and scale_schedule_ratio == 1:
+                return scaled  # a stream: its epochs are counted as they end
+            steps = scaled.scaled_steps(duration)
+            if not 0 < steps <= _MAX_STEPS:
+                raise ConfigError(f"{duration} comes to {steps} steps. A run has 1 to {_MAX_STEPS:,}.")
+        return replace(scaled, planned_steps=steps)
+
+    @property
+    def total_steps(self) -> int:
+        if self.planned_steps is None:
+            raise ConfigError(
+                "the length of the run is needed here, and is not known. "
+                f"Give max_duration in batches, or give {_EPOCH_LENGTH}."
+            )
+        return self.planned_steps
+
+    def steps(self, time: Time | str | int) -> int:
+        """The number of steps that `time` takes."""
+        time = Time.parse(time)
+        match time.unit:
+            case _ if time.value == 0:
+                return 0
+            case "ba":
+                return int(time.value)
+            case "dur":
+                return int(time.value * self.total_steps)
+            case "ep":
+                return int(time.value) * int(_known(self.batches_per_epoch, time, _EPOCH_LENGTH))
+            case "sp":
+                return self._steps_to_see(int(time.value), time)
+            case "tok":
+                tokens = _known(self.tokens_per_sample, time, "data with input_ids")
+                return self._steps_to_see(math.ceil(time.value / tokens), time)
+        raise ConfigError(f"{time} cannot be planned in steps. Give it in ep, ba, sp, tok or dur.")
+
+    def steps_to_reach(self, time: Time | str | int) -> int:
+        """`steps`, but a fraction of the run is rounded up, where Composer's schedulers round it down."""
+        time = Time.parse(time)
+        if time.unit == "dur" and time.value:
+            return math.ceil(round(time.value * self.total_steps, 6))
+        return self.steps(time)
+
+    def scaled_steps(self, time: Time | str | int) -> int:
+        """`steps`, stretched by the schedule ratio. A fraction of the run follows it already."""
+        ratio = 1.0 if Time.parse(time).unit == "dur" else self.scale_schedule_ratio
+        return int(self.steps(time) * ratio)
+
+    def progress(self, step: int) -> float:
+        """The fraction of the run that is done after `step` updates."""
+        return min(step / self.total_steps, 1.0)
+
+    def traced_progress(self, step: jax.Array) -> jax.Array:
+        return jnp.minimum(step / self.total_steps, 1.0)
+
+    def _steps_to_see(self, samples: int, time: Time) -> int:
+        batch_size = _known(self.batch_size, time, "batch_size")
+        if self.samples_per_epoch is None or self.batches_per_epoch is None:
+            return math.ceil(samples / batch_size)
+        epochs, rest = divmod(samples, self.samples_per_epoch)  # an epoch may end on a short batch
+        return epochs * self.batches_per_epoch + math.ceil(rest / batch_size)
+
+
+def _known(figure: float | None, time: Time, needed: str) -> float:
+    if not figure:
+        raise ConfigError(f"turning {time} into steps needs {needed}. Give that, or use another unit.")
+    return figure

@@ -1,0 +1,51 @@
+"""From gradients to the next state: frozen parameters stay put, and a bad step changes nothing."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from .state import TrainState
+from .variables import Arrays
+
+__all__ = ["apply_gradients", "guard"]
+
+
+def apply_gradients(optimizer: optax.GradientTransformation, state: TrainState, grads: Arrays) -> TrainState:
+    """Updates the parameters that have a gradient.
+
+    The others keep their old values and moments, so that neither decay nor momentum moves them.
+    That choice is made while tracing, and XLA drops the work that it leaves unused.
+    """
+    frozen = state.params.keys() - grads.keys()
+    padded = grads | {name: jnp.zeros_like(state.params[name]) for name in frozen}
+    optimizer = optax.with_extra_args_support(optimizer)
+    updates, opt_state = optimizer.update(padded, state.opt_state, state.params, step=state.step)
+    params = optax.apply_updates(state.params, updates)
+
+    def choose(path: jax.tree_util.KeyPath[Any], old: jax.Array, new: jax.Array) -> jax.Array:
+        is_frozen = any(getattr(entry, "key", None) in frozen for entry in path)
+        return old if is_frozen else jnp.asarray(new, old.dtype)
+
+    params, opt_state = jax.tree.map_with_path(choose, (state.params, state.opt_state), (params, opt_state))
+    return state.replace(params=params, opt_state=opt_state)
+
+
+def guard(old: TrainState, new: TrainState, loss: jax.Array, grads: Arrays) -> TrainState:
+    """`new` if the step was finite, else `old`. Either way the clock advances."""
+    finite_loss = jnp.isfinite(loss)
+    finite = jnp.all(jnp.stack([finite_loss, *(jnp.isfinite(grad).all() for grad in grads.values())]))
+    loss_scale, diverged = old.loss_scale, ~finite
+    if loss_scale is not None:  # fp16 gradients overflow now and then, and a smaller scale cures that
+        diverged &= ~finite_loss | (loss_scale.scale < 1)
+        loss_scale = loss_scale.adjusted(finite)
+    healthy = old.diverged_at == 0
+    kept = jax.tree.map(
+        lambda old, new: old if old is new else jnp.where(finite & healthy, new, old),
+        old,
+        new,
+    )
+    step = old.step + 1
+    diverged_at = jnp.where(healthy & diverged, step, old.diverged_at)
+    return kept.replace(step=step, loss_scale=loss_scale, diverged_at=diverged_at)

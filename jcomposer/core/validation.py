@@ -1,0 +1,123 @@
+"""Checks settings against a function's own signature, and writes them back as plain data."""
+
+import dataclasses
+import functools
+import inspect
+import math
+import os
+import re
+import typing
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import ConfigError, at, require, suggest
+from .time import Time
+
+__all__ = ["PYTHON_OBJECT", "arguments_of", "expand_path", "plain", "validate", "validate_arguments"]
+
+PYTHON_OBJECT = "<python "  # starts the stand-in for an object that a file cannot hold
+
+
+def arguments_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    parameters = _signature(factory).parameters.values()
+    named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name != "self")
+    return {parameter.name: parameter for parameter in named}
+
+
+@functools.cache
+def _signature(factory: Any) -> inspect.Signature:
+    function = factory.__init__ if inspect.isclass(factory) else factory  # nnx's metaclass hides it
+    try:
+        return inspect.signature(function, eval_str=True)
+    except (NameError, AttributeError, TypeError):  # annotations that only a type checker can resolve
+        return inspect.signature(function)
+
+
+def validate_arguments(factory: Any, args: Any) -> dict[str, Any]:
+    """`args` under their current names and in their annotated types."""
+    if not isinstance(args, Mapping):
+        raise ConfigError(f"expected arguments as {{name: value}}, not {args!r}.")
+    known, renamed = arguments_of(factory), getattr(factory, "renamed", {})
+    open_ended = any(p.kind == p.VAR_KEYWORD for p in _signature(factory).parameters.values())
+    checked = {}
+    for key, value in args.items():
+        name = renamed.get(key, key)
+        with at(key):
+            if name in checked:
+                raise ConfigError(f"sets '{name}' a second time. Keep one spelling.")
+            if name not in known and not (known and open_ended):
+                hint = suggest(key, known.keys() - {"rngs"}) if known else "This takes no arguments."
+                raise ConfigError(f"is not a known key. {hint}")
+            checked[name] = validate(known[name].annotation, value) if name in known else value
+    return checked
+
+
+def validate(annotation: Any, value: Any) -> Any:
+    import pydantic  # not needed by a loop that only imports methods
+
+    options = typing.get_args(annotation) or (annotation,)
+    if annotation in (inspect.Parameter.empty, Any) or isinstance(annotation, str):
+        return value
+    if isinstance(value, str) and value.startswith(PYTHON_OBJECT):
+        raise ConfigError(f"was {value}, which a file cannot hold. Pass it from Python.")
+    if Time in options and value is not None:
+        return Time.parse(value)
+    if isinstance(value, float) and math.isnan(value):
+        raise ConfigError("expected a number, not NaN.")
+    if isinstance(value, bool) and bool not in options and {int, float} & set(options):
+        raise ConfigError(f"expected a number, not {value}.")
+    try:
+        return _adapter(annotation).validate_python(value.item() if isinstance(value, np.generic) else value)
+    except pydantic.ValidationError as error:
+        raise ConfigError(_explain(error.errors(), value, options)) from None
+
+
+@functools.cache
+def _adapter(annotation: Any) -> Any:
+    import pydantic
+
+    config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+    return pydantic.TypeAdapter(annotation, config=None if dataclasses.is_dataclass(annotation) else config)
+
+
+def _explain(errors: list[Any], value: Any, options: tuple[Any, ...]) -> str:
+    if options and all(isinstance(option, str) for option in options):
+        return f"{value!r} is unknown. {suggest(value, options)}"
+    wanted = dict.fromkeys(error["msg"].removeprefix("Input should be ").split(", ")[0] for error in errors)
+    quote = " Put it in quotes." if str in options and not isinstance(value, list | dict | None) else ""
+    return f"expected {' or '.join(wanted)}, not {value!r:.80}.{quote}"
+
+
+def expand_path(path: str | os.PathLike[str], key: str, **placeholders: str) -> Path:
+    """An absolute path, with `~`, environment variables and placeholders such as `{run_name}` filled in."""
+    text = os.fspath(path)
+    require(text and "\0" not in text, key, "is not a path.")
+    require("://" not in text, key, f"{text} is a URL. Only local paths are implemented.")
+    if not Path(text).exists():  # a folder's real name may hold a dollar sign
+        for name in re.findall(r"\$\{?([A-Za-z_]\w*)", text):
+            require(name in os.environ, key, f"uses ${name}, which is not set.")
+        text = os.path.expandvars(text)
+    for name, value in placeholders.items():
+        text = text.replace(f"{{{name}}}", value)
+    return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111  (pathlib's would raise)
+
+
+def plain(value: Any) -> Any:
+    """`value` as JSON and YAML can hold it."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Time | os.PathLike):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [plain(item) for item in value]
+    name = f"{PYTHON_OBJECT}{getattr(value, '__qualname__', type(value).__qualname__)}>"
+    if dataclasses.is_dataclass(value) and not inspect.isclass(value):
+        return {name: {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value) if f.init and f.repr}}
+    return name

@@ -1,0 +1,218 @@
+"""The data sets that a config can name, and their settings."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..core.batch import Batch
+from ..core.components import Component, Registry, as_list
+from ..core.errors import JComposerError, require
+from ..core.validation import expand_path, validate_arguments
+from .cifar import read_cifar10
+from .digits import read_digits
+from .images import ImagePipeline
+from .loader import Loader
+from .mnist import read_mnist
+from .source import Source, source_of
+from .text import read_text
+
+__all__ = ["CIFAR10", "DATASETS", "LM", "MNIST", "Dataset", "Digits", "Examples", "Synthetic", "as_dataset"]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Dataset:
+    """What every data set takes. A setting left out follows from its use, for training or evaluation.
+
+    Attributes:
+        split: `train`, or the held-out one under any of its names.
+        shuffle: Whether each epoch has an order of its own. A stream keeps its order.
+        limit: Only the first so many examples. It gives a stream its length.
+        drop_last: Whether a short last batch is left out of an epoch.
+    """
+
+    split: Literal["train", "val", "validation", "test"] | None = None
+    shuffle: bool | None = None
+    limit: int | None = None
+    drop_last: bool | None = None
+
+    def __post_init__(self) -> None:
+        require(self.limit is None or self.limit >= 1, "limit", "must be 1 or more.")
+
+    def read(self, train: bool) -> Source:
+        """The training split, or the held-out one."""
+        raise NotImplementedError
+
+    def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
+        return Loader(
+            self.read(train=training if self.split is None else self.split == "train"),
+            batch_size,
+            shuffle=training if self.shuffle is None else self.shuffle,
+            drop_last=training if self.drop_last is None else self.drop_last,
+            seed=seed,
+        )
+
+    def _ten_classes(self, images: np.ndarray, labels: np.ndarray, pipeline: ImagePipeline) -> Source:
+        return source_of({"image": images, "label": labels}, self.limit, prepare=pipeline, facts={"num_classes": 10})
+
+
+@dataclass(frozen=True, eq=False)
+class Examples(Dataset):
+    """Your own examples, as they are: a dict or tuple of arrays, or a Grain dataset that is not batched."""
+
+    data: Any = dataclasses.field(repr=False)
+
+    def read(self, train: bool) -> Source:
+        require(self.split is None, "split", "has no meaning for your own examples. Pass each part separately.")
+        return source_of(self.data, self.limit)
+
+
+@dataclass(frozen=True, eq=False)
+class Digits(Dataset):
+    """UCI's 1,797 handwritten digits of 8 x 8 pixels, shipped in the package."""
+
+    def read(self, train: bool) -> Source:
+        return self._ten_classes(*read_digits(train), ImagePipeline(white=16))
+
+
+@dataclass(frozen=True, eq=False)
+class _Downloadable(Dataset):
+    datadir: Path | str
+    download: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "datadir", expand_path(self.datadir, "datadir"))
+        super().__post_init__()
+
+
+@dataclass(frozen=True, eq=False)
+class MNIST(_Downloadable):
+    """MNIST, or anything in its IDX format."""
+
+    shift: int = 0
+
+    def read(self, train: bool) -> Source:
+        require(self.shift >= 0, "shift", "must be 0 or more.")
+        return self._ten_classes(*read_mnist(Path(self.datadir), train, self.download), ImagePipeline(shift=self.shift))
+
+
+@dataclass(frozen=True, eq=False)
+class CIFAR10(_Downloadable):
+    """CIFAR-10, in its binary or its pickle layout."""
+
+    shift: int = 4
+    flip: bool = True
+
+    def read(self, train: bool) -> Source:
+        require(self.shift >= 0, "shift", "must be 0 or more.")
+        pipeline = ImagePipeline(255, (0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261), self.shift, self.flip)
+        return self._ten_classes(*read_cifar10(Path(self.datadir), train, self.download), pipeline)
+
+
+@dataclass(frozen=True, eq=False)
+class Synthetic(Dataset):
+    """Made-up examples, to time or to debug a run."""
+
+    shape: Sequence[int] = (32, 32, 3)
+    num_classes: int | None = None  # 10, or 2 where the classes are separable
+    data_type: Literal["gaussian", "separable", "increasing"] = "gaussian"
+    one_hot: bool = False
+    num_samples: int = 1024
+    sample_pool_size: int = 100
+
+    def read(self, train: bool) -> Source:
+        separable = self.data_type == "separable"
+        classes = self.num_classes if self.num_classes is not None else 2 if separable else 10
+        require(
+            classes == 2 or (classes > 2 and not separable),
+            "num_classes",
+            "must be 2, or more unless separable.",
+        )
+        require(self.shape and min(self.shape) >= 1, "shape", "must hold sizes of 1 or more.")
+        require(self.num_samples >= 1, "num_samples", "must be 1 or more.")
+        require(self.sample_pool_size >= 1, "sample_pool_size", "must be 1 or more.")
+
+        rng, pool = np.random.RandomState(int(train)), min(self.sample_pool_size, self.num_samples)
+        labels = rng.randint(classes, size=pool).astype(np.int32)
+        noise = rng.standard_normal((pool, *self.shape))
+        if self.data_type == "increasing":
+            noise, offsets = 0 * noise, np.arange(pool)
+        else:
+            offsets = (6 * labels - 3) * separable
+        images = (noise + offsets.reshape(-1, *[1] * len(self.shape))).astype(np.float32)
+        targets = np.eye(classes, dtype=np.float32)[labels] if self.one_hot else labels
+        rows = np.arange(self.num_samples)[: self.limit] % pool
+        return source_of({"image": images[rows], "label": targets[rows]}, facts={"num_classes": classes})
+
+
+@dataclass(frozen=True, eq=False)
+class LM(Dataset):
+    """Text files, joined and cut into sequences of `seq_len` tokens.
+
+    Attributes:
+        val_fraction: The share at the end of the text that is the held-out split. It is 0.1 if only
+            `split` is given; with neither, the files are used whole.
+    """
+
+    files: Path | str | Sequence[Path | str]
+    tokenizer: str = "bytes"
+    seq_len: int = 1024
+    _: KW_ONLY
+    val_fraction: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "files", [expand_path(file, "files") for file in as_list(self.files)])
+        require(self.files, "files", "names no file.")
+        require(self.tokenizer == "bytes", "tokenizer", f"{self.tokenizer!r} is not implemented. Use 'bytes'.")
+        require(self.seq_len >= 2, "seq_len", "must be 2 or more.")
+        require(
+            self.val_fraction is None or 0 < self.val_fraction < 1,
+            "val_fraction",
+            "must lie between 0 and 1.",
+        )
+        super().__post_init__()
+
+    def read(self, train: bool) -> Source:
+        tokens = np.frombuffer(read_text(as_list(self.files)), np.uint8)
+        if held_out := self.val_fraction or (self.split and 0.1):
+            boundary = len(tokens) - round(len(tokens) * held_out)
+            tokens = tokens[:boundary] if train else tokens[boundary:]
+        if len(tokens) < self.seq_len:
+            raise JComposerError(f"The text has {len(tokens)} tokens, too few for one sequence. Lower seq_len.")
+        sequences = tokens[: len(tokens) - len(tokens) % self.seq_len].reshape(-1, self.seq_len)
+        return source_of({"input_ids": sequences}, self.limit, prepare=_widen_tokens, facts={"vocab_size": 256})
+
+
+def _widen_tokens(batch: Batch, key: jax.Array | None) -> Batch:
+    return {"input_ids": batch["input_ids"].astype(jnp.int32)}
+
+
+DATASETS = Registry("dataset", {"digits": Digits, "mnist": MNIST, "cifar10": CIFAR10, "synthetic": Synthetic, "lm": LM})
+
+
+def as_dataset(spec: Any) -> Dataset:
+    """A `Dataset` from a name with its arguments, or from the examples themselves."""
+    if isinstance(spec, str) or (isinstance(spec, Mapping) and not _holds_arrays(spec)):
+        component: Component = DATASETS.parse(spec)
+        spec = component.build()
+    if isinstance(spec, Dataset):
+        return spec
+    if isinstance(spec, Mapping):  # settings may stand beside the arrays
+        names = {field.name for field in dataclasses.fields(Dataset)}
+        settings = {key: value for key, value in spec.items() if key in names and np.ndim(value) == 0}
+        arrays = {key: value for key, value in spec.items() if key not in settings}
+        return Examples(arrays, **validate_arguments(Dataset, settings))
+    is_pair = isinstance(spec, list) and all(hasattr(entry, "__array__") for entry in spec)
+    return Examples(tuple(spec) if is_pair else spec)
+
+
+def _holds_arrays(spec: Any) -> bool:
+    if isinstance(spec, Mapping) and len(spec) > 1 and any(isinstance(value, list) for value in spec.values()):
+        return True
+    is_named = any(key in DATASETS.entries or ":" in str(key) for key in spec)
+    return not is_named and any(hasattr(leaf, "__array__") for leaf in jax.tree.leaves(dict(spec)))

@@ -1,0 +1,150 @@
+"""Loaded examples: arrays in memory, records to look up, or a stream."""
+
+import hashlib
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..core.batch import Batch, count_rows
+from ..core.errors import JComposerError
+from ..core.paths import path_name
+from ..core.program import Prepare
+
+__all__ = ["ArraySource", "RecordSource", "Source", "StreamSource", "collate", "count_tokens", "source_of"]
+
+_HASHED_BYTES = 2**28  # of a larger array, evenly spaced rows stand for the rest
+_PROBED_EXAMPLES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Examples, with what a run should know about them.
+
+    Attributes:
+        size: The number of examples, unless it is a stream of unknown length.
+        prepare: What the device does to each batch, such as augmenting and normalising it.
+        facts: Sizes that a model can take as defaults, such as `num_classes`.
+    """
+
+    data: Any
+    size: int | None
+    prepare: Prepare | None = None
+    facts: Mapping[str, int] = field(default_factory=dict)
+
+    def known(self) -> Batch:
+        """The examples that are cheap to look at: all of them in memory, and otherwise the first few."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """Changes when the known examples do, so that a run does not resume on other data."""
+        digest = hashlib.sha256()
+        for path, array in jax.tree.leaves_with_path(self.known()):
+            digest.update(f"{path_name(path)} {array.dtype} {array.shape}".encode())
+            digest.update(np.ascontiguousarray(array[:: 1 + array.nbytes // _HASHED_BYTES]).view(np.uint8))
+        return f"{'a stream of' if self.size is None else self.size} examples, {digest.hexdigest()[:12]}"
+
+
+class ArraySource(Source):
+    """Indexed a whole batch at a time, which is a hundred times cheaper than a record at a time."""
+
+    def known(self) -> Batch:
+        return self.data
+
+    def take(self, rows: np.ndarray, epoch: int) -> Batch:
+        return jax.tree.map(lambda array: array[rows], self.data)
+
+
+class RecordSource(Source):
+    """A repeated `grain.MapDataset`, whose random transforms draw anew in each epoch."""
+
+    def known(self) -> Batch:
+        return self.take(np.arange(min(self.size or 0, _PROBED_EXAMPLES)), epoch=0)
+
+    def take(self, rows: np.ndarray, epoch: int) -> Batch:
+        records, period = self.data
+        examples = [records[epoch * period + int(row)] for row in rows]
+        if any(example is None for example in examples):
+            raise JComposerError("A filtered Grain dataset has no length. Pass dataset.to_iter_dataset() instead.")
+        return collate(examples)
+
+
+class StreamSource(Source):
+    """A `grain.IterDataset`, read in its own order."""
+
+    def known(self) -> Batch:
+        count = min(self.size or _PROBED_EXAMPLES, _PROBED_EXAMPLES)
+        return collate([example for _, example in zip(range(count), self.data, strict=False)])
+
+
+def source_of(data: Any, limit: int | None = None, **details: Any) -> Source:
+    """The first `limit` examples of arrays, a Grain dataset, or anything with a length and an index."""
+    if isinstance(data, Mapping | tuple) or hasattr(data, "__array__"):
+        arrays = _checked(jax.tree.map(lambda x: np.asarray(x)[:limit] if np.ndim(x) else x, data, is_leaf=_is_list))
+        return ArraySource(arrays, count_rows(arrays), **details)
+
+    import grain
+
+    if isinstance(data, grain.MapDataset | grain.IterDataset) and _is_batched(data):
+        raise JComposerError("This Grain dataset is batched. Remove .batch(): batch_size does that.")
+    if isinstance(data, grain.MapDataset) and len(data) == sys.maxsize:  # it repeats for ever
+        data = data.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+    if isinstance(data, grain.IterDataset):
+        return StreamSource(data, limit, **details)
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise JComposerError(
+            f"A {type(data).__name__} cannot be resumed, so it is no data set. "
+            "Give a dict or tuple of arrays, or a Grain dataset."
+        )
+    if not len(data):
+        raise JComposerError("The data set is empty.")
+    records = data if isinstance(data, grain.MapDataset) else grain.MapDataset.source(data)
+    return RecordSource((records.repeat(), len(data)), min(len(data), limit or len(data)), **details)
+
+
+def collate(examples: list[Any]) -> Batch:
+    if not examples:
+        raise JComposerError("The data set is empty.")
+    try:
+        return _checked(jax.tree.map(lambda *rows: np.stack(rows), *examples, is_leaf=_is_list))
+    except ValueError as error:
+        raise JComposerError(f"Examples differ in their keys or shapes ({error}). Pad them alike.") from None
+
+
+def count_tokens(batch: Batch) -> int:
+    """Tokens without the padding."""
+    if not isinstance(batch, Mapping) or "input_ids" not in batch:
+        return 0
+    return int(np.count_nonzero(batch["attention_mask"]) if "attention_mask" in batch else batch["input_ids"].size)
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)
+
+
+def _is_batched(dataset: Any) -> bool:
+    return type(dataset).__name__.startswith("Batch") or any(map(_is_batched, dataset.parents))
+
+
+def _checked(batch: Batch) -> Batch:
+    """Refuses what JAX cannot take, or would change without a word."""
+    arrays = {path_name(path): array for path, array in jax.tree.leaves_with_path(batch)}
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray) or array.dtype.kind in "OSUMm":
+            raise JComposerError(f"'{name}' must be an array of numbers, with one row an example.")
+        if not len(array):
+            raise JComposerError(f"The data set is empty: '{name}' has no rows.")
+        on_device = jax.dtypes.canonicalize_dtype(array.dtype)
+        if array.dtype.kind in "iu" and on_device != array.dtype and array.size:
+            limits = np.iinfo(on_device)
+            if array.min() < limits.min or array.max() > limits.max:
+                raise JComposerError(
+                    f"'{name}' holds integers beyond {on_device}, which JAX would wrap. Renumber them."
+                )
+    if len({len(array) for array in arrays.values()}) != 1:
+        lengths = {name: len(array) for name, array in arrays.items()}
+        raise JComposerError(f"Every array needs one row an example, but their lengths are {lengths}.")
+    return batch

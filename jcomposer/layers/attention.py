@@ -1,0 +1,39 @@
+"""Scaled dot-product attention, without the projections around it."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ..core.fast_paths import fits_cudnn
+
+__all__ = ["Attention"]
+
+
+class Attention(nnx.Module):
+    """Takes queries, keys and values of shape (batch, length, heads, head size).
+
+    On a GPU the step runs it as cuDNN's fused kernel, unless there is a padding mask or dropout.
+    """
+
+    def __init__(self, *, causal: bool, dropout: float = 0.0, rngs: nnx.Rngs) -> None:
+        self.causal = causal
+        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.use_cudnn = False
+
+    def __call__(
+        self, query: jax.Array, key: jax.Array, value: jax.Array, attention_mask: jax.Array | None = None
+    ) -> jax.Array:
+        drops = self.dropout.rate > 0 and not self.dropout.deterministic
+        if self.use_cudnn and attention_mask is None and not drops and fits_cudnn(query, key, value):
+            return jax.nn.dot_product_attention(query, key, value, is_causal=self.causal, implementation="cudnn")
+
+        query, key, value = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
+        scores = jnp.einsum("bhqd,bhkd->bhqk", query, key).astype(jnp.float32)
+        # Finite, so that a row of nothing but padding gives no NaN.
+        hidden = jnp.finfo(scores.dtype).min
+        if self.causal:
+            scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, hidden)
+        if attention_mask is not None:
+            scores = jnp.where(attention_mask[:, None, None, :] != 0, scores, hidden)
+        weights = self.dropout(jax.nn.softmax(scores).astype(value.dtype))
+        return jnp.einsum("bhqk,bhkd->bhqd", weights, value).swapaxes(1, 2)

@@ -1,0 +1,100 @@
+"""EMA: evaluating with an exponential moving average of the weights."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..core.errors import at, require, warn
+from ..core.job import Job
+from ..core.method import Context, Method, Stage
+from ..core.state import TrainState
+from ..core.time import Time
+from ..core.timeline import Timeline
+from ..core.variables import Variables
+
+__all__ = ["EMA", "compute_ema"]
+
+
+def compute_ema(weights: Any, average: Any, smoothing: jax.typing.ArrayLike = 0.99) -> Any:
+    """`average`, moved `1 - smoothing` of the way to `weights`. Both are pytrees of one structure.
+
+    The result is in float32 at least, since a 16-bit average stops moving. Integers are copied.
+    """
+
+    def move(weight: jax.Array, old: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(weight.dtype, jnp.inexact):
+            return weight
+        weight = _widened(weight)
+        return weight + smoothing * (old - weight)  # exact for a weight that never changes
+
+    return jax.tree.map(move, weights, average)
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32)) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+
+@dataclass(frozen=True)
+class EMA(Method):
+    """Keeps a moving average of the weights, which evaluation and export use."""
+
+    half_life: Time | str | None = None  # 1000ba, unless smoothing is given
+    smoothing: float | None = None
+    ema_start: Time | str = "0.0dur"
+    update_interval: Time | str | None = None
+
+    stage = Stage.AVERAGE
+
+    def __post_init__(self) -> None:
+        require(None in (self.half_life, self.smoothing), "smoothing", "and half_life say the same. Give one.")
+        require(self.smoothing is None or 0 <= self.smoothing < 1, "smoothing", "must be at least 0 and below 1.")
+
+    def plan(self, timeline: Timeline) -> tuple[int, int, float]:
+        """The step at which the average starts, the steps between its updates, and its smoothing."""
+        half_life = Time.parse(self.half_life or "1000ba")
+        with at("update_interval"):
+            interval = timeline.steps(self.update_interval or ("1ep" if half_life.unit == "ep" else "1ba"))
+        with at("half_life"):
+            halving = timeline.steps(half_life)
+        with at("ema_start"):
+            start = timeline.steps_to_reach(self.ema_start)
+        granule = timeline.steps("1ep") if half_life.unit == "ep" else 1  # it starts as a batch or an epoch ends
+        require(interval, "update_interval", "must be at least one step.")
+        require(halving, "half_life", "must be at least one step.")
+        smoothing = 2 ** (-interval / halving) if self.smoothing is None else self.smoothing
+        return max(1, math.ceil(start / granule)) * granule, interval, smoothing
+
+    def check(self, job: Job) -> None:
+        start, interval, smoothing = self.plan(job.timeline)
+        if (total := job.timeline.planned_steps) is None:
+            return
+        if start >= total:
+            warn(f"ema would start at step {start} of {total}, and so average nothing. Try ema_start: 0.5dur.")
+        elif (stale := smoothing ** (total // interval - start // interval)) > 0.05:
+            warn(
+                f"After this run's {total} steps, ema's average will still be {stale:.0%} the weights of "
+                f"step {start}. Try half_life: {max(1, (total - start) // 20)}ba."
+            )
+
+    def init(self, variables: Variables) -> Variables:
+        return jax.tree.map(_widened, variables)
+
+    def update(self, context: Context, state: TrainState) -> TrainState:
+        start, interval, smoothing = self.plan(context.job.timeline)
+
+        def moved() -> Variables:  # up to its start, the average simply follows the weights
+            return compute_ema(state.variables, context.state, jnp.where(state.step > start, smoothing, 0.0))
+
+        if interval == 1:
+            return self.with_state(state, moved())
+        due = (state.step <= start) | (state.step % interval == 0)
+        return self.with_state(state, jax.lax.cond(due, moved, lambda: context.state))
+
+    def eval_variables(self, variables: Variables, state: TrainState) -> Variables:
+        average = state.methods[self.name]
+        return jax.tree.map(
+            lambda own, like: own if own.dtype == like.dtype else own.astype(like.dtype), average, variables
+        )

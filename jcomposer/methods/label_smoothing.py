@@ -1,0 +1,48 @@
+"""Label smoothing: softer targets (Szegedy et al. 2015, arXiv:1512.00567)."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from ..core.batch import Key, find_target
+from ..core.errors import ConfigError, require
+from ..core.job import Job
+from ..core.losses import dense_targets, squared_error
+from ..core.method import Context, Method
+from ..core.task import Criterion
+
+__all__ = ["LabelSmoothing", "smooth_labels"]
+
+
+def smooth_labels(logits: jax.Array, target: jax.Array, smoothing: float = 0.1) -> jax.Array:
+    """Targets as distributions, with `smoothing` of their mass spread over all classes (the last axis).
+
+    An ignored label has no mass, and stays a row of zeros.
+    """
+    dense = dense_targets(logits, target)
+    return (1 - smoothing) * dense + smoothing * jnp.mean(dense, axis=-1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class LabelSmoothing(Method):
+    """Moves a little of each target's probability to the other classes."""
+
+    smoothing: float = 0.1
+    target_key: Key | None = None
+
+    renamed: ClassVar[dict[str, str]] = {"alpha": "smoothing"}
+
+    def __post_init__(self) -> None:
+        require(0 <= self.smoothing <= 1, "smoothing", "must lie between 0 and 1.")
+
+    def check(self, job: Job) -> None:
+        if job.task.criterion is squared_error or job.outputs.ndim < 2 or job.outputs.shape[-1] < 2:
+            raise ConfigError("needs a task with two or more classes.")
+        if self.target_key is not None:
+            same = find_target(job.batch, self.target_key) == find_target(job.batch, job.task.target_key)
+            require(same, "target_key", "differs from the task's target, which is the one that the loss reads.")
+
+    def criterion(self, context: Context, criterion: Criterion) -> Criterion:
+        return lambda logits, targets: criterion(logits, smooth_labels(logits, targets, self.smoothing))

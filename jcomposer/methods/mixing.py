@@ -1,0 +1,67 @@
+"""What the methods that mix pairs of examples share."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..core.batch import Key, find_input, find_target
+from ..core.errors import ConfigError
+from ..core.job import Job
+from ..core.losses import dense_targets
+from ..core.task import Blend
+
+__all__ = ["batch_keys", "check_mixable", "mix_targets", "needs_key", "partners"]
+
+_GROUP_SIZE = 16
+
+
+def needs_key(key: jax.Array | None) -> jax.Array:
+    if key is None:
+        raise ConfigError("this draws random numbers. Pass key=, or the values that it would draw.")
+    return key
+
+
+def partners(tree: Any, key: jax.Array | None, indices: jax.Array | None = None) -> Any:
+    """Each row's partner: row `indices[i]` if given, and else another row of its group of neighbours.
+
+    Groups do not depend on the mesh, and keep a sharded batch from being gathered on every device.
+    """
+    if indices is not None:
+        return jax.tree.map(lambda x: jnp.asarray(x)[indices], tree)
+    rows = len(jax.tree.leaves(tree)[0])
+    size = math.gcd(rows, _GROUP_SIZE) if rows % 2 == 0 else rows
+    order = (jnp.arange(size) + jax.random.randint(needs_key(key), (), 1, max(size, 2))) % size
+    return jax.tree.map(lambda x: jnp.asarray(x).reshape(-1, size, *x.shape[1:])[:, order].reshape(x.shape), tree)
+
+
+def batch_keys(job: Job, input_key: Key | None, target_key: Key | None) -> tuple[Key, Key]:
+    """A method's own keys, or else the task's."""
+    return (
+        find_input(job.batch, job.task.input_key if input_key is None else input_key),
+        find_target(job.batch, job.task.target_key if target_key is None else target_key),
+    )
+
+
+def check_mixable(job: Job, input_key: Key, target_key: Key, interpolate_loss: bool) -> None:
+    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(job.batch[input_key])):
+        raise ConfigError(f"blends inputs, so {input_key!r} must hold floats, not integers such as token ids.")
+    has_labels = not jnp.issubdtype(job.batch[target_key].dtype, jnp.floating)
+    if job.task.criterion is None and (has_labels or interpolate_loss):
+        raise ConfigError(
+            "cannot mix the targets inside your own loss. Give the Task a criterion(outputs, targets) "
+            "in place of its loss, or give targets as floats and leave interpolate_loss off."
+        )
+
+
+def mix_targets(job: Job, own: Any, partner: Any, share: jax.Array, interpolate_loss: bool) -> Any:
+    """Targets that are `share` the partner's. Mixed as distributions, they commute with label smoothing."""
+    if interpolate_loss or isinstance(own, Blend):
+        return Blend(own, partner, jnp.full(len(jax.tree.leaves(own)[0]), share))
+    if not jnp.issubdtype(own.dtype, jnp.floating):
+        is_class_index = job.task.targets(job.batch).ndim < job.outputs.ndim and job.outputs.shape[-1] > 1
+        if is_class_index:
+            logits = jax.ShapeDtypeStruct((*own.shape, job.outputs.shape[-1]), jnp.float32)
+            own, partner = dense_targets(logits, own), dense_targets(logits, partner)
+    return (1 - share) * own + share * partner

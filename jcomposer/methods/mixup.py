@@ -1,0 +1,66 @@
+"""MixUp: training on blends of two examples (Zhang et al. 2018, arXiv:1710.09412)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..core.batch import Batch, Key, with_entry
+from ..core.errors import require
+from ..core.job import Job
+from ..core.method import Context, Method, Stage
+from .mixing import batch_keys, check_mixable, mix_targets, needs_key, partners
+
+__all__ = ["MixUp", "mixup_batch"]
+
+
+def mixup_batch(
+    input: Any,
+    target: Any,
+    mixing: jax.typing.ArrayLike | None = None,
+    alpha: float = 0.2,
+    indices: jax.Array | None = None,
+    *,
+    key: jax.Array | None = None,
+) -> tuple[Any, Any, jax.Array]:
+    """The mixed input, the partners' targets, and `mixing`: the partners' share, at most a half.
+
+    Train on `(1 - mixing) * loss(target) + mixing * loss(partners' targets)`.
+    """
+    mixing_key, partner_key = (None, None) if key is None else jax.random.split(key)
+    if mixing is None:
+        drawn = jax.random.beta(needs_key(mixing_key), alpha, alpha) if alpha else 0.0
+        mixing = jnp.minimum(drawn, 1 - drawn)
+    share = jnp.asarray(mixing, jnp.float32)
+    other_input, other_target = partners((input, target), partner_key, indices)
+
+    def blend(own: jax.Array, other: jax.Array) -> jax.Array:
+        return ((1 - share) * own + share * other).astype(jnp.result_type(own, float))
+
+    return jax.tree.map(blend, input, other_input), other_target, share
+
+
+@dataclass(frozen=True)
+class MixUp(Method):
+    """Blends each example, and its target, with another."""
+
+    alpha: float = 0.2
+    interpolate_loss: bool = False
+    input_key: Key | None = None
+    target_key: Key | None = None
+
+    name = "mixup"
+    stage = Stage.MIX
+
+    def __post_init__(self) -> None:
+        require(self.alpha >= 0, "alpha", "must be 0 or more.")
+
+    def check(self, job: Job) -> None:
+        check_mixable(job, *batch_keys(job, self.input_key, self.target_key), self.interpolate_loss)
+
+    def batch(self, context: Context, batch: Batch) -> Batch:
+        input_key, target_key = batch_keys(context.job, self.input_key, self.target_key)
+        mixed, partner, share = mixup_batch(batch[input_key], batch[target_key], alpha=self.alpha, key=context.key)
+        targets = mix_targets(context.job, batch[target_key], partner, share, self.interpolate_loss)
+        return with_entry(with_entry(batch, input_key, mixed), target_key, targets)

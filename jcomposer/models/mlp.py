@@ -1,0 +1,39 @@
+"""A multi-layer perceptron."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+from flax import nnx
+
+from ..core.errors import require
+from .parts import Initializer, Parts, flatten_channels_first
+
+__all__ = ["MLP"]
+
+
+class MLP(nnx.Module):
+    """Linear layers `fc1`, `fc2`, ... with ReLU between them, on the flattened input."""
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        hidden: Sequence[int] = (128,),
+        initializers: Sequence[Initializer] = (),
+        *,
+        rngs: nnx.Rngs,
+    ) -> None:
+        require(num_classes >= 1, "num_classes", "must be 1 or more.")
+        require(all(width >= 1 for width in hidden), "hidden", "must hold widths of 1 or more.")
+        parts = Parts(rngs, initializers)
+        self.depth = len(hidden) + 1
+        for index, widths in enumerate(itertools.pairwise([in_features, *hidden, num_classes]), 1):
+            setattr(self, f"fc{index}", parts.linear(*widths))
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        *hidden, head = (getattr(self, f"fc{index + 1}") for index in range(self.depth))
+        x = flatten_channels_first(inputs)
+        for layer in hidden:
+            x = nnx.relu(layer(x))
+        return head(x)

@@ -1,0 +1,232 @@
+"""Composer's optimizers. Each is written at its initial rate; the schedule multiplies the whole update."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax
+import optax
+
+from ..core.components import Registry, as_list
+from ..core.errors import ConfigError, at, require, suggest
+from ..core.paths import matches, path_name
+from ..core.validation import validate_arguments
+from . import transforms
+
+__all__ = [
+    "OPTIMIZERS",
+    "SGD",
+    "Adam",
+    "AdamW",
+    "DecoupledAdamW",
+    "DecoupledSGDW",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "make_optimizer",
+]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """An update rule and its settings.
+
+    Attributes:
+        param_groups: Each holds `params`, one or more globs over dotted paths, and the settings that
+            differ for those parameters. The first group that matches wins.
+    """
+
+    lr: float
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    param_groups: Sequence[Mapping[str, Any]] = ()
+
+    def __post_init__(self) -> None:
+        require(self.lr >= 0, "lr", "must be 0 or more.")
+        require(self.weight_decay >= 0, "weight_decay", "must be 0 or more.")
+        self._groups()
+
+    def rule(self) -> optax.GradientTransformation:
+        """The update at the initial rate, for one group."""
+        raise NotImplementedError
+
+    def transformation(self) -> optax.GradientTransformation:
+        if not self.param_groups:
+            return self.rule()
+        rules = {f"group{index}": group.rule() for index, (_, group) in enumerate(self._groups())}
+        return optax.partition(rules | {"rest": self.rule()}, self._labels)
+
+    def _groups(self) -> list[tuple[list[str], "Optimizer"]]:
+        groups = []
+        for index, group in enumerate(self.param_groups):
+            with at("param_groups", index):
+                settings = dict(group)
+                globs = as_list(settings.pop("params", None))
+                named = globs and all(isinstance(glob, str) for glob in globs)
+                require(named, "params", "must name the group's parameters, such as '*.bias'.")
+                settings = validate_arguments(type(self), settings) | {"param_groups": ()}
+                groups.append((globs, dataclasses.replace(self, **settings)))
+        return groups
+
+    def _labels(self, params: optax.Params) -> Any:
+        names = [path_name(path) for path, _ in jax.tree.leaves_with_path(params)]
+        labels: dict[str, str] = {}
+        for index, (globs, _) in enumerate(self._groups()):
+            for glob in globs:
+                if not any(matches(name, [glob]) for name in names):
+                    problem = f"'{glob}' matches no parameter. {suggest(glob, names[:40])}"
+                    raise ConfigError(problem, ("param_groups", index))
+            taken = {name: f"group{index}" for name in names if name not in labels and matches(name, globs)}
+            if not taken:
+                raise ConfigError("earlier groups take all of its parameters. Move it up.", ("param_groups", index))
+            labels |= taken
+        return jax.tree.map_with_path(lambda path, _: labels.get(path_name(path), "rest"), params)
+
+    # The three ways to decay weights.
+
+    def _with_l2(self, direction: optax.GradientTransformation) -> optax.GradientTransformation:
+        return optax.chain(self._decay(), direction, optax.scale(-self.lr))
+
+    def _with_decay(self, direction: optax.GradientTransformation) -> optax.GradientTransformation:
+        return optax.chain(direction, self._decay(), optax.scale(-self.lr))
+
+    def _with_decoupled_decay(self, direction: optax.GradientTransformation) -> optax.GradientTransformation:
+        return optax.chain(direction, optax.scale(self.lr), self._decay(), optax.scale(-1.0))
+
+    def _decay(self) -> optax.GradientTransformation:
+        return optax.add_decayed_weights(self.weight_decay) if self.weight_decay else optax.identity()
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Stochastic gradient descent with momentum and L2 decay."""
+
+    momentum: float = 0.0
+    dampening: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        require(0 <= self.momentum <= 1, "momentum", "must lie between 0 and 1.")
+        require(0 <= self.dampening <= 1, "dampening", "must lie between 0 and 1.")
+        sound = not self.nesterov or (self.momentum and not self.dampening)
+        require(sound, "nesterov", "needs momentum, and no dampening.")
+        super().__post_init__()
+
+    def rule(self) -> optax.GradientTransformation:
+        return self._with_l2(self._direction())
+
+    def _direction(self) -> optax.GradientTransformation:
+        if self.momentum and self.dampening:
+            return transforms.damped_trace(self.momentum, self.dampening)
+        return optax.trace(self.momentum, self.nesterov) if self.momentum else optax.identity()
+
+
+@dataclass(frozen=True)
+class DecoupledSGDW(SGD):
+    """SGD whose weight decay follows the schedule but not the rate."""
+
+    def rule(self) -> optax.GradientTransformation:
+        return self._with_decoupled_decay(self._direction())
+
+
+@dataclass(frozen=True)
+class _Moments(Optimizer):
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        require(all(0 <= beta < 1 for beta in self.betas), "betas", "must be at least 0 and below 1.")
+        require(self.eps >= 0, "eps", "must be 0 or more.")
+        super().__post_init__()
+
+
+@dataclass(frozen=True)
+class Adam(_Moments):
+    """Adam with L2 decay."""
+
+    amsgrad: bool = False
+
+    def rule(self) -> optax.GradientTransformation:
+        return self._with_l2(self._direction())
+
+    def _direction(self) -> optax.GradientTransformation:
+        return (transforms.scale_by_amsgrad if self.amsgrad else optax.scale_by_adam)(*self.betas, self.eps)
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    """Adam whose weight decay is multiplied by the rate."""
+
+    _: KW_ONLY
+    weight_decay: float = 0.01
+
+    def rule(self) -> optax.GradientTransformation:
+        return self._with_decay(self._direction())
+
+
+@dataclass(frozen=True)
+class DecoupledAdamW(Adam):
+    """Adam whose weight decay follows the schedule but not the rate."""
+
+    betas: tuple[float, float] = (0.9, 0.95)
+    _: KW_ONLY
+    weight_decay: float = 1e-5
+
+    def rule(self) -> optax.GradientTransformation:
+        return self._with_decoupled_decay(self._direction())
+
+
+@dataclass(frozen=True)
+class RAdam(_Moments):
+    """Rectified Adam, which needs no warm-up."""
+
+    def rule(self) -> optax.GradientTransformation:
+        # torch.optim.RAdam, which Composer uses, adds the decay to the gradient.
+        return self._with_l2(transforms.scale_by_radam(*self.betas, self.eps))
+
+
+@dataclass(frozen=True)
+class RMSprop(Optimizer):
+    """RMSprop with PyTorch's epsilon and momentum."""
+
+    alpha: float = 0.99
+    eps: float = 1e-8
+    momentum: float = 0.0
+    centered: bool = False
+
+    def __post_init__(self) -> None:
+        require(0 <= self.alpha <= 1, "alpha", "must lie between 0 and 1.")
+        require(0 <= self.momentum <= 1, "momentum", "must lie between 0 and 1.")
+        super().__post_init__()
+
+    def rule(self) -> optax.GradientTransformation:
+        scale = optax.scale_by_stddev if self.centered else optax.scale_by_rms
+        momentum = optax.trace(self.momentum) if self.momentum else optax.identity()
+        return self._with_l2(optax.chain(scale(self.alpha, self.eps, eps_in_sqrt=False), momentum))
+
+
+OPTIMIZERS = Registry(
+    "optimizer",
+    {
+        "sgd": SGD,
+        "decoupled_sgdw": DecoupledSGDW,
+        "adam": Adam,
+        "adamw": AdamW,
+        "decoupled_adamw": DecoupledAdamW,
+        "radam": RAdam,
+        "rmsprop": RMSprop,
+    },
+)
+
+
+def make_optimizer(spec: Any, schedule: optax.Schedule | None = None) -> optax.GradientTransformation:
+    """An Optax transformation from a spec such as `{"sgd": {"lr": 0.1}}`, an `Optimizer`, or one of Optax's.
+
+    `schedule` maps the number of updates done to a multiplier of the rate.
+    """
+    optimizer = OPTIMIZERS.build(spec, Optimizer | optax.GradientTransformation)
+    if isinstance(optimizer, Optimizer):
+        return transforms.scheduled(optimizer.transformation(), schedule or optax.constant_schedule(1.0), optimizer.lr)
+    return optimizer if schedule is None else transforms.scheduled(optimizer, schedule, None)

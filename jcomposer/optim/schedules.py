@@ -1,0 +1,282 @@
+"""Composer's schedulers: multipliers of the rate, by the number of updates done."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ..core.components import Registry
+from ..core.errors import at, require
+from ..core.time import Time
+from ..core.timeline import Timeline
+
+__all__ = [
+    "SCHEDULERS",
+    "Constant",
+    "CosineDecay",
+    "CosineWarmRestart",
+    "Exponential",
+    "Linear",
+    "MultiStep",
+    "Polynomial",
+    "Scheduler",
+    "Step",
+    "Warmup",
+    "make_schedule",
+    "plan_schedule",
+]
+
+Curve = Callable[[jax.Array], jax.Array]
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """A curve after an optional linear warm-up from 0.
+
+    Attributes:
+        t_warmup: The length of the warm-up.
+        scale_warmup: Whether `scale_schedule_ratio` stretches a warm-up given in absolute time.
+    """
+
+    _: KW_ONLY
+    t_warmup: Time | str = "0ba"
+    scale_warmup: bool = False
+
+    renamed: ClassVar[dict[str, str]] = {
+        "warmup_time": "t_warmup",
+        "total_time": "t_max",
+        "T_max": "t_max",
+        "T_0": "t_0",
+        "T_mult": "t_mult",
+        "factor": "alpha",
+        "start_factor": "alpha_i",
+        "end_factor": "alpha_f",
+        "min_factor": "alpha_f",
+    }
+
+    def curve(self, timeline: Timeline, warmup: int) -> Curve:
+        """The multiplier from step `warmup` on."""
+        raise NotImplementedError
+
+    def peak(self) -> float:
+        return 1.0
+
+    def plan(self, timeline: Timeline) -> Curve:
+        with at("t_warmup"):
+            warmup = (timeline.scaled_steps if self.scale_warmup else timeline.steps)(self.t_warmup)
+        curve = self.curve(timeline, warmup)
+        if warmup == 0:
+            return curve
+        return lambda step: jnp.where(step < warmup, self.peak() * step / warmup, curve(step))
+
+
+def _steps(timeline: Timeline, key: str, time: Time | str, *, positive: bool = False) -> int:
+    with at(key):
+        steps = timeline.scaled_steps(time)
+    require(steps or not positive, key, f"{time} is less than one step. Make it longer.")
+    return steps
+
+
+def _fraction(timeline: Timeline, t_max: Time | str, warmup: int) -> Curve:
+    """How much of the stretch from the warm-up's end to `t_max` is over."""
+    end = _steps(timeline, "t_max", t_max, positive=True)
+    if warmup and timeline.planned_steps:
+        problem = f"{t_max} ends before the run does. After a warm-up it must be at least 1dur."
+        require(end >= timeline.planned_steps, "t_max", problem)
+    if end <= warmup:
+        return lambda step: jnp.zeros_like(step, jnp.float32)
+    return lambda step: jnp.clip((step - warmup) / (end - warmup), 0, 1)
+
+
+def _cosine(fraction: jax.Array, final: float) -> jax.Array:
+    return final + (1 - final) * (1 + jnp.cos(jnp.pi * fraction)) / 2
+
+
+@dataclass(frozen=True)
+class Constant(Scheduler):
+    """`alpha` until `t_max`, then 1. After a warm-up, or with `t_max` left alone, it stays at `alpha`."""
+
+    alpha: float = 1.0
+    t_max: Time | str = "1dur"
+
+    def peak(self) -> float:
+        return self.alpha
+
+    def curve(self, timeline: Timeline, warmup: int) -> Curve:
+        if warmup or Time.parse(self.t_max) == Time(1, "dur"):
+            return lambda step: jnp.full_like(step, self.alpha, jnp.float32)
+        end = _steps(timeline, "t_max", self.t_max)
+        return lambda step: jnp.where(step < end, self.alpha, 1.0)
+
+
+@dataclass(frozen=True)
+class Step(Scheduler):
+    """Falls by `gamma` every `step_size`."""
+
+    step_size: Time | str
+    gamma: float = 0.1
+
+    def curve(self, timeline: Timeline, warmup: int) -> Curve:
+        size = _steps(timeline, "step_size", self.step_size, positive=True)
+        return lambda step: jnp.float32(self.gamma) ** (step // size)
+
+
+@dataclass(frozen=True)
+class MultiStep(Scheduler):
+    """Falls by `gamma` at each milestone. Milestones count from the start, warm-up included."""
+
+    milestones: Sequence[Any]
+    gamma: float = 0.1
+
+    def curve(self, timeline: Timeline, warmup: int) -> Curve:
+        milestones = [_steps(timeline, "milestones", time) for time in self.milestones]
+        return lambda step: jnp.float32(self.gamma) ** sum(step >= milestone for milestone in milestones)
+
+
+@dataclass(frozen=True)
+class Exponential(Scheduler):
+    """Falls smoothly, by `gamma` in each `decay_period`."""
+
+    gamma: float
+    decay_period: Time | str = "1ep"
+
+    def curve(self, timeline: Timeline, warmup: int) -> Curve:
+        period = _steps(timeline, "decay_period", self.decay_period, positive=True)
+        return lambda step: self.gamma ** ((step - warmup) / period)
+
+
+@dataclass(frozen=True)
+class Linear(Scheduler):
+    """A straight line from `alpha_i` to `alpha_f`."""
+
+    alpha_i: float = 1.0
+    alpha_f: float = 0.0
+    t_max: Time | str = "1dur"
+
+    def peak(self) -> float:
+        return self.alpha_i
+
+    def curve(self, timeline: Timeline, warmup: int) -> Curve:
+        fraction = _fraction(timeline, self.t_max, warmup)
+        return lambda step: self.alpha_i + fraction(step) * (self.alpha_f - self.alpha_i)
+
+
+@dataclass(frozen=True)
+class CosineDecay(Scheduler):
+    """Half a cosine from 1 to `alpha_f`."""
+
+    t_max: Time | str = "1dur"
+    alpha_f: float = 0.0
+
+    def curve(self, timeline: Timeline, warmup: int) -> Curve:
+        fraction = _fraction(timeline, self.t_max, warmup)
+        return lambda step: _cosine(fraction(step), self.alpha_f)
+
+
+@dataclass(frozen=True)
+class CosineWarmRestart(Scheduler):
+    """Cosine cycles: the first lasts `t_0`, and each next one `t_mult` times as long."""
+
+    t_0: Time | str = "1dur"
+    t_mult: float = 1.0
+    alpha_f: float = 0.0
+
+    def curve(self, timeline: Timeline, warmup: int) -> Curve:
+        require(self.t_mult >= 1, "t_mult", "must be 1 or more.")
+        starts, lengths = [warmup], [_steps(timeline, "t_0", self.t_0, positive=True)]
+        while starts[-1] + lengths[-1] + (length := int(self.t_mult * lengths[-1])) < 2**31:
+            if length == lengths[-1]:
+                break  # the last cycle repeats
+            starts.append(starts[-1] + lengths[-1])
+            lengths.append(length)
+
+        def curve(step: jax.Array) -> jax.Array:
+            cycle = jnp.searchsorted(jnp.array(starts), step, side="right", method="compare_all") - 1
+            start, length = jnp.array(starts)[cycle], jnp.array(lengths)[cycle]
+            return _cosine((step - start) % length / length, self.alpha_f)
+
+        return curve
+
+
+@dataclass(frozen=True)
+class Polynomial(Scheduler):
+    """From 1 to `alpha_f`, as the time left to the given `power`."""
+
+    power: float = 2.0
+    t_max: Time | str = "1dur"
+    alpha_f: float = 0.0
+
+    def curve(self, timeline: Timeline, warmup: int) -> Curve:
+        fraction = _fraction(timeline, self.t_max, warmup)
+        return lambda step: self.alpha_f + (1 - self.alpha_f) * (1 - fraction(step)) ** self.power
+
+
+@dataclass(frozen=True)
+class Warmup(Scheduler):
+    """From `warmup_factor` to 1, to list beside another scheduler."""
+
+    warmup_iters: Time | str = "5ba"
+    warmup_factor: float = 1 / 3
+    warmup_method: Literal["linear", "constant"] = "linear"
+
+    def curve(self, timeline: Timeline, warmup: int) -> Curve:
+        with at("warmup_iters"):
+            end = (timeline.scaled_steps if self.scale_warmup else timeline.steps)(self.warmup_iters)
+        slope = (1 - self.warmup_factor) / max(end, 1) if self.warmup_method == "linear" else 0
+        return lambda step: jnp.where(step < end, self.warmup_factor + slope * step, 1.0)
+
+
+_ENTRIES = {
+    "cosine_decay": CosineDecay,
+    "constant": Constant,
+    "step": Step,
+    "multistep": MultiStep,
+    "exponential": Exponential,
+    "linear": Linear,
+    "cosine_warmrestart": CosineWarmRestart,
+    "polynomial": Polynomial,
+    "warmup": Warmup,
+}
+SCHEDULERS = Registry(
+    "scheduler",
+    _ENTRIES,
+    aliases={"linear_decay": "linear", "linear_decay_with_warmup": "linear"}
+    | {f"{name}_with_warmup": name for name in ("constant", "multistep", "linear", "cosine_decay", "polynomial")},
+)
+
+
+def plan_schedule(specs: Any, timeline: Timeline, *, every_batch: bool = True) -> optax.Schedule:
+    """The product of the schedulers in `specs`. An Optax schedule among them is a multiplier too."""
+    curves = []
+    for index, scheduler in enumerate(SCHEDULERS.build_all(specs, Scheduler | Callable)):
+        with at(index, *(name for name, kind in _ENTRIES.items() if type(scheduler) is kind)):
+            curves.append(scheduler.plan(timeline) if isinstance(scheduler, Scheduler) else scheduler)
+    period = 1 if every_batch else timeline.steps("1ep")
+
+    def schedule(step: jax.typing.ArrayLike) -> jax.Array:
+        held = jnp.asarray(step) // period * period
+        return math.prod((curve(held) for curve in curves), start=jnp.ones_like(held, jnp.float32))
+
+    return schedule
+
+
+def make_schedule(
+    specs: Any,
+    max_duration: Time | str | int | None = None,
+    batches_per_epoch: int | None = None,
+    scale_schedule_ratio: float = 1.0,
+    *,
+    batch_size: int | None = None,
+    tokens_per_sample: float | None = None,
+) -> optax.Schedule:
+    """An Optax schedule from the number of updates done to a multiplier of the rate.
+
+    `specs` is one scheduler, such as `{"cosine_decay": {"t_warmup": "1ep"}}`, or a list of them, which
+    multiply. `batch_size` and `tokens_per_sample` are needed only for times in samples and tokens.
+    """
+    sizes = Timeline(batches_per_epoch=batches_per_epoch, batch_size=batch_size, tokens_per_sample=tokens_per_sample)
+    return plan_schedule(specs, sizes.lasting(max_duration, scale_schedule_ratio))

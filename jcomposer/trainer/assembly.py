@@ -1,0 +1,96 @@
+"""Fits the parts of a resolved config to one another: data to model, model to task, batch to devices."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ..checkpoint import Manifest
+from ..config import Config
+from ..core.batch import count_rows, find_input, find_target
+from ..core.components import Component
+from ..core.errors import ConfigError, JComposerError, require, warn
+from ..core.job import Job
+from ..core.layout import Layout
+from ..core.origin import ModelSource
+from ..core.task import Task
+from ..data import Loader
+from ..data.source import ArraySource
+from ..models import TASKS, MultiLabel, Regression
+
+__all__ = ["checked", "count_microbatches", "model_source", "sized", "task_for"]
+
+
+def sized(model: Any, task: Task | None, loader: Loader) -> Any:
+    """A model by name, with the sizes that the user left out taken from the data."""
+    if not isinstance(model, Component):
+        return model
+    examples, facts = loader.source.known(), {}
+    try:
+        inputs = examples[find_input(examples, task and task.input_key)]
+        facts = {"in_features": math.prod(inputs.shape[1:]), "in_channels": inputs.shape[-1]}
+        targets = examples[find_target(examples, task and task.target_key)]
+        if jnp.issubdtype(targets.dtype, jnp.floating) or isinstance(task, Regression | MultiLabel):
+            facts["num_classes"] = targets.shape[-1] if targets.ndim > 1 else 1
+        elif isinstance(loader.source, ArraySource):
+            facts["num_classes"] = int(targets.max()) + 1
+    except (JComposerError, AttributeError):
+        pass  # no plain input or target: the model then asks for what it needs
+    return model.given(**facts | dict(loader.source.facts))
+
+
+def model_source(model: Any) -> ModelSource:
+    if not isinstance(model, Component):
+        return model
+    if "rngs" not in model.given(rngs=None).args:
+        return model.build()  # it seeds itself
+
+    def build(rngs: nnx.Rngs) -> nnx.Module:
+        return model.given(rngs=rngs).build()
+
+    return build
+
+
+def task_for(model: Any, task: Task | None) -> Task:
+    """The user's, else the one that the model names as its `default_task`, else classification."""
+    owner = model.factory if isinstance(model, Component) else model
+    return task or TASKS.build(getattr(owner, "default_task", "classification"), Task)
+
+
+def checked(loader: Loader, job: Job, name: str) -> Loader:
+    """Checks the examples against the model: all at once if they are in memory, else each batch as it is read."""
+    task, source = job.task, loader.source
+    if type(task).check is Task.check:
+        return loader
+    sample = loader.sample()
+    if source.prepare:
+        sample = jax.eval_shape(lambda batch: source.prepare(batch, None), sample)  # type: ignore[misc]
+    same_rows = jax.tree.map(lambda x: x.shape[1:], sample) == jax.tree.map(lambda x: x.shape[1:], job.batch)
+    outputs = (job if same_rows else dataclasses.replace(job, sample=sample)).outputs
+
+    def check(examples: Any, rows: Any) -> None:
+        try:
+            task.check(examples, outputs, rows)
+        except JComposerError as error:
+            raise ConfigError(str(error), (name,)) from None
+
+    known = source.known()
+    check(known, np.arange(count_rows(known)))
+    return dataclasses.replace(loader, check=check)
+
+
+def count_microbatches(config: Config, layout: Layout, saved: Manifest | None) -> int:
+    """Batch norm and dropout depend on the count, so a resumed run keeps its own where it can."""
+    batch_size, size = config.batch_size or 1, config.microbatch_size
+    needed = 1 if size == "auto" else math.ceil(batch_size / (size * layout.batch_shards))
+    count = config.microbatches or max(needed, saved.microbatches if saved else 1)
+    require(count <= batch_size, "microbatches", f"is more than the {batch_size} examples of a batch.")
+    if saved and count != saved.microbatches:
+        warn(
+            f"The run had {saved.microbatches} microbatches and goes on with {count}. Batch norm and dropout will differ."
+        )
+    return count

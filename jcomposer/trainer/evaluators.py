@@ -1,0 +1,81 @@
+"""Each evaluator's data, metrics and interval."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from ..config import Config, Evaluator
+from ..core.batch import Batch
+from ..core.clock import Interval
+from ..core.errors import ConfigError, at, suggest
+from ..core.evaluation import Evaluation
+from ..core.program import Program
+from ..core.variables import Variables
+from ..data import Loader
+from ..data.loader import prefetch
+from .assembly import checked
+
+__all__ = ["Examiner", "examiner_for"]
+
+Watch = Callable[[Iterable[Batch]], Iterator[Batch]]
+
+
+@dataclass(frozen=True, eq=False)
+class Examiner:
+    """An `Evaluator`, ready to run."""
+
+    label: str
+    loader: Loader
+    evaluation: Evaluation
+    interval: Interval
+    put: Callable[[Batch], Batch]
+
+    def batches(self) -> Iterator[Batch]:
+        return (item.batch for item in prefetch(self.loader.epoch(), self.put))
+
+    def __call__(self, variables: Variables, seed: jax.Array, watch: Watch = iter) -> dict[str, float]:
+        return self.evaluation(variables, seed, watch(self.batches()))
+
+
+def examiner_for(evaluator: Evaluator, config: Config, program: Program, *, scored: bool = True) -> Examiner:
+    """`scored` is false for data without targets, which is only predicted on."""
+    label = evaluator.label or "eval"
+    # One microbatch of training is known to fit in memory.
+    batch_size = evaluator.eval_batch_size or config.eval_batch_size
+    batch_size = batch_size or math.ceil((config.batch_size or 1) / program.microbatches)
+    with at("val_dataset"):
+        loader = evaluator.dataset.loader(batch_size, config.seed, training=False)
+        metrics = _chosen_metrics(evaluator, program)
+    evaluation = Evaluation(dataclasses.replace(program, prepare=loader.source.prepare), label, metrics)
+    if not scored:
+        return Examiner(label, loader, evaluation, Interval(), program.layout.put)
+    loader = checked(loader, program.job, "val_dataset")
+    evaluation.check(loader.sample())
+    with at("eval_interval"):
+        times = config.eval_interval if evaluator.eval_interval is None else evaluator.eval_interval
+        interval = Interval.plan(times, program.job.timeline)
+    return Examiner(label, loader, evaluation, interval, program.layout.put)
+
+
+def _chosen_metrics(evaluator: Evaluator, program: Program) -> dict[str, Any]:
+    metrics = dict(program.job.task.metrics if evaluator.metrics is None else evaluator.metrics)
+    if evaluator.metric_names is None:
+        return metrics
+    chosen = set()
+    for pattern in evaluator.metric_names:
+        try:
+            # Composer's CrossEntropy finds cross_entropy.
+            found = {
+                name for name in metrics for form in (name, name.replace("_", "")) if re.search(pattern, form, re.I)
+            }
+        except re.error as error:
+            raise ConfigError(f"{pattern!r} is not a regular expression: {error}.", ("metric_names",)) from None
+        if not found:
+            raise ConfigError(f"{pattern!r} matches no metric. {suggest(pattern, metrics)}", ("metric_names",))
+        chosen |= found
+    return {name: metric for name, metric in metrics.items() if name in chosen}

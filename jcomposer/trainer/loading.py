@@ -1,0 +1,152 @@
+"""Models and evaluations from a checkpoint alone. It imports no code that it names, unless asked to."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import optax
+from flax import nnx
+
+from ..checkpoint import Checkpoint
+from ..config import load, with_overrides
+from ..config.resolve import resolve
+from ..core.errors import ConfigError, JComposerError, at
+from ..core.layout import Layout
+from ..core.method import Method
+from ..core.step import Step
+from ..core.task import Task
+from ..core.timeline import Timeline
+from ..core.validation import PYTHON_OBJECT
+from ..core.variables import Variables
+from ..methods import METHODS
+from ..models import MODELS, TASKS
+from ..parallel import make_layout
+from .assembly import model_source, task_for
+from .evaluators import examiner_for
+from .process import use_compile_cache
+
+__all__ = ["evaluate", "load_model"]
+
+# What an evaluation may change. The other keys describe the training, which is over.
+_EVAL_KEYS = (
+    "val_dataset",
+    "eval_batch_size",
+    "task",
+    "precision",
+    "parallelism",
+    "fast_paths",
+    "compile_cache",
+)
+
+
+def load_model(
+    source: str | os.PathLike[str],
+    model: Any = None,
+    *,
+    methods: Iterable[Method] | None = None,
+    task: Task | None = None,
+    allow_imports: bool = False,
+) -> nnx.Module:
+    """The trained model in eval mode, with its rewrites applied and its weights to evaluate.
+
+    Args:
+        source: A run's folder, for its newest checkpoint, or a checkpoint's.
+        model: Your own model as it was passed to `train`. It is left as it is.
+        methods: The run's methods, if one of your own rewrote the model.
+        task: The run's task, if a rewrite needs it to call the model.
+        allow_imports: Whether to import the `module:attribute` names that the checkpoint holds.
+    """
+    checkpoint = Checkpoint.open(source)
+    named_task = checkpoint.manifest.config["task"]
+    if task is None and named_task and not _foreign(named_task):
+        task = TASKS.build(named_task, Task)
+    step, variables = _rebuild(checkpoint, model, methods, task, allow_imports)
+    rebuilt = step.program.job.skeleton.merge(variables, jax.random.key(checkpoint.manifest.config["seed"]))
+    rebuilt.eval()
+    return rebuilt
+
+
+def evaluate(
+    source: str | os.PathLike[str], overrides: Iterable[tuple[str, Any]] = (), *, allow_imports: bool = False
+) -> dict[str, float]:
+    """A checkpoint's results on its run's evaluators, or those that `overrides` set. It writes nothing."""
+    checkpoint, overrides = Checkpoint.open(source), list(overrides)
+    manifest = checkpoint.manifest
+    saved = manifest.config | {"parallelism": {}, "precision": manifest.precision}
+    config = with_overrides(load(saved), overrides)
+    for path, _ in overrides:
+        if (key := path.partition(".")[0]) not in _EVAL_KEYS:
+            raise ConfigError(f"has no effect on an evaluation. These have: {', '.join(_EVAL_KEYS)}.", (key,))
+    for key in {"task", "val_dataset"} - {path for path, _ in overrides}:
+        _refuse_foreign(key, saved[key], allow_imports)
+    config = dataclasses.replace(resolve(config, _EVAL_KEYS).config, eval_interval=[])
+    if not config.val_dataset:
+        raise ConfigError("the run has none. Name one, as in val_dataset=digits.", ("val_dataset",))
+    if config.compile_cache:
+        use_compile_cache()
+    with at("parallelism"):
+        layout = make_layout(config.parallelism)
+    options = {
+        "precision": config.precision,
+        "fast_paths": config.fast_paths,
+        "microbatches": manifest.microbatches,
+    }
+    step, variables = _rebuild(checkpoint, None, None, config.task, allow_imports, layout=layout, **options)
+    seed = jax.device_put(jax.numpy.uint32(config.seed), layout.replicated)
+    results: dict[str, float] = {}
+    for evaluator in config.val_dataset:
+        results |= examiner_for(evaluator, config, step.program)(variables, seed)
+    return results
+
+
+def _rebuild(
+    checkpoint: Checkpoint,
+    model: Any,
+    methods: Iterable[Method] | None,
+    task: Task | None,
+    allow_imports: bool,
+    layout: Layout | None = None,
+    **options: Any,
+) -> tuple[Step, Variables]:
+    manifest = checkpoint.manifest
+    if model is None:
+        _refuse_foreign("model", manifest.model, allow_imports)
+    if methods is None:
+        _refuse_foreign("methods", manifest.rewrites, allow_imports)
+    with at("model"):
+        model = MODELS.parse(manifest.model if model is None else model)
+    built = METHODS.build_all(manifest.rewrites if methods is None else list(methods), Method)
+    step = Step(
+        model_source(model),
+        task_for(model, task),
+        optax.identity(),
+        [method for method in built if method.overrides("rewrite")],
+        Timeline(**manifest.timeline),
+        sample=manifest.sample_shapes(),
+        layout=layout,
+        **options,
+    )
+    return step, checkpoint.variables(step.abstract_state.variables)
+
+
+def _foreign(spec: Any) -> str | None:
+    """The first name in `spec` that is not built in: an import string, or the mark of a Python object."""
+    if isinstance(spec, str):
+        is_import = spec.count(":") == 1 and all(part.isidentifier() for part in spec.replace(":", ".").split("."))
+        return spec if is_import or spec.startswith(PYTHON_OBJECT) else None
+    inner = [*spec, *spec.values()] if isinstance(spec, Mapping) else spec if isinstance(spec, list) else []
+    return next(filter(None, map(_foreign, inner)), None)
+
+
+def _refuse_foreign(key: str, spec: Any, allow_imports: bool) -> None:
+    name = _foreign(spec)
+    if name and name.startswith(PYTHON_OBJECT):
+        way = f"Name it, as in {key}=module:attribute." if key in _EVAL_KEYS else f"Pass {key}= to load_model."
+        raise JComposerError(f"The run's {key} was {name}, which a checkpoint cannot hold. {way}")
+    if name and not allow_imports:
+        raise JComposerError(
+            f"The run's {key} is {name}, and a checkpoint imports no code unasked. "
+            "If you trust it, pass --allow-imports (allow_imports=True in Python)."
+        )

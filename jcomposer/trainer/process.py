@@ -1,0 +1,67 @@
+"""Settings of the whole process. `train` and the command line make them; an import never does."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+__all__ = ["catching_signals", "keep_freed_memory", "use_compile_cache"]
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing XLA's buffers back to the kernel after each step, only to fault them in again.
+
+    It must come before XLA starts its threads, so it cannot ask JAX which devices there are.
+    """
+    user_decided = any(name.startswith("MALLOC_") for name in os.environ)
+    has_gpu = Path("/dev/nvidiactl").exists() and os.environ.get("JAX_PLATFORMS") != "cpu"
+    if platform.libc_ver()[0] == "glibc" and not user_decided and not has_gpu:
+        mallopt = ctypes.CDLL(None).mallopt
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_ARENA_MAX, 1)):
+            mallopt(option, value)
+
+
+def use_compile_cache() -> None:
+    """Keeps compiled programs in the user's cache folder, unless JAX has been given one already."""
+    if jax.config.jax_compilation_cache_dir:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jcomposer" / "xla"
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return  # with no home to write to, a run only compiles for longer
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    compilation_cache.reset_cache()  # JAX remembers having had no cache at its first compile
+
+
+@contextlib.contextmanager
+def catching_signals() -> Iterator[list[signal.Signals]]:
+    """Notes the first SIGINT or SIGTERM in the list that it yields. A second one acts as usual."""
+    caught: list[signal.Signals] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def note(number: int, frame: object) -> None:
+        caught.append(signal.Signals(number))
+        restore()
+
+    for number in previous:
+        signal.signal(number, note)
+    try:
+        yield caught
+    finally:
+        restore()

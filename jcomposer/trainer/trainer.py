@@ -1,0 +1,189 @@
+"""`train` and `Trainer`."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from ..callbacks import Run
+from ..callbacks.callback import Events
+from ..config import Config, Evaluator, load, with_overrides
+from ..config.resolve import resolve
+from ..core.batch import find_input
+from ..core.clock import Clock
+from ..core.errors import ConfigError
+from ..core.state import TrainState
+from ..core.variables import Variables
+from ..data import as_dataset
+from ..loggers.journal import Journal
+from .evaluators import examiner_for
+from .loop import Loop
+from .plan import plan_run
+from .process import keep_freed_memory, use_compile_cache
+
+__all__ = ["Result", "Trainer", "train"]
+
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """A finished run.
+
+    Attributes:
+        model: The model in eval mode, with the weights to evaluate: the averaged ones under EMA.
+        metrics: The last value of every key.
+        history: Every key's `(step, value)` pairs, from the run's first step, across resumes.
+    """
+
+    model: nnx.Module = field(repr=False)
+    metrics: dict[str, float]
+    history: dict[str, list[tuple[int, float]]] = field(repr=False)
+    state: TrainState = field(repr=False)
+    run_dir: Path
+
+
+def train(config: ConfigLike | None = None, *, restart: bool = False, **overrides: Any) -> Result:
+    """Trains, or goes on with a run that was cut short.
+
+    Args:
+        config: A recipe's name, a path, a dict or a `Config`.
+        restart: Whether to set an earlier run in the same folder aside, and start afresh.
+        **overrides: Config keys. A dotted path, passed as `**{"optimizer.lr": 0.1}`, changes one argument.
+    """
+    return Trainer(config, restart=restart, **overrides).fit()
+
+
+class Trainer:
+    """Checks the whole run, then creates or restores its state. It takes the arguments of `train`."""
+
+    def __init__(self, config: ConfigLike | None = None, *, restart: bool = False, **overrides: Any) -> None:
+        self.config = with_overrides(load({} if config is None else config), overrides)
+        resolved = resolve(self.config)
+        if resolved.config.tune_allocator:
+            keep_freed_memory()
+        if resolved.config.compile_cache:
+            use_compile_cache()
+        with self.config.locating_errors():
+            self._plan = plan = plan_run(resolved, restart=restart)
+            self._journal = journal = Journal(plan.folder.path, plan.config.loggers)
+            self._run = run = Run(
+                plan.folder.name,
+                plan.folder.path,
+                plan.step,
+                plan.last_step,
+                journal.latest,
+                log=lambda metrics: journal.log(metrics, run.step),
+            )
+            self._events = Events([*plan.config.callbacks, *plan.config.loggers], run)
+            self._loop = Loop(plan, run, journal, self._events)
+            self._start()
+
+    @property
+    def state(self) -> TrainState:
+        return self._run.state
+
+    @property
+    def model(self) -> nnx.Module:
+        """A copy of the model in eval mode, with the weights to evaluate."""
+        return self._run.model
+
+    @property
+    def run_dir(self) -> Path:
+        return self._run.folder
+
+    def fit(self) -> Result:
+        """Trains to `max_duration`, or until a callback stops the run."""
+        plan, run, journal = self._plan, self._run, self._journal
+        with self.config.locating_errors():
+            if plan.is_over(run.clock):
+                self._report_finished()
+            else:
+                self._loop.fit()
+        history = {key: list(series) for key, series in journal.history.items()}
+        state = self.state if plan.is_over(run.clock) else jax.device_put(self.state, may_alias=False)
+        return Result(self.model, dict(journal.latest), history, state, self.run_dir)
+
+    def eval(self, dataset: Any = None) -> dict[str, float]:
+        """The results of the run's evaluators, or on another data set."""
+        examiners = self._plan.examiners
+        if dataset is not None:
+            config = resolve(dataclasses.replace(self.config, val_dataset=dataset), ("val_dataset",)).config
+            examiners = [examiner_for(each, self._plan.config, self._plan.step.program) for each in config.val_dataset]
+        if not examiners:
+            raise ConfigError("is not set, so there is nothing to evaluate on.", ("val_dataset",))
+        results = self._loop.evaluate(examiners, standalone=True)
+        self._journal.commit()
+        return results
+
+    def predict(self, dataset: Any = None) -> Any:
+        """The model's outputs for every example, in order: of a data set, an array of inputs, or `val_dataset`."""
+        plan, job = self._plan, self._plan.step.program.job
+        if dataset is None and not plan.examiners:
+            raise ConfigError("is not set, so predict needs the data as its argument.", ("val_dataset",))
+        if hasattr(dataset, "__array__"):
+            key = find_input(job.batch, job.task.input_key)
+            dataset = {key: dataset} if isinstance(job.batch, Mapping) else (dataset,) * len(job.batch)
+        if dataset is None:
+            examiner = plan.examiners[0]
+        else:
+            examiner = examiner_for(Evaluator(as_dataset(dataset)), plan.config, plan.step.program, scored=False)
+        self._events.fire("predict_start")
+        batches = self._loop.announced(examiner.batches(), "predict")
+        outputs = list(examiner.evaluation.predict(plan.step.eval_variables(self.state), self.state.seed, batches))
+        self._events.fire("predict_end")
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
+
+    def _start(self) -> None:
+        plan, run, journal = self._plan, self._run, self._journal
+        self._events.fire("init")
+        self._events.fire("before_load")
+        run.adopt(self._first_state())  # before the folder changes, since load_path may lie in it
+        if aside := plan.folder.create(plan.manifest.config, resuming=plan.own is not None):
+            journal.note(f"Moved the earlier run to {aside}.")
+        if continued := plan.own or (None if plan.config.load_weights_only else plan.loaded):
+            saved = continued.manifest
+            run.clock, self._loop.cursor = Clock(**saved.clock), saved.cursor
+            self._events.load_state_dicts(saved.callbacks)
+            if plan.own:
+                journal.restore(saved.logged_lines, run.step, saved.metrics)
+            if not plan.is_over(run.clock):
+                journal.note(f"Resuming from {continued.folder}.")
+        self._events.fire("after_load")
+
+    def _first_state(self) -> TrainState:
+        plan, like = self._plan, self._plan.step.abstract_state
+        if plan.own:
+            return plan.own.state(like)
+        if plan.loaded and not plan.config.load_weights_only:
+            seed = jax.device_put(np.uint32(plan.config.seed), like.seed.sharding)
+            return plan.loaded.state(like).replace(seed=seed)
+        weights: Variables | None = plan.loaded.variables(like.variables) if plan.loaded else None
+        return plan.step.init(plan.config.seed, weights)
+
+    def _report_finished(self) -> None:
+        plan, journal = self._plan, self._journal
+        journal.note(
+            f"{self.run_dir} is already at step {self._run.step}, so this trained nothing. "
+            "Pass --restart (restart=True in Python) to train afresh."
+        )
+        evaluators = json.loads(json.dumps(plan.manifest.identity["val_dataset"]))
+        saved = plan.own and plan.own.manifest
+        if not saved or saved.identity["val_dataset"] != evaluators or not self._has_final_results():
+            for key in [
+                key for key in journal.latest if key.startswith(("metrics/", "loss/")) and "/train/" not in key
+            ]:
+                del journal.latest[key]
+            self._loop.evaluate(plan.examiners, standalone=True)
+            journal.commit()
+
+    def _has_final_results(self) -> bool:
+        series = (self._journal.history.get(f"loss/{each.label}/total") for each in self._plan.examiners)
+        return all(pairs and pairs[-1][0] == self._run.step for pairs in series)
