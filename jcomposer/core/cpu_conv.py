@@ -7,8 +7,7 @@ the cache. For 3x3 kernels, Winograd's algorithm (Lavin and Gray, 2016) also sav
 Every convolution emitted here is itself NHWC. Those that `lax` derives are not, and inside a `scan` XLA
 leaves them to a naive loop that is tens of times slower.
 
-The chunks would gather a sharded batch, and a `custom_vjp` has no forward mode: this belongs inside a
-training step on one CPU device, and not in a model.
+A `custom_vjp` has no forward mode, so this belongs inside a training step, and not in a model.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,12 +37,15 @@ def conv_general_dilated(
     rhs_dilation: Sequence[int] | None = None,
     dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
     feature_group_count: int = 1,
+    *,
+    sharded: bool = False,
     **options: Any,
 ) -> jax.Array:
     """Computes `jax.lax.conv_general_dilated`, up to rounding, with reverse-mode gradients only.
 
-    Float32 convolutions of NHWC images with HWIO kernels take the faster path. Those with groups, dilation
-    or any further option, such as `precision`, are left to `lax`.
+    Convolutions of NHWC images with HWIO kernels take the faster path. Those with groups, dilation or any
+    further option, such as `precision`, are left to `lax`. Chunks and Winograd's tiles would gather a
+    `sharded` batch, and round too much in 16 bits, so those two cases go without them.
     """
 
     def reference(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -52,7 +54,7 @@ def conv_general_dilated(
 
     y = jax.eval_shape(reference, lhs, rhs)  # Bad arguments get lax's own errors.
     if (
-        y.dtype != jnp.float32
+        not jnp.issubdtype(y.dtype, jnp.floating)
         or 0 in (lhs.size, y.size)
         or lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers) != _NHWC
         or any(n != 1 for n in (*(lhs_dilation or ()), *(rhs_dilation or ()), feature_group_count))
@@ -61,40 +63,46 @@ def conv_general_dilated(
         return reference(lhs, rhs)
     if isinstance(padding, str):
         padding = lax.padtype_to_pads(lhs.shape[1:3], rhs.shape[:2], window_strides, padding)
-    return _conv(lhs, rhs, tuple(window_strides), tuple((low, high) for low, high in padding))
+    tiled = not sharded and y.dtype == jnp.float32
+    return _conv(lhs, rhs, tuple(window_strides), tuple((low, high) for low, high in padding), tiled)
 
 
-@partial(jax.jit, static_argnums=(2, 3))  # Layers of one shape share a trace.
-def _forward(x: jax.Array, kernel: jax.Array, strides: Strides, padding: Padding) -> jax.Array:
-    form = _winograd if _suits_winograd(x, kernel, strides, min_channels=32) else _direct
+@partial(jax.jit, static_argnums=(2, 3, 4))  # Layers of one shape share a trace.
+def _forward(x: jax.Array, kernel: jax.Array, strides: Strides, padding: Padding, tiled: bool) -> jax.Array:
+    form = _winograd if tiled and _suits_winograd(x, kernel, strides, min_channels=32) else _direct
     return form(x, kernel, strides, padding)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def _backward(
-    strides: Strides, padding: Padding, inputs: tuple[jax.Array, jax.Array], dy: jax.Array
+    strides: Strides, padding: Padding, tiled: bool, inputs: tuple[jax.Array, jax.Array], dy: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     x, kernel = inputs
-    return _input_gradient(x, kernel, dy, strides, padding), _kernel_gradient(x, kernel, dy, strides, padding)
+    arguments = (x, kernel, dy, strides, padding, tiled)
+    return _input_gradient(*arguments), _kernel_gradient(*arguments)
 
 
-_conv = jax.custom_vjp(_forward, nondiff_argnums=(2, 3))
+_conv = jax.custom_vjp(_forward, nondiff_argnums=(2, 3, 4))
 _conv.defvjp(lambda x, kernel, *geometry: (_forward(x, kernel, *geometry), (x, kernel)), _backward)
 
 
-def _input_gradient(x: jax.Array, kernel: jax.Array, dy: jax.Array, strides: Strides, padding: Padding) -> jax.Array:
+def _input_gradient(
+    x: jax.Array, kernel: jax.Array, dy: jax.Array, strides: Strides, padding: Padding, tiled: bool
+) -> jax.Array:
     """A convolution of `dy`, spread out by the strides, with the mirrored kernel."""
     mirrored = kernel[::-1, ::-1].mT
     axes = zip(x.shape[1:3], kernel.shape[:2], dy.shape[1:3], strides, padding, strict=True)
     margins = tuple((k - 1 - low, size + low - 1 - (n - 1) * stride) for size, k, n, stride, (low, _) in axes)
     if strides == (1, 1):
-        return _forward(dy, mirrored, strides, margins)
+        return _forward(dy, mirrored, strides, margins, tiled)
     return lax.conv_general_dilated(dy, mirrored, (1, 1), margins, strides, dimension_numbers=_NHWC)
 
 
-def _kernel_gradient(x: jax.Array, kernel: jax.Array, dy: jax.Array, strides: Strides, padding: Padding) -> jax.Array:
+def _kernel_gradient(
+    x: jax.Array, kernel: jax.Array, dy: jax.Array, strides: Strides, padding: Padding, tiled: bool
+) -> jax.Array:
     """The gradient of whichever form of the convolution makes it cheapest."""
-    if _suits_winograd(x, kernel, strides, min_channels=16):
+    if tiled and _suits_winograd(x, kernel, strides, min_channels=16):
         form = _winograd
     elif strides != (1, 1) or kernel.shape[:2] == (1, 1):  # Patches that overlap little are cheap to copy.
         form = _patches
@@ -105,7 +113,7 @@ def _kernel_gradient(x: jax.Array, kernel: jax.Array, dy: jax.Array, strides: St
         _, pullback = jax.vjp(lambda kernel: form(x, kernel, strides, padding), kernel)
         return pullback(dy)[0]
 
-    return _sum_over_chunks(gradient, x, dy)
+    return _sum_over_chunks(gradient, x, dy) if tiled else gradient(x, dy)
 
 
 def _suits_winograd(x: jax.Array, kernel: jax.Array, strides: Strides, min_channels: int) -> bool:
@@ -163,7 +171,7 @@ def _winograd(x: jax.Array, kernel: jax.Array, strides: Strides, padding: Paddin
 
 def _pad(x: jax.Array, padding: Padding) -> jax.Array:
     """Unlike `jnp.pad`, allows the negative padding that a convolution does."""
-    return lax.pad(x, np.float32(0), [(low, high, 0) for low, high in ((0, 0), *padding, (0, 0))])
+    return lax.pad(x, np.zeros((), x.dtype), [(low, high, 0) for low, high in ((0, 0), *padding, (0, 0))])
 
 
 def _shifts(x: jax.Array, window: int, stride: int, axis: int) -> list[jax.Array]:

@@ -1,5 +1,6 @@
 """Faster kernels, swapped by platform into the step's private copy of any model."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,17 +14,25 @@ __all__ = ["fits_cudnn", "use_fast_paths"]
 
 def use_fast_paths(model: nnx.Module, layout: Layout) -> None:
     """Changes `model` in place. A kernel that the user chose themselves is left alone."""
-    # The CPU convolution scans over the batch, which would gather a sharded one.
-    one_cpu = layout.device.platform == "cpu" and layout.mesh.size == 1
-    cudnn = _has_fused_attention(layout.device)
+    on_cpu, cudnn = layout.device.platform == "cpu", _has_fused_attention(layout.device)
     layer: Any
     for _, layer in nnx.iter_modules(model):
-        if one_cpu and isinstance(layer, nnx.Conv) and layer.conv_general_dilated is jax.lax.conv_general_dilated:
-            layer.conv_general_dilated = cpu_conv.conv_general_dilated
+        if on_cpu and isinstance(layer, nnx.Conv) and layer.conv_general_dilated is jax.lax.conv_general_dilated:
+            layer.conv_general_dilated = functools.partial(cpu_conv.conv_general_dilated, sharded=layout.mesh.size > 1)
+        if on_cpu and getattr(layer, "dot_general", None) is jax.lax.dot_general:
+            layer.dot_general = _flat_dot_general
         if cudnn and getattr(layer, "attention_fn", None) is nnx.dot_product_attention:
             layer.attention_fn = _fused_attention
         if cudnn and hasattr(layer, "use_cudnn"):
             layer.use_cudnn = True
+
+
+def _flat_dot_general(x: jax.Array, kernel: jax.Array, dimensions: Any, **options: Any) -> jax.Array:
+    """A linear layer on sequences as one matrix product, whose gradients the CPU need not transpose for."""
+    if x.ndim <= 2 or kernel.ndim != 2 or dimensions != (((x.ndim - 1,), (0,)), ((), ())):
+        return jax.lax.dot_general(x, kernel, dimensions, **options)
+    flat = jax.lax.dot_general(x.reshape(-1, x.shape[-1]), kernel, (((1,), (0,)), ((), ())), **options)
+    return flat.reshape(*x.shape[:-1], -1)
 
 
 def fits_cudnn(query: jax.Array, key: jax.Array, value: jax.Array) -> bool:

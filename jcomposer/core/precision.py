@@ -55,7 +55,7 @@ def compute_in(model: nnx.Module, precision: Precision) -> None:
                 layer.promote_dtype = _uncast  # or Flax would round the running statistics
 
 
-def _uncast(arrays: Any, dtype: Any) -> Any:
+def _uncast(arrays: Any, /, **options: Any) -> Any:
     return arrays
 
 

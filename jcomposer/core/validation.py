@@ -42,7 +42,7 @@ def validate_arguments(factory: Any, args: Any) -> dict[str, Any]:
         raise ConfigError(f"expected arguments as {{name: value}}, not {args!r}.")
     known, renamed = arguments_of(factory), getattr(factory, "renamed", {})
     open_ended = any(p.kind == p.VAR_KEYWORD for p in _signature(factory).parameters.values())
-    checked = {}
+    checked: dict[Any, Any] = {}
     for key, value in args.items():
         name = renamed.get(key, key)
         with at(key):

@@ -140,10 +140,8 @@ class Synthetic(Dataset):
         rng, pool = np.random.RandomState(int(train)), min(self.sample_pool_size, self.num_samples)
         labels = rng.randint(classes, size=pool).astype(np.int32)
         noise = rng.standard_normal((pool, *self.shape))
-        if self.data_type == "increasing":
-            noise, offsets = 0 * noise, np.arange(pool)
-        else:
-            offsets = (6 * labels - 3) * separable
+        increasing = self.data_type == "increasing"
+        noise, offsets = (0 * noise, np.arange(pool)) if increasing else (noise, (6 * labels - 3) * separable)
         images = (noise + offsets.reshape(-1, *[1] * len(self.shape))).astype(np.float32)
         targets = np.eye(classes, dtype=np.float32)[labels] if self.one_hot else labels
         rows = np.arange(self.num_samples)[: self.limit] % pool

@@ -44,7 +44,7 @@ class Source:
         digest = hashlib.sha256()
         for path, array in jax.tree.leaves_with_path(self.known()):
             digest.update(f"{path_name(path)} {array.dtype} {array.shape}".encode())
-            digest.update(np.ascontiguousarray(array[:: 1 + array.nbytes // _HASHED_BYTES]).view(np.uint8))
+            digest.update(np.ascontiguousarray(array[:: 1 + array.nbytes // _HASHED_BYTES]).view(np.uint8).data)
         return f"{'a stream of' if self.size is None else self.size} examples, {digest.hexdigest()[:12]}"
 
 

@@ -1,8 +1,9 @@
 """What models and methods share. Use these in your own model where a method must find a layer."""
 
 from .attention import Attention
+from .dropout import Dropout
 from .norms import BatchNorm
 from .pools import MaxPool, adaptive_average_pool
 from .surgery import replace_layers
 
-__all__ = ["Attention", "BatchNorm", "MaxPool", "adaptive_average_pool", "replace_layers"]
+__all__ = ["Attention", "BatchNorm", "Dropout", "MaxPool", "adaptive_average_pool", "replace_layers"]

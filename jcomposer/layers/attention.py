@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..core.fast_paths import fits_cudnn
+from .dropout import Dropout
 
 __all__ = ["Attention"]
 
@@ -17,7 +18,7 @@ class Attention(nnx.Module):
 
     def __init__(self, *, causal: bool, dropout: float = 0.0, rngs: nnx.Rngs) -> None:
         self.causal = causal
-        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.dropout = Dropout(dropout, rngs=rngs)
         self.use_cudnn = False
 
     def __call__(
@@ -32,7 +33,7 @@ class Attention(nnx.Module):
         # Finite, so that a row of nothing but padding gives no NaN.
         hidden = jnp.finfo(scores.dtype).min
         if self.causal:
-            scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, hidden)
+            scores = jnp.where(jnp.tri(scores.shape[-1], dtype=bool), scores, hidden)
         if attention_mask is not None:
             scores = jnp.where(attention_mask[:, None, None, :] != 0, scores, hidden)
         weights = self.dropout(jax.nn.softmax(scores).astype(value.dtype))

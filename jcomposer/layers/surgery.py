@@ -55,7 +55,7 @@ def replace_layers(
             visit(".".join([path, *(jax.tree_util.keystr((k,), simple=True) for k in keys)]), x) for keys, x in leaves
         ]
         unchanged = all(after is before for after, (_, before) in zip(new, leaves, strict=True))
-        return child if unchanged else treedef.unflatten(new)
+        return child if unchanged else jax.tree.unflatten(treedef, new)
 
     result = visit("", nnx.clone(model))
     if not replaced:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..core.errors import ConfigError, require
-from ..layers import Attention
+from ..layers import Attention, Dropout
 
 __all__ = ["GPT2"]
 
@@ -46,7 +46,7 @@ class Block(nnx.Module):
     def __init__(self, attn: SelfAttention, mlp: FeedForward, width: int, dropout: float, rngs: nnx.Rngs) -> None:
         self.ln_1, self.attn = _layer_norm(width, rngs), attn
         self.ln_2, self.mlp = _layer_norm(width, rngs), mlp
-        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.dropout = Dropout(dropout, rngs=rngs)
 
     def __call__(self, x: jax.Array, attention_mask: jax.Array | None) -> jax.Array:
         x = x + self.dropout(self.attn(self.ln_1(x), attention_mask))
@@ -59,7 +59,7 @@ class Transformer(nnx.Module):
     ) -> None:
         self.wte = nnx.Embed(vocab_size, width, embedding_init=nnx.initializers.normal(_STD), rngs=rngs)
         self.wpe = nnx.Embed(positions, width, embedding_init=nnx.initializers.normal(_STD), rngs=rngs)
-        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.dropout = Dropout(dropout, rngs=rngs)
         self.h = nnx.List(blocks)
         self.ln_f = _layer_norm(width, rngs)
 
@@ -108,7 +108,9 @@ class GPT2(nnx.Module):
         self.transformer = Transformer(
             [block() for _ in range(n_layer)], vocab_size, n_positions, n_embd, dropout, rngs
         )
-        self.dtype: Any = None  # of the head's product; the step sets it under mixed precision
+        # The head's product, which the step sets up as it does a Linear's.
+        self.dtype: Any = None
+        self.dot_general = jax.lax.dot_general
 
     def __call__(self, input_ids: jax.Array, attention_mask: jax.Array | None = None) -> jax.Array:
         return self.head(self.hidden_states(input_ids, attention_mask))
@@ -118,7 +120,8 @@ class GPT2(nnx.Module):
 
     def head(self, hidden: jax.Array) -> jax.Array:
         dtype = self.dtype or hidden.dtype
-        return hidden.astype(dtype) @ self.transformer.wte.embedding[...].astype(dtype).T
+        kernel = self.transformer.wte.embedding[...].astype(dtype).T
+        return self.dot_general(hidden.astype(dtype), kernel, (((hidden.ndim - 1,), (0,)), ((), ())))
 
 
 def _layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:

@@ -31,9 +31,9 @@ def sized(model: Any, task: Task | None, loader: Loader) -> Any:
         return model
     examples, facts = loader.source.known(), {}
     try:
-        inputs = examples[find_input(examples, task and task.input_key)]
+        inputs = examples[find_input(examples, task.input_key if task else None)]
         facts = {"in_features": math.prod(inputs.shape[1:]), "in_channels": inputs.shape[-1]}
-        targets = examples[find_target(examples, task and task.target_key)]
+        targets = examples[find_target(examples, task.target_key if task else None)]
         if jnp.issubdtype(targets.dtype, jnp.floating) or isinstance(task, Regression | MultiLabel):
             facts["num_classes"] = targets.shape[-1] if targets.ndim > 1 else 1
         elif isinstance(loader.source, ArraySource):
@@ -90,7 +90,5 @@ def count_microbatches(config: Config, layout: Layout, saved: Manifest | None) -
     count = config.microbatches or max(needed, saved.microbatches if saved else 1)
     require(count <= batch_size, "microbatches", f"is more than the {batch_size} examples of a batch.")
     if saved and count != saved.microbatches:
-        warn(
-            f"The run had {saved.microbatches} microbatches and goes on with {count}. Batch norm and dropout will differ."
-        )
+        warn(f"The run had {saved.microbatches} microbatches, and now {count}. Batch norm and dropout will differ.")
     return count

@@ -32,7 +32,7 @@ def identity_of(written: Mapping[str, Any], model: Any, loader: Loader) -> dict[
     settings = next(iter(dataset.values())) if isinstance(dataset, dict) else {}
     settings = {key: value for key, value in settings.items() if key not in _LOCATIONS}
     order = {"shuffle": loader.shuffle, "drop_last": loader.drop_last, "content": loader.source.fingerprint()}
-    methods = [{spec: {}} if isinstance(spec, str) else spec for spec in written["methods"]]
+    methods: list[Any] = [{spec: {}} if isinstance(spec, str) else spec for spec in written["methods"]]
     return {key: written[key] for key in _SETTINGS} | {
         "model": model,
         "methods": {name: args for spec in methods for name, args in spec.items()},

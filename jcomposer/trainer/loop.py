@@ -57,9 +57,10 @@ class Loop:
             self._writer.wait()
 
     def evaluate(self, examiners: Sequence[Examiner], *, standalone: bool = False) -> dict[str, float]:
-        run, fire, results = self._run, self._events.fire, {}
+        run, fire = self._run, self._events.fire
+        results: dict[str, float] = {}
         if not examiners:
-            return {}
+            return results
         self._check_finite()
         fire("eval_standalone_start" if standalone else "eval_before_all")
         variables = self._plan.step.eval_variables(run.state)

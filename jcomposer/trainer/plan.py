@@ -59,7 +59,7 @@ def plan_run(resolved: Resolved, *, restart: bool) -> Plan:
         loader = config.train_dataset.loader(config.batch_size, config.seed, training=True)
     model = sized(config.model, config.task, loader)
     load_path = config.load_path and str(expand_path(config.load_path, "load_path"))
-    written = folder.completed(resolved.written) | {"load_path": load_path}
+    written: dict[str, Any] = folder.completed(resolved.written) | {"load_path": load_path}
     identity = identity_of(written, model.plain() if isinstance(model, Component) else plain(model), loader)
 
     timeline = planned = loader.timeline().lasting(config.max_duration, config.scale_schedule_ratio)

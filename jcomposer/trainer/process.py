@@ -32,7 +32,7 @@ def keep_freed_memory() -> None:
 
 def use_compile_cache() -> None:
     """Keeps compiled programs in the user's cache folder, unless JAX has been given one already."""
-    if jax.config.jax_compilation_cache_dir:
+    if jax.config.values["jax_compilation_cache_dir"]:
         return
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jcomposer" / "xla"

@@ -1,0 +1,25 @@
+PYTHON ?= python3
+
+.PHONY: demo test lint
+
+demo: .venv-demo/installed
+	.venv-demo/bin/jcomposer train digits run_name=demo --restart
+
+test: .venv/installed
+	.venv/bin/pytest -q -n 2
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy jcomposer interop
+
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable .
+	touch $@
+
+# Where there is an NVIDIA GPU, JAX gets its CUDA build, so that the GPU tests run too.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --editable ".[dev$$(nvidia-smi -L >/dev/null 2>&1 && echo ,cuda13)]"
+	touch $@

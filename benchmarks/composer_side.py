@@ -1,0 +1,72 @@
+"""Composer's side of `step_time.py`: its Trainer with default settings, on tensors in memory."""
+
+import sys
+import warnings
+
+import composer
+import torch
+from composer.models import ComposerClassifier, HuggingFaceModel
+from composer.optim import DecoupledAdamW, DecoupledSGDW
+from torch import nn
+from torch.utils.data import DataLoader, StackDataset, TensorDataset
+from workloads import GPT2, WORKLOADS, Turns
+
+
+def conv_bn(inputs, outputs, size, stride):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        self.branch = nn.Sequential(conv_bn(inputs, outputs, 3, stride), nn.ReLU(), conv_bn(outputs, outputs, 3, 1))
+        self.shortcut = conv_bn(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return torch.relu(self.shortcut(x) + self.branch(x))
+
+
+def resnet20():
+    widths = [16] * 4 + [32] * 3 + [64] * 3
+    blocks = map(Block, widths, widths[1:])
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+    return nn.Sequential(conv_bn(3, 16, 3, 1), nn.ReLU(), *blocks, *head)
+
+
+def job(name):
+    work = WORKLOADS[name]
+    if work.dropout is not None:
+        import transformers
+
+        rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], work.dropout)
+        model = HuggingFaceModel(transformers.GPT2LMHeadModel(transformers.GPT2Config(**GPT2, **rates)))
+        ids = torch.from_numpy(work.data()).long()
+        return model, StackDataset(input_ids=ids, labels=ids), DecoupledAdamW(model.parameters(), lr=1e-4)
+    inputs, labels = map(torch.from_numpy, work.data())
+    net = resnet20() if name == "resnet20" else nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    optimizer = DecoupledSGDW(net.parameters(), lr=0.01, momentum=0.9, weight_decay=1e-4)
+    return ComposerClassifier(net, 10), TensorDataset(inputs.movedim(-1, 1).contiguous(), labels.long()), optimizer
+
+
+class TakeTurns(composer.Callback):
+    def __init__(self, turns):
+        self.turns = turns
+
+    def batch_end(self, state, logger):
+        self.turns.after_step()
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    name = sys.argv[1]
+    callback = TakeTurns(Turns(WORKLOADS[name]))
+    model, dataset, optimizer = job(name)
+    composer.Trainer(
+        model=model,
+        train_dataloader=DataLoader(dataset, WORKLOADS[name].batch_size, shuffle=True, drop_last=True),
+        optimizers=optimizer,
+        max_duration="1000000000ba",
+        callbacks=[callback],
+        progress_bar=False,
+    ).fit()

@@ -1,0 +1,45 @@
+"""jcomposer's side of `step_time.py`: the trainer, or its step in a bare loop over one batch on the device."""
+
+import sys
+import tempfile
+
+import jax
+from workloads import GPT2, WORKLOADS, Turns
+
+import jcomposer
+
+
+def config(name):
+    work = WORKLOADS[name]
+    if work.dropout is not None:
+        model, data = {"gpt2": {**GPT2, "dropout": work.dropout}}, {"input_ids": work.data()}
+        optimizer = {"decoupled_adamw": {"lr": 1e-4}}
+    else:
+        model, data = {"mlp": "mlp", "resnet20": "resnet20_cifar10"}[name], work.data()
+        optimizer = {"decoupled_sgdw": {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}}
+    return {"model": model, "train_dataset": data, "optimizer": optimizer, "batch_size": work.batch_size}
+
+
+class TakeTurns(jcomposer.Callback):
+    def __init__(self, turns, bare):
+        self.turns, self.bare = turns, bare
+
+    def batch_start(self, run):
+        if self.bare:
+            compiled = run.train_step.trace(run.batch).lower().compile()
+            state = run.state
+            while True:
+                state, metrics = compiled(state, run.batch)
+                self.turns.after_step(lambda metrics=metrics: jax.block_until_ready(metrics))
+
+    def batch_end(self, run):
+        self.turns.after_step(lambda: jax.block_until_ready(run.state))
+
+
+if __name__ == "__main__":
+    name, mode = sys.argv[1:]
+    callback = TakeTurns(Turns(WORKLOADS[name]), bare=mode == "bare")
+    with tempfile.TemporaryDirectory() as folder:
+        # Like Composer's side, it neither draws a bar nor saves.
+        quiet = {"run_dir": folder, "loggers": [], "save_interval": None}
+        jcomposer.train(config(name), max_duration="1e9ba", callbacks=[callback], **quiet)

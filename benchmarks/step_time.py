@@ -1,0 +1,75 @@
+"""Milliseconds a training step: jcomposer's trainer against Composer's, and against its own step in a bare loop.
+
+    python benchmarks/step_time.py --composer-python PATH/TO/VENV/bin/python
+
+Each side is a process that trains for ever, and takes turns with the others in blocks of steps. A
+ratio is formed within each round, so that a drift in the machine's speed falls on all sides alike.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from workloads import WORKLOADS
+
+HERE = Path(__file__).parent
+
+
+def start(python, script, *args):
+    command = [python, str(HERE / script), *args]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def block(side):
+    """Lets one side run a block of steps, and returns its seconds a step."""
+    side.stdin.write("\n")
+    side.stdin.flush()
+    reply = side.stdout.readline()
+    if not reply:
+        sys.exit(f"{side.args} failed.")
+    return float(reply)
+
+
+def measure(name, composer_python, rounds):
+    sides = {mode: start(sys.executable, "jcomposer_side.py", name, mode) for mode in ("trainer", "bare")}
+    if composer_python:
+        sides["composer"] = start(composer_python, "composer_side.py", name)
+    try:
+        for side in [*sides.values()] * 2:  # compiling, then warming up
+            block(side)
+        times = {mode: [] for mode in sides}
+        for index in range(rounds):
+            for mode in list(sides)[:: 1 if index % 2 else -1]:
+                times[mode].append(block(sides[mode]))
+        return times
+    finally:
+        for side in sides.values():
+            side.stdin.close()
+            side.wait()
+
+
+def ratio(slower, faster):
+    low, median, high = statistics.quantiles([a / b for a, b in zip(slower, faster, strict=True)], n=4)
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("--composer-python", help="the Python of an environment that has mosaicml[nlp]")
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+    print("| Work | Trainer, ms | Bare loop, ms | Composer, ms | Speed over Composer | Time over the bare loop |")
+    print("|---|---|---|---|---|---|")
+    for name in args.workloads:
+        times = measure(name, args.composer_python, args.rounds)
+        ms = {mode: f"{1000 * statistics.median(values):.3g}" for mode, values in times.items()}
+        speed = ratio(times["composer"], times["trainer"]) if "composer" in times else ""
+        cells = [name, ms["trainer"], ms["bare"], ms.get("composer", ""), speed, ratio(times["trainer"], times["bare"])]
+        print("|", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
