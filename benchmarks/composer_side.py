@@ -1,5 +1,6 @@
 """Composer's side of `step_time.py`: its Trainer with default settings, on tensors in memory."""
 
+import logging
 import sys
 import warnings
 
@@ -39,6 +40,7 @@ def job(name):
     if work.dropout is not None:
         import transformers
 
+        transformers.logging.set_verbosity_error()
         rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], work.dropout)
         model = HuggingFaceModel(transformers.GPT2LMHeadModel(transformers.GPT2Config(**GPT2, **rates)))
         ids = torch.from_numpy(work.data()).long()
@@ -59,6 +61,7 @@ class TakeTurns(composer.Callback):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     name = sys.argv[1]
     callback = TakeTurns(Turns(WORKLOADS[name]))
     model, dataset, optimizer = job(name)

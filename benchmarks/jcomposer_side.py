@@ -1,4 +1,4 @@
-"""jcomposer's side of `step_time.py`: the trainer, or its step in a bare loop over one batch on the device."""
+"""jcomposer's side of `step_time.py`: the trainer, and its step in a bare loop over one batch."""
 
 import sys
 import tempfile
@@ -21,24 +21,25 @@ def config(name):
 
 
 class TakeTurns(jcomposer.Callback):
-    def __init__(self, turns, bare):
-        self.turns, self.bare = turns, bare
+    """Both share one process, since two processes that do the same differ by several percent."""
 
-    def batch_start(self, run):
-        if self.bare:
-            compiled = run.train_step.trace(run.batch).lower().compile()
-            state = run.state
-            while True:
-                state, metrics = compiled(state, run.batch)
-                self.turns.after_step(lambda metrics=metrics: jax.block_until_ready(metrics))
+    def __init__(self, turns):
+        self.turns, self.compiled = turns, None
 
     def batch_end(self, run):
         self.turns.after_step(lambda: jax.block_until_ready(run.state))
+        if self.turns.mode == "bare":
+            self.compiled = self.compiled or run.train_step.trace(run.batch).lower().compile()
+            state, batch = run.state, jax.device_put(run.batch)
+            while self.turns.mode == "bare":
+                state, _ = self.compiled(state, batch)
+                self.turns.after_step(lambda state=state: jax.block_until_ready(state))
+            run.adopt(state)
 
 
 if __name__ == "__main__":
-    name, mode = sys.argv[1:]
-    callback = TakeTurns(Turns(WORKLOADS[name]), bare=mode == "bare")
+    name = sys.argv[1]
+    callback = TakeTurns(Turns(WORKLOADS[name]))
     with tempfile.TemporaryDirectory() as folder:
         # Like Composer's side, it neither draws a bar nor saves.
         quiet = {"run_dir": folder, "loggers": [], "save_interval": None}

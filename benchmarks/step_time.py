@@ -22,9 +22,9 @@ def start(python, script, *args):
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def block(side):
+def block(side, mode):
     """Lets one side run a block of steps, and returns its seconds a step."""
-    side.stdin.write("\n")
+    side.stdin.write(f"{mode}\n")
     side.stdin.flush()
     reply = side.stdout.readline()
     if not reply:
@@ -33,16 +33,16 @@ def block(side):
 
 
 def measure(name, composer_python, rounds):
-    sides = {mode: start(sys.executable, "jcomposer_side.py", name, mode) for mode in ("trainer", "bare")}
+    sides = dict.fromkeys(["trainer", "bare"], start(sys.executable, "jcomposer_side.py", name))
     if composer_python:
         sides["composer"] = start(composer_python, "composer_side.py", name)
     try:
-        for side in [*sides.values()] * 2:  # compiling, then warming up
-            block(side)
+        for mode in [*sides] * 3:  # compiling, then warming up
+            block(sides[mode], mode)
         times = {mode: [] for mode in sides}
         for index in range(rounds):
             for mode in list(sides)[:: 1 if index % 2 else -1]:
-                times[mode].append(block(sides[mode]))
+                times[mode].append(block(sides[mode], mode))
         return times
     finally:
         for side in sides.values():

@@ -47,6 +47,7 @@ class Turns:
             self._wait()
 
     def _wait(self):
-        if not sys.stdin.readline():
+        self.mode = sys.stdin.readline().strip()
+        if not self.mode:
             sys.exit()
         self.began = time.perf_counter()

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from pathlib import Path
 
@@ -5,11 +6,39 @@ import hypothesis
 import jax
 import pytest
 
-SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+ROOT = Path(__file__).parents[1]
+SHARED_DATA = ROOT.parent / "shared" / "data"
+HAS_GPU = Path("/dev/nvidiactl").exists() and importlib.util.find_spec("jax_plugins") is not None
 
+# Tests run on simulated devices, also beside a GPU. Those marked `gpu` ask for it by name.
+jax.config.update("jax_platforms", "cpu,cuda" if HAS_GPU else "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+os.environ.update(
+    XDG_CACHE_HOME=str(ROOT / ".pytest_cache" / "home"),
+    XLA_PYTHON_CLIENT_PREALLOCATE="false",
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_OFFLINE="1",
+)
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU and JAX's CUDA build")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _tuned_process():
+    """As under `train`. Many tests compile the same programs, which the cache then shares."""
+    from jcomposer.trainer.process import use_compile_cache
+
+    use_compile_cache()
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from ..core.validation import arguments_of, validate_arguments
 from ..data import DATASETS
 from .files import parse_yaml
 from .kinds import LISTS, SINGLES
-from .schema import Config, canonical_key
+from .schema import Config, Evaluator, canonical_key
 
 __all__ = ["parse_override", "with_datadir", "with_methods", "with_overrides"]
 
@@ -68,11 +68,31 @@ def _set_key(key: str, old: Any, path: list[str], value: Any) -> tuple[Any, list
     """The new value of a top-level key, and the full path of what changed in it."""
     if not path:
         return value, []
-    if key in LISTS or (key == "val_dataset" and isinstance(old, list)):
-        return _set_listed((LISTS | SINGLES)[key], as_list(old), path, value)
+    if key == "val_dataset":
+        return _set_evaluators(old, path, value)
+    if key in LISTS:
+        return _set_listed(LISTS[key], as_list(old), path, value)
     if key in SINGLES:
         return _set_component(SINGLES[key], old, path, value)
     return _set(old, path, value), path
+
+
+def _set_evaluators(old: Any, path: list[str], value: Any) -> tuple[Any, list[Any]]:
+    """A path without a number means every evaluator, and one that is not an evaluator's own, its data set."""
+    if isinstance(old, list) and old:
+        if not path[0].isdecimal():
+            return [_set_evaluators(spec, path, value)[0] for spec in old], []
+        index = _index(old, path[0])
+        changed, inner = _set_evaluators(old[index], path[1:], value) if path[1:] else (value, [])
+        return [*old[:index], changed, *old[index + 1 :]], [index, *inner]
+    is_evaluator = isinstance(old, Mapping) and "dataset" in old
+    if path[0] in arguments_of(Evaluator) and (path[0] != "dataset" or len(path) == 1):
+        return _set(old if is_evaluator or isinstance(old, Evaluator) else {"dataset": old}, path, value), path
+    path = path[1:] if path[0] == "dataset" else path
+    if not is_evaluator:
+        return _set_component(DATASETS, old or None, path, value)
+    changed, inner = _set_component(DATASETS, old["dataset"], path, value)
+    return {**old, "dataset": changed}, ["dataset", *inner]
 
 
 def _set_listed(registry: Registry, specs: list[Any], path: list[str], value: Any) -> tuple[Any, list[Any]]:
@@ -126,7 +146,7 @@ def _index(entries: Sequence[Any], key: str) -> int:
 
 def _name_of(spec: Any) -> str | None:
     if isinstance(spec, Mapping):
-        return str(next(iter(spec))) if len(spec) == 1 and "dataset" not in spec else None
+        return str(next(iter(spec))) if len(spec) == 1 else None
     if isinstance(spec, str):
         return spec
     registries = [*LISTS.values(), *SINGLES.values()]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import ConfigError, at, suggest
-from .validation import PYTHON_OBJECT, arguments_of, plain, validate_arguments
+from .validation import PYTHON_OBJECT, arguments_of, plain, plain_arguments, validate_arguments
 
 __all__ = ["Component", "Registry", "as_list"]
 
@@ -42,7 +42,7 @@ class Component:
             for name, argument in arguments_of(self.factory).items()
             if argument.default is not argument.empty and PYTHON_OBJECT not in str(plain(argument.default))
         }
-        return {self.name: plain(defaults | dict(self.args))}
+        return {self.name: plain_arguments(self.factory, defaults | dict(self.args))}
 
 
 @dataclass(frozen=True)

@@ -52,10 +52,13 @@ class Evaluation:
         return self._map(self._predict, variables, seed, batches)
 
     def _map(self, function: Any, variables: Variables, seed: jax.Array, batches: Iterable[Batch]) -> Iterator[Any]:
+        layout = self._program.layout
         in_flight: InFlight[Any] = InFlight()
         for index, batch in enumerate(batches):
-            counter = jax.device_put(np.uint32(index), self._program.layout.replicated)
-            yield from jax.device_get(in_flight.add(function(variables, seed, counter, batch)))
+            counter = jax.device_put(np.uint32(index), layout.replicated)
+            with layout.reading_batches():
+                result = function(variables, seed, counter, batch)
+            yield from jax.device_get(in_flight.add(result))
         yield from jax.device_get(in_flight.drain())
 
     def _accumulator(self, key: str) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -52,8 +53,14 @@ class Layout:
 
     def put(self, batch: Tree) -> Tree:
         """Starts a batch on its way to the devices. Rows that do not divide are split inside the step."""
+        if self._is_host:
+            return batch  # a compiled call reads it in place, and `device_put` costs a third of a small step
         divides = self.batch_shards == 1 or count_rows(batch) % self.batch_shards == 0
         return jax.device_put(batch, self.by_rows if divides else self.replicated)
+
+    def reading_batches(self) -> AbstractContextManager[Any]:
+        """Marks it as intended that a compiled call takes what `put` left on the host."""
+        return jax.transfer_guard_host_to_device("allow") if self._is_host else nullcontext()
 
     def split_rows(self, batch: Tree) -> Tree:
         return self._constrain(batch, self.by_rows)
@@ -64,6 +71,10 @@ class Layout:
 
     def scatter(self, state: Tree) -> Tree:
         return self._constrain(state, self.shardings(state))
+
+    @functools.cached_property
+    def _is_host(self) -> bool:
+        return self.mesh.size == 1 and self.device.platform == "cpu"
 
     def _constrain(self, tree: Tree, shardings: Any) -> Tree:
         return tree if self.mesh.size == 1 else jax.lax.with_sharding_constraint(tree, shardings)

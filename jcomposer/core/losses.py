@@ -1,5 +1,7 @@
 """Criteria: losses of outputs against targets, one value an example or token, in float32."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -27,10 +29,21 @@ def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
     if _is_dense(logits, targets):
         return optax.losses.safe_softmax_cross_entropy(logits, jnp.asarray(targets, jnp.float32))
     targets, classes = jnp.asarray(targets, jnp.int32), logits.shape[-1]
-    # A masked sum fuses with the softmax; a gather would have a scatter for its gradient.
-    picked = jnp.sum(jnp.where(targets[..., None] == jnp.arange(classes), logits, 0.0), axis=-1)
-    losses = jnp.where(_in_range(targets, classes), jax.nn.logsumexp(logits, axis=-1) - picked, jnp.nan)
+    losses = jnp.where(_in_range(targets, classes), _surprisal(logits, targets.clip(0, classes - 1)), jnp.nan)
     return jnp.where(targets == IGNORE_INDEX, 0.0, losses)
+
+
+@jax.custom_jvp
+def _surprisal(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+
+@_surprisal.defjvp
+def _surprisal_jvp(primals: tuple[jax.Array, jax.Array], tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """One pass over the logits, where the derived gradient scatters into zeros of their size."""
+    logits, labels = primals
+    slope = jnp.exp(logits - jax.nn.logsumexp(logits, -1, keepdims=True)) - jax.nn.one_hot(labels, logits.shape[-1])
+    return _surprisal(logits, labels), jnp.sum(slope * tangents[0], -1)
 
 
 def binary_cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:

@@ -107,7 +107,8 @@ class Step:
         """The next state and the step's metrics, both still on the device."""
         phases = self._phases_for(batch)
         done = self._steps_done(state) if len(phases) > 1 else 0
-        state, metrics = self._train(state, batch, phases.at(done))
+        with self.program.layout.reading_batches():
+            state, metrics = self._train(state, batch, phases.at(done))
         self._latest = (state.step, done + 1)
         self._in_flight.add(metrics["loss/train/total"])
         return state, metrics

@@ -35,7 +35,8 @@ def apply_gradients(optimizer: optax.GradientTransformation, state: TrainState, 
 def guard(old: TrainState, new: TrainState, loss: jax.Array, grads: Arrays) -> TrainState:
     """`new` if the step was finite, else `old`. Either way the clock advances."""
     finite_loss = jnp.isfinite(loss)
-    finite = jnp.all(jnp.stack([finite_loss, *(jnp.isfinite(grad).all() for grad in grads.values())]))
+    # A sum is finite only if its terms are, and is the cheapest pass over the gradients.
+    finite = jnp.isfinite(loss + sum(jnp.sum(grad, dtype=jnp.float32) for grad in grads.values()))
     loss_scale, diverged = old.loss_scale, ~finite
     if loss_scale is not None:  # fp16 gradients overflow now and then, and a smaller scale cures that
         diverged &= ~finite_loss | (loss_scale.scale < 1)

@@ -16,7 +16,7 @@ import numpy as np
 from .errors import ConfigError, at, require, suggest
 from .time import Time
 
-__all__ = ["PYTHON_OBJECT", "arguments_of", "expand_path", "plain", "validate", "validate_arguments"]
+__all__ = ["PYTHON_OBJECT", "arguments_of", "expand_path", "plain", "plain_arguments", "validate", "validate_arguments"]
 
 PYTHON_OBJECT = "<python "  # starts the stand-in for an object that a file cannot hold
 
@@ -119,5 +119,12 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     name = f"{PYTHON_OBJECT}{getattr(value, '__qualname__', type(value).__qualname__)}>"
     if dataclasses.is_dataclass(value) and not inspect.isclass(value):
-        return {name: {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value) if f.init and f.repr}}
+        settings = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init and f.repr}
+        return {name: plain_arguments(type(value), settings)}
     return name
+
+
+def plain_arguments(factory: Any, args: Mapping[str, Any]) -> dict[str, Any]:
+    """With each time in one spelling, so that equal settings compare equal."""
+    times = {name for name, p in arguments_of(factory).items() if Time in typing.get_args(p.annotation)}
+    return {name: plain(Time.parse(x) if name in times and x is not None else x) for name, x in args.items()}

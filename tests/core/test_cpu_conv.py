@@ -61,18 +61,20 @@ FALLBACKS = {
     "channels-first": ((2, 4, 6, 6), (5, 4, 3, 3), {"dimension_numbers": None}),
     "one-dimension": ((2, 6, 4), (3, 4, 4), {"dimension_numbers": ("NWC", "WIO", "NWC")}),
     "precision": ((2, 6, 6, 4), (3, 3, 4, 4), {"precision": "highest"}),
-    "bfloat16": ((2, 6, 6, 4), (3, 3, 4, 4), {"dtype": jnp.bfloat16}),
+    "integers": ((2, 6, 6, 4), (3, 3, 4, 4), {"dtype": jnp.int32}),
     "empty-batch": ((0, 6, 6, 4), (3, 3, 4, 4), {}),
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_value_and_gradients_match_lax(case):
+@pytest.mark.parametrize(
+    ("case", "sharded"), [*((case, False) for case in CASES), *((case, True) for case in list(CASES)[::3])]
+)
+def test_value_and_gradients_match_lax(case, sharded):
     x_shape, kernel_shape, strides, padding = CASES[case]
     x, kernel = normal(x_shape, seed=0), normal(kernel_shape, seed=1)
     settings = {"window_strides": strides, "padding": padding, "dimension_numbers": NHWC}
     assert_close(
-        value_and_gradients(partial(cpu_conv.conv_general_dilated, **settings), x, kernel),
+        value_and_gradients(partial(cpu_conv.conv_general_dilated, **settings, sharded=sharded), x, kernel),
         value_and_gradients(partial(lax.conv_general_dilated, **settings), x, kernel),
     )
 

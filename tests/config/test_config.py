@@ -1,0 +1,172 @@
+import copy
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jcomposer
+from jcomposer import JComposerError, methods
+from jcomposer.config import load, parse_override, recipes, with_datadir, with_methods, with_overrides
+from jcomposer.config.files import dump_yaml, parse_yaml
+from jcomposer.config.resolve import resolve
+from tests.support import counting_compiles
+
+GOOD = """\
+model: {mlp: {hidden: [8]}}
+train_dataset: digits
+batch_size: 8
+max_duration: 2ep
+optimizer:
+  sgd:
+    lr: 3e-4
+algorithms:
+  - label_smoothing
+  - mixup:
+      alpha: 0.4
+"""
+
+
+def file(text=GOOD, encoding="utf-8"):
+    Path("job.yaml").write_bytes(text.encode(encoding))
+    return "job.yaml"
+
+
+def overridden(*texts):
+    return with_overrides(load(file()), map(parse_override, texts))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("batch_size", "batchsize", "job.yaml:3: batchsize: is not a known key. Did you mean 'batch_size'?"),
+        ("alpha", "alhpa", "job.yaml:11: methods.1.mixup.alhpa: is not a known key. Did you mean 'alpha'?"),
+        ("0.4", "-1", "job.yaml:11: methods.1.mixup.alpha: must be 0 or more."),
+        (
+            "label_smoothing",
+            "label_smothing",
+            "job.yaml:9: methods.0.label_smothing: is not a known method. Did you mean 'label_smoothing'?",
+        ),
+        ("label_smoothing", "blurpool", "job.yaml:9: methods.blurpool: found nothing to change."),
+        ("label_smoothing", "mixup", "job.yaml:10: methods.1: mixup is listed twice."),
+        ("      alpha", "    alpha", "job.yaml:10: methods.1: expected one method"),
+        ("3e-4", "fast", "job.yaml:7: optimizer.sgd.lr: expected a valid number, not 'fast'."),
+        ("3e-4", "true", "job.yaml:7: optimizer.sgd.lr: expected a number, not True."),
+        ("lr: 3e-4", "momentum: 0.9", "job.yaml:6: optimizer.sgd.lr: is required."),
+        ("[8]", "[0]", "job.yaml:1: model.mlp.hidden: must hold widths of 1 or more."),
+        ("2ep", "2epochs", "job.yaml:4: max_duration: '2epochs' is not a time."),
+        ("2ep", "5tok", "job.yaml:4: max_duration: turning 5tok into steps needs data with input_ids."),
+        ("max_duration: 2ep\n", "", "job.yaml: max_duration: is required."),
+        ("batch_size: 8", "batch_size: 8\nbatch_size: 9", 'job.yaml:4: found duplicate key "batch_size". Keep one.'),
+        ("batch_size: 8", "batch_size: 8\nmethods: []", "is given as both methods and algorithms."),
+        (
+            "batch_size: 8",
+            "batch_size: 8\nrun_name: 007",
+            "job.yaml:4: run_name: expected a valid string, not 7. Put it in quotes.",
+        ),
+        (
+            "batch_size: 8",
+            "batch_size: 8\nprecision: bf17",
+            "job.yaml:4: precision: 'bf17' is unknown. Did you mean 'bf16'?",
+        ),
+        ("batch_size: 8", "batch_size: 8\nparallelism: {fsdp: 64}", "job.yaml:4: parallelism:"),
+        (
+            "batch_size: 8",
+            "batch_size: 8\nrun_dir: $NOT_SET/x",
+            "job.yaml:4: run_dir: uses $NOT_SET, which is not set.",
+        ),
+        (
+            "batch_size: 8",
+            "batch_size: 8\nschedulers: [{step: {step_size: 1m}}]",
+            "job.yaml:4: schedulers.0.step.step_size:",
+        ),
+        ("digits", "missing.module:Data", "job.yaml:2: train_dataset.missing.module:Data: there is no module"),
+        ("  sgd", "\tsgd", "job.yaml:6: found a tab."),
+        ("[8]", "&a [*a]", "holds itself"),
+        ("[8]", "!!python/object/apply:os.getcwd []", "job.yaml:1: could not determine a constructor"),
+    ],
+)
+def test_errors_name_file_line_key_and_fix_before_anything_compiles_or_is_written(old, new, message):
+    with counting_compiles() as compiles, pytest.raises(JComposerError) as raised:
+        jcomposer.train(file(GOOD.replace(old, new)))
+    assert message in str(raised.value)
+    assert not compiles
+    assert not Path("runs").exists()
+
+
+def test_errors_in_several_keys_come_together():
+    with pytest.raises(JComposerError, match=r"job.yaml:3: batch_size.*\njob.yaml:7: optimizer"):
+        jcomposer.train(file(GOOD.replace("size: 8", "size: -8").replace("3e-4", "x")))
+
+
+def test_an_overridden_key_is_not_blamed_on_the_file():
+    with pytest.raises(JComposerError, match=r"^optimizer\.sgd\.lr: expected"):
+        resolve(overridden("optimizer.lr=x"))
+
+
+@pytest.mark.parametrize(("newline", "encoding"), [("\r\n", "utf-8-sig"), ("\r\n", "utf-16"), ("\n\n", "utf-8")])
+def test_a_file_from_windows_reads_like_a_clean_one(newline, encoding):
+    assert load(file(GOOD.replace("\n", newline), encoding)) == load(file())
+
+
+@pytest.mark.parametrize(
+    ("override", "key", "expected"),
+    [
+        ("optimizer.sgd.lr=1e-2", "optimizer", {"sgd": {"lr": 0.01}}),
+        ("optimizer.momentum=0.9", "optimizer", {"sgd": {"lr": 3e-4, "momentum": 0.9}}),
+        ("optimizer.adam.lr=1", "optimizer", {"adam": {"lr": 1}}),
+        ("model.hidden.0=4", "model", {"mlp": {"hidden": [4]}}),
+        ("train_dataset.limit=9", "train_dataset", {"digits": {"limit": 9}}),
+        ("methods.mixup.alpha=1", "methods", ["label_smoothing", {"mixup": {"alpha": 1}}]),
+        ("algorithms.0.smoothing=0.2", "methods", [{"label_smoothing": {"smoothing": 0.2}}, {"mixup": {"alpha": 0.4}}]),
+        ("methods.sam.rho=1", "methods", ["label_smoothing", {"mixup": {"alpha": 0.4}}, {"sam": {"rho": 1}}]),
+        ("methods=[sam]", "methods", ["sam"]),
+        ("parallelism.fsdp=2", "parallelism", {"fsdp": 2}),
+        ("run_name=007", "run_name", "007"),
+        ("run_name=no", "run_name", "no"),
+    ],
+)
+def test_overrides(override, key, expected):
+    assert getattr(overridden(override), key) == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["seed", "=1", "a..b=1", "sede=1", "methods.7.alpha=1", "batch_size.x=1", "seed=[", "optimizer.rl=1"]
+)
+def test_bad_overrides(text):
+    with pytest.raises(JComposerError):
+        resolve(overridden(text))
+
+
+def test_overrides_reach_objects_and_change_no_original():
+    original = {"methods": [methods.MixUp(0.1)], "optimizer": {"sgd": {"lr": 1}}}
+    kept = copy.deepcopy(original)
+    changed = with_overrides(load(original), {"methods.mixup.alpha": 0.5, "optimizer.lr": 2})
+    assert (changed.methods, original) == ([methods.MixUp(0.5)], kept)
+
+
+def test_methods_and_datadir_flags():
+    assert with_methods(load(file()), ["sam", "mixup"]).methods == ["sam", {"mixup": {"alpha": 0.4}}]
+    config = with_datadir(load("mnist"), "~/a b")
+    resolved = resolve(config).config
+    assert resolved.train_dataset.datadir == resolved.val_dataset[0].dataset.datadir == Path.home() / "a b"
+
+
+def test_a_loaded_config_can_be_changed_but_not_misspelt():
+    config = load("digits")
+    config.algorithms = ["sam"]
+    assert config.methods == ["sam"]
+    with pytest.raises(JComposerError, match="Did you mean 'max_duration'"):
+        config.max_duraton = "1ep"
+
+
+@pytest.mark.parametrize("name", recipes())
+def test_a_resolved_recipe_resolves_to_itself(name):
+    written = resolve(load(name)).written
+    assert resolve(load(file(dump_yaml(written)))).written == written
+
+
+@given(st.text(min_size=1), st.floats(0, 1e9))
+def test_any_text_and_number_survive_a_config_file(name, rate):
+    content = {"run_name": name, "optimizer": {"sgd": {"lr": rate}}}
+    assert parse_yaml(dump_yaml(content), "file")[0] == content

@@ -1,0 +1,42 @@
+import jax.numpy as jnp
+import optax
+import pytest
+
+from jcomposer import JComposerWarning, Timeline, make_step
+from jcomposer import functional as CF
+from jcomposer.methods import EMA
+from jcomposer.models import Classification
+from tests.methods.probes import flax_weights, recorded_run
+from tests.reference import cases
+from tests.support import ConvNet, assert_close, images
+
+
+@cases("ema", "smoothing")
+def test_smoothing_from_half_life(case):
+    case.expect("smoothing", EMA(**case.args).plan(Timeline(batches_per_epoch=7))[2])
+
+
+@pytest.mark.filterwarnings("ignore:After this run")
+@cases("ema", "trajectory")
+def test_trajectory(case):
+    settings = {
+        key: case.args[key] for key in ("half_life", "smoothing", "update_interval", "ema_start") if key in case.args
+    }
+    for done, (step, state, _) in enumerate(recorded_run(case, EMA(**settings))):
+        trained = flax_weights(case.under("weights/"), done)
+        assert_close(state.params, trained, 1e-4)
+        expected = flax_weights(case.under("ema/"), done) if case["started"][done] else trained
+        assert_close(step.eval_variables(state).params, expected, 1e-4)
+
+
+def test_an_average_of_bf16_weights_keeps_moving_and_counters_are_copied():
+    average = {"weight": jnp.ones((), "bfloat16"), "count": jnp.int32(0)}
+    for _ in range(10):
+        average = CF.compute_ema({"weight": jnp.bfloat16(2), "count": jnp.int32(7)}, average, 0.999)
+    assert_close(average, {"weight": 2 - 0.999**10, "count": 7})
+
+
+@pytest.mark.parametrize(("method", "advice"), [(EMA(), "half_life: 4ba"), (EMA(ema_start="200ba"), "ema_start")])
+def test_defaults_that_would_spoil_a_short_run_warn_with_a_better_value(method, advice):
+    with pytest.warns(JComposerWarning, match=advice):
+        make_step(ConvNet(), Classification(), optax.sgd(0.1), [method], max_duration="100ba", sample=images(4))

@@ -1,0 +1,52 @@
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from jcomposer import JComposerError
+from jcomposer import functional as CF
+from jcomposer.core.task import Blend
+from jcomposer.methods import LabelSmoothing, MixUp
+from jcomposer.models import GPT2, MLP, Classification, LanguageModeling
+from tests.methods.probes import batch_after
+from tests.reference import cases
+from tests.support import assert_close
+
+
+@cases("mixup")
+def test_equals_composer(case):
+    mixed, partner, share = CF.mixup_batch(case["x"], case["y"], case["mixing"], indices=case["permutation"])
+    case.expect("x_mixed", mixed)
+    if "y_permuted" in case:
+        case.expect("y_permuted", partner)
+    else:
+        targets = Blend(case["y"], partner, np.full(len(partner), share))
+        case.expect("loss", Classification().losses(lambda x: case["logits"], (mixed, targets), None).mean())
+
+
+@pytest.mark.parametrize("rows", [2, 7, 24, 64])
+def test_every_row_gets_another_and_keeps_the_larger_share(rows):
+    for seed in range(4):
+        _, partner, share = CF.mixup_batch(np.zeros(rows), np.arange(rows), alpha=1.0, key=jax.random.key(seed))
+        assert sorted(partner.tolist()) == list(range(rows))
+        assert (partner != np.arange(rows)).all()
+        assert 0 < share <= 0.5
+
+
+def test_targets_are_mixed_as_inputs_are_and_smoothing_commutes_with_it():
+    batch, model = {"x": np.eye(4, dtype=np.float32), "y": np.arange(4)}, MLP(4, 4, rngs=nnx.Rngs(0))
+    seen, dense = batch_after([LabelSmoothing(0.2), MixUp(2.0)], model, batch)
+    assert (seen["x"] != batch["x"]).any()
+    assert_close(seen["y"], seen["x"])
+    expected = -((0.8 * seen["y"] + 0.05) * jax.nn.log_softmax(model(seen["x"]))).sum(-1).mean()
+    _, interpolated = batch_after([MixUp(2.0, interpolate_loss=True), LabelSmoothing(0.2)], model, batch)
+    assert_close([dense["loss/train/total"], interpolated["loss/train/total"]], [expected] * 2)
+
+
+def test_token_ids_are_refused():
+    model, batch = (
+        GPT2(1, 1, 4, 4, 4, rngs=nnx.Rngs(0)),
+        {"input_ids": np.zeros((2, 4), int), "labels": np.zeros((2, 4), int)},
+    )
+    with pytest.raises(JComposerError, match="must hold floats"):
+        batch_after([MixUp()], model, batch, LanguageModeling())
