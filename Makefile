@@ -6,7 +6,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/jcomposer train digits run_name=demo --restart
 
 test: .venv/installed
-	.venv/bin/pytest -q -n 2
+	.venv/bin/pytest -q -n 2 --dist loadgroup
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -71,6 +71,8 @@ def convert(weights: Mapping[str, np.ndarray], layers: Mapping[str, Layer]) -> A
 
 
 def _convert(path: str, layer: Layer, own: Arrays) -> Arrays:
+    if reason := layer.get("unconvertible"):
+        raise JComposerError(f"The layer '{path or 'model'}' has no counterpart in a PyTorch state dict: {reason}.")
     try:
         return _RULES[layer["type"]](own, layer)
     except KeyError:

@@ -41,6 +41,14 @@ def _in_scratch_folder(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
 
 
+@pytest.fixture(autouse=True)
+def _quick_compiles(request, monkeypatch):
+    """Most tests compile for longer than they run, so XLA optimises only for those marked `optimized`."""
+    quick = not any(map(request.node.get_closest_marker, ("optimized", "gpu")))
+    jax.config.update("jax_disable_most_optimizations", quick)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(quick))
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder of real data sets beside the checkout."""

@@ -33,4 +33,6 @@ def test_the_public_names_load(name):
 
 def test_methods_load_without_the_trainer():
     script = "import sys; from jcomposer import functional, make_step, methods; print(*sys.modules)"
-    assert not {"jcomposer.trainer", "orbax.checkpoint", "grain", "pydantic", "torch"} & set(finish(python("-c", script)).split())
+    assert not {"jcomposer.trainer", "orbax.checkpoint", "grain", "pydantic", "torch"} & set(
+        finish(python("-c", script)).split()
+    )

@@ -1,7 +1,6 @@
 """What a method may know about the run that it takes part in."""
 
 import functools
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +8,10 @@ import jax
 
 from .batch import Batch
 from .errors import ConfigError
+from .precision import Precision
 from .task import Task
 from .timeline import Timeline
+from .tracing import trace_layers
 from .variables import Skeleton, Variables
 
 __all__ = ["Job"]
@@ -18,13 +19,20 @@ __all__ = ["Job"]
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """The task, the timeline, and the shapes of the model and its data. It holds no real array."""
+    """The task, the timeline, and the shapes of the model and its data. It holds no real array.
+
+    Attributes:
+        normalization: The channels' mean and standard deviation, where a built-in data set says that its
+            images are `(values in [0, 1] - mean) / std`.
+    """
 
     task: Task
     timeline: Timeline
     skeleton: Skeleton
     variables: Variables
     sample: Batch | None
+    precision: Precision = "fp32"
+    normalization: tuple[tuple[float, ...], tuple[float, ...]] | None = None
 
     @property
     def batch(self) -> Batch:
@@ -45,27 +53,7 @@ class Job:
     @functools.cached_property
     def layers(self) -> dict[str, tuple[str, ...]]:
         """Each layer's parameters, in the order that the loss first uses them. nnx would sort by name."""
+        return trace_layers(self.skeleton, self.variables, self._loss, self.batch)
 
-        def loss(params: list[jax.Array], buffers: Any, batch: Batch) -> Any:
-            variables, key = Variables(dict(zip(names, params, strict=True)), buffers), jax.random.key(0)
-            return self.task.losses(self.skeleton.merge(variables, key), batch, key)
-
-        names, params = list(self.variables.params), list(self.variables.params.values())
-        jaxpr = jax.make_jaxpr(loss)(params, self.variables.buffers, self.batch).jaxpr
-        layers: dict[str, tuple[str, ...]] = {}
-        for name in dict.fromkeys(_uses(jaxpr, names)):
-            owner = name.rpartition(".")[0] or name
-            layers[owner] = (*layers.get(owner, ()), name)
-        return layers
-
-
-def _uses(jaxpr: Any, names: Sequence[str | None]) -> Iterator[str]:
-    """The names of a program's inputs as they are read, looking into `jit`, `remat` and the like."""
-    named = {id(var): name for var, name in zip(jaxpr.invars, names, strict=False)}
-    for equation in jaxpr.eqns:
-        operands = [named.get(id(var)) for var in equation.invars]
-        inner = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
-        inner = getattr(inner, "jaxpr", inner)
-        if inner is not None and len(inner.invars) == len(operands):
-            yield from _uses(inner, operands)
-        yield from filter(None, operands)
+    def _loss(self, model: Any, batch: Batch) -> Any:
+        return self.task.losses(model, batch, jax.random.key(0))

@@ -1,7 +1,7 @@
 """The protocol of speed-up methods: pure hooks, of which a method overrides the few it needs."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, ClassVar
@@ -12,20 +12,22 @@ import optax
 from flax import nnx
 
 from .batch import Batch
-from .errors import ConfigError
+from .errors import ConfigError, at
 from .job import Job
 from .state import TrainState
 from .task import Criterion, Loss
+from .timeline import Timeline
 from .variables import Arrays, Variables
 
-__all__ = ["Context", "Gradient", "Method", "Stage", "arrange"]
+__all__ = ["Context", "Gradient", "Method", "Stage", "arrange", "plan_timeline"]
 
 Gradient = Callable[[Arrays], tuple[Any, Arrays]]  # params -> (aux, grads), like jax.value_and_grad
 
 
 class Stage(IntEnum):
-    """Methods run in this order, and in the config's order within one stage."""
+    """Methods run by stage and then by name, so the order of a config's list never matters."""
 
+    REWRITE = 0
     SELECT = 100
     AUGMENT = 200
     MIX = 300
@@ -61,6 +63,9 @@ class Method:
 
     name: ClassVar[str]  # names its state in checkpoints and seeds its keys; by default from the class
     stage: ClassVar[int] = Stage.DEFAULT
+    conflicts: ClassVar[Mapping[str, str]] = {}  # the methods that it cannot be combined with, and why
+    by_hand: ClassVar[str] = "its layers"  # what a Linen model uses in place of the rewrite
+    notice: ClassVar[str] = ""  # what the trainer says when it starts
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -70,6 +75,10 @@ class Method:
         return getattr(type(self), hook) is not getattr(Method, hook)
 
     # Once, before the first step.
+
+    def timeline(self, timeline: Timeline) -> Timeline:
+        """The run's plan, with another length or other batch sizes."""
+        return timeline
 
     def rewrite(self, model: nnx.Module, key: jax.Array, job: Job) -> nnx.Module:
         """A changed copy of the model. It is traced, so weights have shapes but no values."""
@@ -85,8 +94,10 @@ class Method:
     def check(self, job: Job) -> None:
         """Raises `ConfigError` if the method makes no sense for this job."""
 
+    # On the host, before each step.
+
     def phase(self, step: int, job: Job) -> Hashable:
-        """A small value that fixes shapes. Each new one costs a compile, and an old one must not return."""
+        """A small value that fixes shapes. Each new one costs a compile, so keep to a handful."""
         return None
 
     # Inside the step.
@@ -124,6 +135,10 @@ class Method:
     def eval_variables(self, variables: Variables, state: TrainState) -> Variables:
         return variables
 
+    def leaves_stale_statistics(self, job: Job) -> bool:
+        """Whether the run ends on weights that its batch-norm statistics were not measured with."""
+        return False
+
     def with_state(self, state: TrainState, own: Any) -> TrainState:
         return state.replace(methods={**state.methods, self.name: own})
 
@@ -136,4 +151,15 @@ def arrange(methods: Iterable[Method]) -> tuple[Method, ...]:
             raise ConfigError(f"{method!r} is not a Method, such as MixUp().", ("methods", index))
         if any(method.name == earlier.name for earlier in listed[:index]):
             raise ConfigError(f"{method.name} is listed twice. Keep one.", ("methods", index))
-    return tuple(sorted(listed, key=lambda method: method.stage))
+    for index, method in enumerate(listed):
+        if other := next((other.name for other in listed if other.name in method.conflicts), None):
+            problem = f"{method.name} cannot be combined with {other}: {method.conflicts[other]}. Keep one."
+            raise ConfigError(problem, ("methods", index))
+    return tuple(sorted(listed, key=lambda method: (method.stage, method.name)))
+
+
+def plan_timeline(timeline: Timeline, methods: Iterable[Method]) -> Timeline:
+    for method in arrange(methods):
+        with at("methods", method.name):
+            timeline = method.timeline(timeline)
+    return timeline

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import linen, nnx
 
 from .batch import Batch
 from .errors import ConfigError, at
 from .job import Job
+from .linen import LinenModel
 from .method import Method
 from .random import named_key
 from .task import Task
@@ -20,7 +21,7 @@ from .variables import Variables, split
 
 __all__ = ["ModelSource", "Origin", "shapes_of"]
 
-ModelSource = nnx.Module | Callable[[nnx.Rngs], nnx.Module]
+ModelSource = nnx.Module | linen.Module | Callable[[nnx.Rngs], nnx.Module]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,21 +40,27 @@ class Origin:
         task: Task,
         timeline: Timeline,
         sample: Batch | None,
+        **facts: Any,
     ) -> "Origin":
+        """`facts` are further fields of the `Job`."""
         skeleton, given = split(model) if isinstance(model, nnx.Module) else (None, None)
         jobs: list[Job] = []
 
         def describe(built: nnx.Module) -> Job:
             skeleton, variables = split(built)
-            return Job(task, timeline, skeleton, shapes_of(variables), sample)
+            return Job(task, timeline, skeleton, shapes_of(variables), sample, **facts)
 
         @jax.jit  # so that one trace serves for the shapes and, later, for the values
         def make(given: Variables | None, seed: jax.Array) -> Variables:
             key = named_key(jax.random.key(seed), "init")
-            built = skeleton.merge(given, key) if skeleton and given else _build(model, key)
+            built = skeleton.merge(given, key) if skeleton and given else _build(model, key, task, sample)
             for method in methods:
                 if method.overrides("rewrite"):
                     with at("methods", method.name):
+                        if isinstance(built, LinenModel):
+                            raise ConfigError(
+                                f"cannot rewrite a Linen module. Use {method.by_hand} in it, or an nnx model."
+                            )
                         built = method.rewrite(built, named_key(key, method.name), describe(built))
             jobs.append(describe(built))
             return split(built)[1]
@@ -62,11 +69,17 @@ class Origin:
         return cls(jobs[0], given, make)
 
 
-def _build(factory: Any, key: jax.Array) -> nnx.Module:
+def _build(factory: Any, key: jax.Array, task: Task, sample: Batch | None) -> nnx.Module:
     with at("model"):
-        model = factory(nnx.Rngs(key)) if callable(factory) else factory
+        model = factory(nnx.Rngs(key)) if callable(factory) and not isinstance(factory, linen.Module) else factory
+        if isinstance(model, linen.Module):
+            if sample is None:
+                raise ConfigError("a Linen module gets its shapes from a batch. Pass one as sample=.")
+            model = LinenModel(model, nnx.Rngs(key))
+            model.eval()  # so that this call only creates the variables
+            task.losses(model, jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), sample), key)
         if not isinstance(model, nnx.Module):
-            raise ConfigError(f"expected a flax.nnx.Module, not a {type(model).__name__}.")
+            raise ConfigError(f"expected a Flax module, not a {type(model).__name__}.")
     return model
 
 

@@ -1,7 +1,7 @@
 """The pure function that a training step compiles: every hook of every method, in order."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,23 +10,24 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from .batch import Batch, count_rows
+from .batch import Batch, count_rows, split_microbatches
+from .errors import JComposerError
 from .fast_paths import use_fast_paths
 from .job import Job
 from .layout import Layout
 from .method import Context, Gradient, Method
 from .microbatches import Forward, accumulate
-from .phases import Phase
-from .precision import Precision, compute_in
+from .precision import compute_in
 from .random import named_key
 from .state import TrainState
 from .task import Loss, weighted_sums
 from .update import apply_gradients, guard
 from .variables import Arrays, Variables, split
 
-__all__ = ["Prepare", "Program"]
+__all__ = ["Phase", "Prepare", "Program"]
 
 Prepare = Callable[[Batch, jax.Array | None], Batch]  # the key is None in evaluation
+Phase = tuple[Hashable, ...]  # one value a method
 Hooks = Sequence[tuple[Method, Context]]
 T = TypeVar("T")
 
@@ -41,14 +42,15 @@ class Program:
     layout: Layout
     prepare: Prepare | None
     microbatches: int
-    precision: Precision
     fast_paths: bool
 
-    def private_model(self, variables: Variables, key: jax.Array, *, train: bool) -> nnx.Module:
+    def private_model(
+        self, variables: Variables, key: jax.Array, step: jax.typing.ArrayLike = 0, *, train: bool
+    ) -> nnx.Module:
         """The model as compiled code runs it: weights gathered, precision set, fast paths in."""
-        model = self.job.skeleton.merge(self.layout.gather(variables), named_key(key, "model"))
+        model = self.job.skeleton.merge(self.layout.gather(variables), named_key(key, "model"), step)
         (model.train if train else model.eval)()
-        compute_in(model, self.precision)
+        compute_in(model, self.job.precision)
         if self.fast_paths:
             use_fast_paths(model, self.layout)
         return model
@@ -93,7 +95,7 @@ class Program:
             own_key = jax.random.fold_in(key, index)
             logged: Arrays = {}
             loss = self._loss([(m, _for_microbatch(context, index, logged)) for m, context in hooks])
-            model = self.private_model(Variables(state.params | params, buffers), own_key, train=True)
+            model = self.private_model(Variables(state.params | params, buffers), own_key, state.step, train=True)
             sums = weighted_sums(loss(model, microbatch, named_key(own_key, "loss")), task.loss_weights(microbatch))
             metrics = {f"loss/train/{name}": total / weight for name, total in sums.items()}
             metrics |= {name: value * count_rows(microbatch) / rows for name, value in logged.items()}
@@ -116,12 +118,25 @@ class Program:
         return _through(hooks, "loss", task.losses)
 
     def _row_losses(self, variables: Variables, batch: Batch, key: jax.Array) -> jax.Array:
+        """In eval mode, and a microbatch at a time."""
         task = self.job.task
-        losses = task.losses(self.private_model(variables, key, train=False), batch, named_key(key, "loss"))
-        weights = task.loss_weights(batch)
-        totals = jax.vmap(lambda losses, weights: weighted_sums(losses, weights)["total"])(losses, weights)
-        counts = weights.reshape(len(weights), -1).sum(-1)
-        return totals / jnp.where(counts == 0, 1.0, counts)
+
+        def score(rows: Batch) -> jax.Array:
+            rows = self.layout.split_rows(rows)
+            losses = task.losses(self.private_model(variables, key, train=False), rows, named_key(key, "loss"))
+            if not all(jnp.ndim(part) for part in jax.tree.leaves(losses)):
+                raise JComposerError("A method selects rows by their loss. Return one loss an example, not a scalar.")
+            weights = task.loss_weights(rows)
+            totals = jax.vmap(lambda losses, weights: weighted_sums(losses, weights)["total"])(losses, weights)
+            counts = weights.reshape(len(weights), -1).sum(-1)
+            return totals / jnp.where(counts == 0, 1.0, counts)
+
+        if self.microbatches == 1:
+            return score(batch)
+        scores = jnp.zeros(count_rows(batch))
+        for stack, rows in split_microbatches((batch, jnp.arange(len(scores))), self.microbatches):
+            scores = scores.at[rows].set(jax.lax.map(score, stack))
+        return scores
 
 
 def _through(hooks: Hooks, hook: str, value: T) -> T:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +12,23 @@ import optax
 from flax import nnx
 
 from .batch import Batch
-from .errors import ConfigError, at, require
+from .errors import ConfigError, at, require, warn
 from .flight import InFlight
 from .layout import Layout
-from .method import Method, arrange
+from .method import Method, arrange, plan_timeline
 from .origin import ModelSource, Origin, shapes_of
-from .phases import Phase, Phases
-from .precision import LossScale, resolve_precision
-from .program import Prepare, Program
+from .precision import LossScale, follows_precision, resolve_precision
+from .program import Phase, Prepare, Program
 from .state import TrainState
+from .statistics import measure_statistics
 from .task import Task
 from .time import Time
 from .timeline import Timeline
 from .variables import Arrays, Variables
 
 __all__ = ["Step", "make_step"]
+
+T = TypeVar("T")
 
 
 def make_step(
@@ -37,6 +39,7 @@ def make_step(
     *,
     max_duration: Time | str | int | None = None,
     batches_per_epoch: int | None = None,
+    batch_size: int | None = None,
     seed: int = 17,
     **options: Any,
 ) -> tuple["Step", TrainState]:
@@ -44,16 +47,18 @@ def make_step(
 
     Args:
         model: An `nnx.Module`, which is left as it is; or a function from `nnx.Rngs` to one, whose weights
-            are then created already sharded.
+            are then created already sharded; or a Linen module, with a `sample`.
         task: The loss, and how to call the model.
         optimizer: Any Optax transformation. It sees the parameters as a flat dict by dotted path.
         methods: Speed-up methods, in any order.
         max_duration: The length of the run, which methods that follow progress need.
         batches_per_epoch: Needed for times given in epochs.
+        batch_size: Needed for times given in samples, and for a batch-size warm-up.
         seed: The source of all randomness.
         **options: Those of `Step`, such as `microbatches`, `precision` and `layout`.
     """
-    timeline = Timeline(batches_per_epoch=batches_per_epoch).lasting(max_duration)
+    methods = list(methods)
+    timeline = plan_timeline(Timeline.of(batch_size, batches_per_epoch).lasting(max_duration), methods)
     step = Step(model, task, optimizer, methods, timeline, **options)
     return step, step.init(seed)
 
@@ -91,24 +96,29 @@ class Step:
         require(microbatches >= 1, "microbatches", "must be 1 or more.")
         methods, layout = arrange(methods), layout or Layout.single()
         resolved = resolve_precision(precision, layout.device)
-        self._origin = Origin.trace(model, methods, task, timeline, _prepared(sample, prepare))
+        facts = {"precision": resolved, "normalization": getattr(prepare, "normalization", None)}
+        self._origin = Origin.trace(model, methods, task, timeline, _prepared(sample, prepare), **facts)
         job = self._origin.job
         require(job.variables.params, "model", "has no nnx.Param to train.")
         for method in methods:
             with at("methods", method.name):
                 optimizer = method.optimizer(optimizer, job)
-        self.program = Program(job, optimizer, methods, layout, prepare, microbatches, resolved, fast_paths)
+        self.program = Program(job, optimizer, methods, layout, prepare, microbatches, fast_paths)
         self._compiler_options = {"xla_gpu_deterministic_ops": True} if deterministic else None
-        self._phases = None if sample is None else self._plan()
+        self._has_phases = any(method.overrides("phase") for method in methods)
+        if sample is not None:
+            self._check()
+        if precision != "auto" and resolved != "fp32" and not any(self.inspect(_followers)):
+            warn(f"No layer of this model leaves its dtype open, so precision {precision} changes nothing in it.")
         self._in_flight: InFlight[jax.Array] = InFlight()
         self._latest: tuple[jax.Array | None, int] = (None, 0)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Arrays]:
         """The next state and the step's metrics, both still on the device."""
-        phases = self._phases_for(batch)
-        done = self._steps_done(state) if len(phases) > 1 else 0
+        self._meet(batch)
+        done = self._steps_done(state) if self._has_phases else 0
         with self.program.layout.reading_batches():
-            state, metrics = self._train(state, batch, phases.at(done))
+            state, metrics = self._train(state, batch, self.phase_at(done))
         self._latest = (state.step, done + 1)
         self._in_flight.add(metrics["loss/train/total"])
         return state, metrics
@@ -130,23 +140,54 @@ class Step:
             self.program.layout.shardings(shapes),
         )
 
-    @property
-    def phases(self) -> Phases:
-        if self._phases is None:
-            raise ConfigError("the phases depend on the shapes of a batch. Pass one as sample=.")
-        return self._phases
+    def phase_at(self, step: int) -> Phase:
+        """What fixes the program that runs after `step` updates."""
+        return tuple(method.phase(step, self.program.job) for method in self.program.methods)
+
+    def phases(self) -> set[Phase]:
+        """Those of the whole run. Each is one compile."""
+        return set(map(self.phase_at, range(self.program.job.timeline.total_steps if self._has_phases else 1)))
+
+    def batch_size(self, step: int) -> int:
+        """The rows to pass after `step` updates, where `make_step` was told the `batch_size`."""
+        if (batches := self.program.job.timeline.batches) is None:
+            raise ConfigError("was not passed to make_step.", ("batch_size",))
+        return batches.size_at(step)
+
+    def inspect(self, look: Callable[[nnx.Module], T]) -> T:
+        """`look(model)`, for a model whose variables have shapes but no values."""
+        job, seen = self.program.job, []
+        jax.eval_shape(
+            lambda variables: seen.append(look(job.skeleton.merge(variables, jax.random.key(0)))), job.variables
+        )
+        return seen[0]
 
     def trace(self, batch: Batch, step: int = 0) -> jax.stages.Traced:
         """The program that runs after `step` updates, from shapes alone, to lower or inspect."""
-        phase = self._phases_for(batch).at(step)
-        return self._train.trace(self.abstract_state, batch, phase)
+        self._meet(batch)
+        return self._train.trace(self.abstract_state, batch, self.phase_at(step))
 
     def eval_variables(self, state: TrainState) -> Variables:
         """The weights to evaluate and export: the averaged ones, where a method keeps an average."""
         variables = state.variables
+        if averaging := _schedule_free(state.opt_state):
+            variables = variables._replace(params=_schedule_free_params(averaging, state.params))
         for method in self.program.methods:
             variables = method.eval_variables(variables, state)
         return variables
+
+    def leaves_stale_statistics(self) -> bool:
+        """Whether the run should end with `with_fresh_statistics`."""
+        job = self.program.job
+        by_method = any(method.leaves_stale_statistics(job) for method in self.program.methods)
+        return bool(job.skeleton.statistics) and (
+            by_method or _schedule_free(self.abstract_state.opt_state) is not None
+        )
+
+    def with_fresh_statistics(self, state: TrainState, batches: Iterable[Batch]) -> TrainState:
+        """`state`, with batch-norm statistics measured on training `batches` for the weights to evaluate."""
+        variables = self.eval_variables(state)._replace(buffers=state.buffers)
+        return state.replace(buffers=measure_statistics(self.program, variables, state.seed, batches))
 
     def model(self, state: TrainState) -> nnx.Module:
         """A model in eval mode with a copy of `eval_variables`, which outlives further steps."""
@@ -186,20 +227,20 @@ class Step:
             buffers=variables.buffers,
             opt_state=opt_state,
             methods={m.name: m.init(variables) for m in program.methods if m.overrides("init")},
-            loss_scale=LossScale.initial() if program.precision == "fp16" else None,
+            loss_scale=LossScale.initial() if program.job.precision == "fp16" else None,
             diverged_at=jnp.int32(0),
         )
         # A copy each, since steps donate these; and no weak types, which would compile the step twice.
         return jax.tree.map(lambda leaf: jnp.array(leaf, jax.typeof(leaf).dtype), state)
 
-    def _phases_for(self, batch: Batch) -> Phases:
-        if self._phases is None:
+    def _meet(self, batch: Batch) -> None:
+        """Without a sample, the first batch is when methods learn the job's shapes."""
+        if self.program.job.sample is None:
             job = dataclasses.replace(self.program.job, sample=_prepared(batch, self.program.prepare))
             self.program = dataclasses.replace(self.program, job=job)
-            self._phases = self._plan()
-        return self._phases
+            self._check()
 
-    def _plan(self) -> Phases:
+    def _check(self) -> None:
         job = self.program.job
         for method in self.program.methods:
             with at("methods", method.name):
@@ -209,12 +250,28 @@ class Step:
                         "in place of its loss, or call the method's plain function in your loss."
                     )
                 method.check(job)
-        return Phases.plan(self.program.methods, job)
+                method.phase(0, job)
 
     def _steps_done(self, state: TrainState) -> int:
         """Counted on the host. Only a state that this step did not just return is asked."""
         counter, done = self._latest
         return done if state.step is counter else int(jax.device_get(state.step))
+
+
+def _followers(model: nnx.Module) -> list[bool]:
+    return [follows_precision(layer) for _, layer in nnx.iter_modules(model)]
+
+
+def _schedule_free(opt_state: optax.OptState) -> Any:
+    """The state of a schedule-free optimizer, which trains at other weights than those to evaluate."""
+
+    def is_one(node: Any) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    return next(filter(is_one, jax.tree.leaves(opt_state, is_leaf=is_one)), None)
+
+
+_schedule_free_params = jax.jit(optax.contrib.schedule_free_eval_params)
 
 
 def _prepared(sample: Batch | None, prepare: Prepare | None) -> Batch | None:

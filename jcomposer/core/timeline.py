@@ -1,15 +1,20 @@
 """The plan of a run, which turns every duration into steps before anything compiles."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from .batch_plan import BatchPlan
 from .errors import ConfigError, at, require
 from .time import Time
 
 __all__ = ["Timeline"]
+
+T = TypeVar("T")
 
 _EPOCH_LENGTH = "batches_per_epoch, or a stream's limit"
 _MAX_STEPS = 2**31 - 1  # the step counter on the device is an int32
@@ -21,10 +26,24 @@ class Timeline:
 
     planned_steps: int | None = None
     batches_per_epoch: int | None = None
-    batch_size: int | None = None
-    samples_per_epoch: int | None = None
+    batches: BatchPlan | None = None
     tokens_per_sample: float | None = None
     scale_schedule_ratio: float = 1.0
+    max_duration: str | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(
+        cls, batch_size: int | None, batches_per_epoch: int | None, tokens_per_sample: float | None = None
+    ) -> "Timeline":
+        """From the sizes that a loop of one's own knows."""
+        examples = batch_size * batches_per_epoch if batch_size and batches_per_epoch else None
+        return cls(None, batches_per_epoch, BatchPlan(batch_size, examples) if batch_size else None, tokens_per_sample)
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Timeline":
+        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+        plan = fields["batches"] and {**fields["batches"], "ramp": tuple(map(tuple, fields["batches"]["ramp"]))}
+        return cls(**{**fields, "batches": plan and BatchPlan(**plan)})
 
     def lasting(self, max_duration: Time | str | int | None, scale_schedule_ratio: float = 1.0) -> "Timeline":
         """This timeline for a run of `max_duration`, stretched by `scale_schedule_ratio`."""
@@ -34,6 +53,7 @@ class Timeline:
             return scaled
         with at("max_duration"):
             duration = Time.parse(max_duration)
+            scaled = replace(scaled, max_duration=str(duration))
             if duration.unit not in ("ep", "ba", "sp", "tok"):
                 raise ConfigError(f"{duration} cannot limit a run. Give it in ep, ba, sp or tok.")
             if duration.unit == "ep" and self.batches_per_epoch is None and scale_schedule_ratio == 1:
@@ -53,7 +73,7 @@ class Timeline:
         return self.planned_steps
 
     def steps(self, time: Time | str | int) -> int:
-        """The number of steps that `time` takes."""
+        """The number of steps that `time` takes, from the start of the run."""
         time = Time.parse(time)
         match time.unit:
             case _ if time.value == 0:
@@ -63,13 +83,19 @@ class Timeline:
             case "dur":
                 return int(time.value * self.total_steps)
             case "ep":
-                return int(time.value) * int(_known(self.batches_per_epoch, time, _EPOCH_LENGTH))
+                steady = int(time.value) * _known(self.batches_per_epoch, time, _EPOCH_LENGTH)
+                return self.batches.steps_for_epochs(int(time.value)) if self.batches and self.batches.ramp else steady
             case "sp":
-                return self._steps_to_see(int(time.value), time)
+                return _known(self.batches, time, "batch_size").steps_for_samples(int(time.value))
             case "tok":
                 tokens = _known(self.tokens_per_sample, time, "data with input_ids")
-                return self._steps_to_see(math.ceil(time.value / tokens), time)
+                return _known(self.batches, time, "batch_size").steps_for_samples(math.ceil(time.value / tokens))
         raise ConfigError(f"{time} cannot be planned in steps. Give it in ep, ba, sp, tok or dur.")
+
+    def period(self, time: Time | str | int) -> int:
+        """The number of steps that `time` takes once batches have their full size."""
+        ramped = self.batches is not None and self.batches.ramp
+        return (replace(self, batches=replace(self.batches, ramp=())) if self.batches and ramped else self).steps(time)
 
     def steps_to_reach(self, time: Time | str | int) -> int:
         """`steps`, but a fraction of the run is rounded up, where Composer's schedulers round it down."""
@@ -90,15 +116,8 @@ class Timeline:
     def traced_progress(self, step: jax.Array) -> jax.Array:
         return jnp.minimum(step / self.total_steps, 1.0)
 
-    def _steps_to_see(self, samples: int, time: Time) -> int:
-        batch_size = _known(self.batch_size, time, "batch_size")
-        if self.samples_per_epoch is None or self.batches_per_epoch is None:
-            return math.ceil(samples / batch_size)
-        epochs, rest = divmod(samples, self.samples_per_epoch)  # an epoch may end on a short batch
-        return epochs * self.batches_per_epoch + math.ceil(rest / batch_size)
 
-
-def _known(figure: float | None, time: Time, needed: str) -> float:
+def _known(figure: T | None, time: Time, needed: str) -> T:
     if not figure:
         raise ConfigError(f"turning {time} into steps needs {needed}. Give that, or use another unit.")
     return figure

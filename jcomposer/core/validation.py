@@ -63,7 +63,7 @@ def validate(annotation: Any, value: Any) -> Any:
         return value
     if isinstance(value, str) and value.startswith(PYTHON_OBJECT):
         raise ConfigError(f"was {value}, which a file cannot hold. Pass it from Python.")
-    if Time in options and value is not None:
+    if Time in options and value is not None and not (float in options and isinstance(value, float)):
         return Time.parse(value)
     if isinstance(value, float) and math.isnan(value):
         raise ConfigError("expected a number, not NaN.")
@@ -127,4 +127,4 @@ def plain(value: Any) -> Any:
 def plain_arguments(factory: Any, args: Mapping[str, Any]) -> dict[str, Any]:
     """With each time in one spelling, so that equal settings compare equal."""
     times = {name for name, p in arguments_of(factory).items() if Time in typing.get_args(p.annotation)}
-    return {name: plain(Time.parse(x) if name in times and x is not None else x) for name, x in args.items()}
+    return {name: plain(Time.parse(x) if name in times and isinstance(x, str | int) else x) for name, x in args.items()}

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.batch import Batch
+from ..core.batch_plan import BatchPlan
 from ..core.components import Component, Registry, as_list
 from ..core.errors import JComposerError, require
 from ..core.validation import expand_path, validate_arguments
@@ -49,13 +50,9 @@ class Dataset:
         raise NotImplementedError
 
     def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
-        return Loader(
-            self.read(train=training if self.split is None else self.split == "train"),
-            batch_size,
-            shuffle=training if self.shuffle is None else self.shuffle,
-            drop_last=training if self.drop_last is None else self.drop_last,
-            seed=seed,
-        )
+        source = self.read(train=training if self.split is None else self.split == "train")
+        plan = BatchPlan(batch_size, source.size, drop_last=training if self.drop_last is None else self.drop_last)
+        return Loader(source, plan, shuffle=training if self.shuffle is None else self.shuffle, seed=seed)
 
     def _ten_classes(self, images: np.ndarray, labels: np.ndarray, pipeline: ImagePipeline) -> Source:
         return source_of({"image": images, "label": labels}, self.limit, prepare=pipeline, facts={"num_classes": 10})

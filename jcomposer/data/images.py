@@ -29,6 +29,10 @@ class ImagePipeline:
             images = random_flip(images, flip_key) if self.flip else images
         return {**batch, "image": self.normalize(images)}
 
+    @property
+    def normalization(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        return self.mean, self.std
+
     def normalize(self, images: jax.Array) -> jax.Array:
         mean, std = np.array(self.mean, np.float32), np.array(self.std, np.float32)
         return (images.astype(jnp.float32) / self.white - mean) / std

@@ -1,7 +1,6 @@
 """Batches in an order that depends on the seed and the position alone."""
 
 import itertools
-import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +10,8 @@ import jax
 import numpy as np
 
 from ..core.batch import Batch, count_rows
+from ..core.batch_plan import BatchPlan
+from ..core.clock import Clock
 from ..core.errors import JComposerError
 from ..core.timeline import Timeline
 from .source import ArraySource, RecordSource, Source, collate, count_tokens
@@ -39,85 +40,81 @@ class Loader:
     """
 
     source: Source
-    batch_size: int
+    plan: BatchPlan
     shuffle: bool
-    drop_last: bool
     seed: int
     check: Callable[[Batch, np.ndarray], None] | None = None
 
     def __post_init__(self) -> None:
-        if self.samples_per_epoch == 0:
+        if self.plan.samples_per_epoch == 0:
             raise self._too_small(self.source.size)
-
-    @property
-    def samples_per_epoch(self) -> int | None:
-        size = self.source.size
-        return size - size % self.batch_size if size and self.drop_last else size
 
     def timeline(self) -> Timeline:
         """The sizes that turn durations into steps."""
-        samples, known = self.samples_per_epoch, self.source.known()
-        return Timeline(
-            batches_per_epoch=samples and math.ceil(samples / self.batch_size),
-            batch_size=self.batch_size,
-            samples_per_epoch=samples,
-            tokens_per_sample=count_tokens(known) / count_rows(known) or None,
-        )
+        known = self.source.known()
+        return Timeline(None, self.plan.batches_per_epoch, self.plan, count_tokens(known) / count_rows(known) or None)
 
-    def sample(self) -> Batch:
-        """The shapes and types of the first batch."""
-        rows = min(self.batch_size, self.samples_per_epoch or self.batch_size)
+    def sample(self, step: int | None = None) -> Batch:
+        """The shapes and types of a full batch, or of that step's."""
+        rows = min(self.plan.size if step is None else self.plan.size_at(step), self.source.size or self.plan.size)
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype)),
             self.source.known(),
         )
 
-    def epochs(self, epoch: int = 0, sample_in_epoch: int = 0, cursor: Any = None) -> Iterator[Item]:
+    def epochs(self, clock: Clock = Clock(), cursor: Any = None) -> Iterator[Item]:  # noqa: B008
         """Batches from this position on, for ever. Nothing before it is read."""
-        yield from self.epoch(epoch, sample_in_epoch, cursor)
-        for later in itertools.count(epoch + 1):
-            yield from self.epoch(later)
+        while True:
+            for item in self.epoch(clock, cursor):
+                yield item
+                clock = clock._replace(batch=clock.batch + 1)
+            clock, cursor = clock.after_epoch(), None
 
-    def epoch(self, epoch: int = 0, sample_in_epoch: int = 0, cursor: Any = None) -> Iterator[Item]:
+    def epoch(self, clock: Clock = Clock(), cursor: Any = None) -> Iterator[Item]:  # noqa: B008
+        """The rest of the clock's epoch."""
         if isinstance(self.source, ArraySource | RecordSource):
-            return self._looked_up(self.source, epoch, sample_in_epoch)
-        return self._streamed(sample_in_epoch, cursor)
+            return self._looked_up(self.source, clock)
+        return self._streamed(clock, cursor)
 
-    def _looked_up(self, source: ArraySource | RecordSource, epoch: int, first: int) -> Iterator[Item]:
+    def _looked_up(self, source: ArraySource | RecordSource, clock: Clock) -> Iterator[Item]:
         import grain
 
         assert source.size is not None
         # NumPy keeps the legacy generator's draws the same in every release.
-        order = np.random.RandomState([self.seed, epoch]).permutation(source.size) if self.shuffle else None
-        end = self.samples_per_epoch or 0
+        order = np.random.RandomState([self.seed, clock.epoch]).permutation(source.size) if self.shuffle else None
+        starts, is_last = [clock.sample_in_epoch], False
+        while not is_last:
+            size, is_last = self.plan.batch(clock.batch + len(starts) - 1, starts[-1])
+            starts.append(starts[-1] + size)
 
-        def read(start: int) -> Item:
-            stop = min(start + self.batch_size, end)
+        def read(index: int) -> Item:
+            start, stop = starts[index : index + 2]
             rows = np.arange(start, stop) if order is None else order[start:stop]
-            return self._item(source.take(rows, epoch), rows, ends_epoch=stop == end)
+            return self._item(source.take(rows, clock.epoch), rows, ends_epoch=stop == starts[-1])
 
         threads = 0 if isinstance(source, ArraySource) else _READER_THREADS
         options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
-        return iter(grain.MapDataset.range(first, end, self.batch_size).map(read).to_iter_dataset(options))
+        return iter(grain.MapDataset.range(len(starts) - 1).map(read).to_iter_dataset(options))
 
-    def _streamed(self, done: int, cursor: Any) -> Iterator[Item]:
-        examples, end = iter(self.source.data), self.samples_per_epoch
+    def _streamed(self, clock: Clock, cursor: Any) -> Iterator[Item]:
+        examples, step, done = iter(self.source.data), clock.batch, clock.sample_in_epoch
         if cursor is not None:
             examples.set_state(cursor)
 
-        def read(done: int) -> list[Any]:
-            wanted = self.batch_size if end is None else min(self.batch_size, end - done)
+        def read() -> tuple[list[Any], bool]:
+            wanted, is_last = self.plan.batch(step, done)
             rows = list(itertools.islice(examples, wanted))
-            if end is not None and len(rows) < wanted:
+            if self.plan.examples and len(rows) < wanted:
                 raise JComposerError(f"The stream ended after {done + len(rows)} examples. Lower its limit to that.")
-            return [] if self.drop_last and len(rows) < self.batch_size else rows
+            return [] if self.plan.drop_last and len(rows) < wanted else rows, is_last
 
-        if not (rows := read(done)):
+        rows, is_last = read()
+        if not rows:
             raise self._too_small("too few")
         while rows:  # reads one batch ahead, to know which is the epoch's last
-            cursor, numbers = examples.get_state(), np.arange(done, done + len(rows))
-            done += len(rows)
-            batch, rows = collate(rows), read(done)
+            batch, numbers, cursor = collate(rows), np.arange(done, done + len(rows)), examples.get_state()
+            step, done = step + 1, done + len(rows)
+            rows, is_last = ([], True) if is_last else read()
             yield self._item(batch, numbers, ends_epoch=not rows, cursor=cursor if rows else None)
 
     def _item(self, batch: Batch, rows: np.ndarray, ends_epoch: bool, cursor: Any = None) -> Item:
@@ -127,7 +124,7 @@ class Loader:
 
     def _too_small(self, size: object) -> JComposerError:
         return JComposerError(
-            f"The data set has {size} examples for one batch of {self.batch_size}. "
+            f"The data set has {size} examples for one batch of {self.plan.size}. "
             "Lower batch_size, or set drop_last: false on the data set."
         )
 

@@ -4,6 +4,6 @@ from .attention import Attention
 from .dropout import Dropout
 from .norms import BatchNorm
 from .pools import MaxPool, adaptive_average_pool
-from .surgery import replace_layers
+from .surgery import call_order, replace_layers
 
-__all__ = ["Attention", "BatchNorm", "Dropout", "MaxPool", "adaptive_average_pool", "replace_layers"]
+__all__ = ["Attention", "BatchNorm", "Dropout", "MaxPool", "adaptive_average_pool", "call_order", "replace_layers"]

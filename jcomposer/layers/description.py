@@ -6,7 +6,7 @@ from flax import nnx
 
 __all__ = ["describe_layers"]
 
-_SETTINGS = ("channels", "tied_weights")
+_SETTINGS = ("channels", "tied_weights", "unconvertible")
 
 
 def describe_layers(model: nnx.Module) -> dict[str, dict[str, Any]]:
@@ -15,7 +15,7 @@ def describe_layers(model: nnx.Module) -> dict[str, dict[str, Any]]:
     for path, layer in nnx.iter_modules(model):
         known = next(cls for cls in type(layer).__mro__ if cls.__module__.startswith(("flax.", "jcomposer.")))
         settings = {name: getattr(layer, name) for name in _SETTINGS if hasattr(layer, name)}
-        settings = {name: value for name, value in settings.items() if isinstance(value, int | dict)}
+        settings = {name: value for name, value in settings.items() if isinstance(value, int | str | dict)}
         described[".".join(map(str, path))] = {
             "class": type(layer).__name__,
             "type": known.__name__,

@@ -10,8 +10,10 @@ import jax
 from flax import nnx
 
 from ..core.errors import ConfigError, warn
+from ..core.tracing import trace_layers
+from ..core.variables import split
 
-__all__ = ["replace_layers", "returns_copy"]
+__all__ = ["call_order", "replace_layers", "returns_copy"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,6 +63,11 @@ def replace_layers(
     if not replaced:
         raise ConfigError(f"found nothing to change. It looks for {looking_for}.")
     return result
+
+
+def call_order(model: nnx.Module, *inputs: Any) -> list[str]:
+    """The paths of the layers that hold parameters, as `model(*inputs)` first uses them. Shapes are enough."""
+    return list(trace_layers(*split(model), lambda model, inputs: model(*inputs), inputs))
 
 
 def returns_copy(function: Callable[P, T]) -> Callable[P, T]:

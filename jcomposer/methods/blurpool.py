@@ -9,7 +9,7 @@ from flax import nnx
 
 from ..core.errors import require
 from ..core.job import Job
-from ..core.method import Method
+from ..core.method import Method, Stage
 from ..layers.pools import MaxPool, Pair, pair
 from ..layers.surgery import replace_layers, returns_copy
 
@@ -89,6 +89,8 @@ class BlurPool(Method):
     min_channels: int = 16
 
     name = "blurpool"
+    stage = Stage.REWRITE + 10
+    by_hand = "jcomposer.functional.blur_2d before each strided convolution"
 
     def __post_init__(self) -> None:
         acts = self.replace_convs or self.replace_maxpools

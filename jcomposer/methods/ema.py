@@ -15,7 +15,7 @@ from ..core.time import Time
 from ..core.timeline import Timeline
 from ..core.variables import Variables
 
-__all__ = ["EMA", "compute_ema"]
+__all__ = ["EMA", "compute_ema", "widened"]
 
 
 def compute_ema(weights: Any, average: Any, smoothing: jax.typing.ArrayLike = 0.99) -> Any:
@@ -27,13 +27,14 @@ def compute_ema(weights: Any, average: Any, smoothing: jax.typing.ArrayLike = 0.
     def move(weight: jax.Array, old: jax.Array) -> jax.Array:
         if not jnp.issubdtype(weight.dtype, jnp.inexact):
             return weight
-        weight = _widened(weight)
+        weight = widened(weight)
         return weight + smoothing * (old - weight)  # exact for a weight that never changes
 
     return jax.tree.map(move, weights, average)
 
 
-def _widened(x: jax.Array) -> jax.Array:
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in the type that its average is kept in."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32)) if jnp.issubdtype(x.dtype, jnp.inexact) else x
 
 
@@ -56,12 +57,12 @@ class EMA(Method):
         """The step at which the average starts, the steps between its updates, and its smoothing."""
         half_life = Time.parse(self.half_life or "1000ba")
         with at("update_interval"):
-            interval = timeline.steps(self.update_interval or ("1ep" if half_life.unit == "ep" else "1ba"))
+            interval = timeline.period(self.update_interval or ("1ep" if half_life.unit == "ep" else "1ba"))
         with at("half_life"):
-            halving = timeline.steps(half_life)
+            halving = timeline.period(half_life)
         with at("ema_start"):
             start = timeline.steps_to_reach(self.ema_start)
-        granule = timeline.steps("1ep") if half_life.unit == "ep" else 1  # it starts as a batch or an epoch ends
+        granule = timeline.period("1ep") if half_life.unit == "ep" else 1  # it starts as a batch or an epoch ends
         require(interval, "update_interval", "must be at least one step.")
         require(halving, "half_life", "must be at least one step.")
         smoothing = 2 ** (-interval / halving) if self.smoothing is None else self.smoothing
@@ -80,7 +81,7 @@ class EMA(Method):
             )
 
     def init(self, variables: Variables) -> Variables:
-        return jax.tree.map(_widened, variables)
+        return jax.tree.map(widened, variables)
 
     def update(self, context: Context, state: TrainState) -> TrainState:
         start, interval, smoothing = self.plan(context.job.timeline)

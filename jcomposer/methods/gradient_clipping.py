@@ -9,7 +9,7 @@ import optax
 
 from ..core.errors import require
 from ..core.job import Job
-from ..core.method import Method
+from ..core.method import Method, Stage
 from ..core.paths import path_name
 
 __all__ = ["GradientClipping", "apply_gradient_clipping"]
@@ -52,6 +52,8 @@ class GradientClipping(Method):
 
     clipping_type: ClippingType = "norm"
     clipping_threshold: float = 1.0
+
+    stage = Stage.AVERAGE + 100  # last, so that other methods see the optimizer itself
 
     def __post_init__(self) -> None:
         require(

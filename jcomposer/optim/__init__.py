@@ -1,7 +1,6 @@
 """Composer's optimizers and schedules, as Optax transformations and schedules."""
 
 from .optimizers import (
-    OPTIMIZERS,
     SGD,
     Adam,
     AdamW,
@@ -10,8 +9,9 @@ from .optimizers import (
     Optimizer,
     RAdam,
     RMSprop,
-    make_optimizer,
 )
+from .registry import OPTIMIZERS, make_optimizer
+from .schedule_free import ScheduleFreeAdamW
 from .schedules import (
     SCHEDULERS,
     Constant,
@@ -46,6 +46,7 @@ __all__ = [
     "Polynomial",
     "RAdam",
     "RMSprop",
+    "ScheduleFreeAdamW",
     "Scheduler",
     "Step",
     "Warmup",

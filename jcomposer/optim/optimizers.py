@@ -8,14 +8,13 @@ from typing import Any
 import jax
 import optax
 
-from ..core.components import Registry, as_list
+from ..core.components import as_list
 from ..core.errors import ConfigError, at, require, suggest
 from ..core.paths import matches, path_name
 from ..core.validation import validate_arguments
 from . import transforms
 
 __all__ = [
-    "OPTIMIZERS",
     "SGD",
     "Adam",
     "AdamW",
@@ -24,7 +23,6 @@ __all__ = [
     "Optimizer",
     "RAdam",
     "RMSprop",
-    "make_optimizer",
 ]
 
 
@@ -56,6 +54,9 @@ class Optimizer:
             return self.rule()
         rules = {f"group{index}": group.rule() for index, (_, group) in enumerate(self._groups())}
         return optax.partition(rules | {"rest": self.rule()}, self._labels)
+
+    def scheduled(self, schedule: optax.Schedule) -> optax.GradientTransformation:
+        return transforms.scheduled(self.transformation(), schedule, self.lr)
 
     def _groups(self) -> list[tuple[list[str], "Optimizer"]]:
         groups = []
@@ -205,28 +206,3 @@ class RMSprop(Optimizer):
         scale = optax.scale_by_stddev if self.centered else optax.scale_by_rms
         momentum = optax.trace(self.momentum) if self.momentum else optax.identity()
         return self._with_l2(optax.chain(scale(self.alpha, self.eps, eps_in_sqrt=False), momentum))
-
-
-OPTIMIZERS = Registry(
-    "optimizer",
-    {
-        "sgd": SGD,
-        "decoupled_sgdw": DecoupledSGDW,
-        "adam": Adam,
-        "adamw": AdamW,
-        "decoupled_adamw": DecoupledAdamW,
-        "radam": RAdam,
-        "rmsprop": RMSprop,
-    },
-)
-
-
-def make_optimizer(spec: Any, schedule: optax.Schedule | None = None) -> optax.GradientTransformation:
-    """An Optax transformation from a spec such as `{"sgd": {"lr": 0.1}}`, an `Optimizer`, or one of Optax's.
-
-    `schedule` maps the number of updates done to a multiplier of the rate.
-    """
-    optimizer = OPTIMIZERS.build(spec, Optimizer | optax.GradientTransformation)
-    if isinstance(optimizer, Optimizer):
-        return transforms.scheduled(optimizer.transformation(), schedule or optax.constant_schedule(1.0), optimizer.lr)
-    return optimizer if schedule is None else transforms.scheduled(optimizer, schedule, None)

@@ -255,7 +255,7 @@ def plan_schedule(specs: Any, timeline: Timeline, *, every_batch: bool = True) -
     for index, scheduler in enumerate(SCHEDULERS.build_all(specs, Scheduler | Callable)):
         with at(index, *(name for name, kind in _ENTRIES.items() if type(scheduler) is kind)):
             curves.append(scheduler.plan(timeline) if isinstance(scheduler, Scheduler) else scheduler)
-    period = 1 if every_batch else timeline.steps("1ep")
+    period = 1 if every_batch else timeline.period("1ep")
 
     def schedule(step: jax.typing.ArrayLike) -> jax.Array:
         held = jnp.asarray(step) // period * period
@@ -278,5 +278,5 @@ def make_schedule(
     `specs` is one scheduler, such as `{"cosine_decay": {"t_warmup": "1ep"}}`, or a list of them, which
     multiply. `batch_size` and `tokens_per_sample` are needed only for times in samples and tokens.
     """
-    sizes = Timeline(batches_per_epoch=batches_per_epoch, batch_size=batch_size, tokens_per_sample=tokens_per_sample)
+    sizes = Timeline.of(batch_size, batches_per_epoch, tokens_per_sample)
     return plan_schedule(specs, sizes.lasting(max_duration, scale_schedule_ratio))

@@ -16,9 +16,18 @@ class ScheduledState(NamedTuple):
     inner: optax.OptState
 
 
-def scheduled(
-    inner: optax.GradientTransformation, schedule: optax.Schedule, learning_rate: float | None
-) -> optax.GradientTransformationExtraArgs:
+class Scheduled(optax.GradientTransformationExtraArgs):
+    """What `scheduled` returns. It remembers its parts, for a method that changes the schedule."""
+
+    inner: optax.GradientTransformation
+    schedule: optax.Schedule
+    learning_rate: float | None
+
+    def rescheduled(self, schedule: optax.Schedule) -> "Scheduled":
+        return scheduled(self.inner, schedule, self.learning_rate)
+
+
+def scheduled(inner: optax.GradientTransformation, schedule: optax.Schedule, learning_rate: float | None) -> Scheduled:
     """Multiplies `inner`'s updates by `schedule`.
 
     Pass `step=` to `update` to follow a clock that also advances on skipped updates.
@@ -39,7 +48,9 @@ def scheduled(
         rate = None if learning_rate is None else jnp.float32(learning_rate)
         return updates, ScheduledState(state.updates + 1, rate, multiplier, inner_state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    result = Scheduled(init, update)
+    result.inner, result.schedule, result.learning_rate = inner, schedule, learning_rate
+    return result
 
 
 class DampedTraceState(NamedTuple):

@@ -1,5 +1,6 @@
 """Whether a saved run may go on under today's config, and on which timeline."""
 
+import dataclasses
 import hashlib
 import json
 import re
@@ -31,7 +32,7 @@ def identity_of(written: Mapping[str, Any], model: Any, loader: Loader) -> dict[
     dataset = written["train_dataset"]
     settings = next(iter(dataset.values())) if isinstance(dataset, dict) else {}
     settings = {key: value for key, value in settings.items() if key not in _LOCATIONS}
-    order = {"shuffle": loader.shuffle, "drop_last": loader.drop_last, "content": loader.source.fingerprint()}
+    order = {"shuffle": loader.shuffle, "drop_last": loader.plan.drop_last, "content": loader.source.fingerprint()}
     methods: list[Any] = [{spec: {}} if isinstance(spec, str) else spec for spec in written["methods"]]
     return {key: written[key] for key in _SETTINGS} | {
         "model": model,
@@ -81,14 +82,21 @@ def _differences(path: str, saved: Any, current: Any) -> Iterator[str]:
         yield f"  {path}: {saved} there, {current} here"
 
 
-def continued_timeline(checkpoint: Checkpoint, planned: Timeline, config: Config) -> Timeline:
-    """A longer run goes on along the saved timeline, so that its rate and its methods do not jump back."""
-    saved, done = Timeline(**checkpoint.manifest.timeline), checkpoint.manifest.clock["batch"]
+def continued_timeline(checkpoint: Checkpoint, planned: Timeline, config: Config) -> tuple[Timeline, Timeline]:
+    """The timeline that schedules and methods follow, and the one that says when the run ends.
+
+    A longer run goes on along the saved one, so that its rate and its methods do not jump back.
+    """
+    saved, done = Timeline.from_dict(checkpoint.manifest.timeline), checkpoint.manifest.clock["batch"]
+    # The batches so far had the saved sizes, whatever a ramp would be now.
+    planned = dataclasses.replace(planned, batches=saved.batches).lasting(
+        planned.max_duration, planned.scale_schedule_ratio
+    )
     old, new = saved.planned_steps, planned.planned_steps
     if new is not None and new < done:
         raise ConfigError(f"is {new} steps, but {checkpoint.folder} is past that. {_ADVICE}", ("max_duration",))
     if config.replan or saved == planned or old is None or new is None:
-        return planned
+        return planned, planned
     at_end, replanned = (
         float(plan_schedule(config.schedulers, timeline)(step)) for timeline, step in ((saved, old), (planned, done))
     )
@@ -98,4 +106,4 @@ def continued_timeline(checkpoint: Checkpoint, planned: Timeline, config: Config
             f"Set replan: true to go on along a new schedule, from {replanned:.3g} of the rate.",
             ("max_duration",),
         )
-    return saved
+    return saved, planned

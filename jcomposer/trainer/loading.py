@@ -123,7 +123,7 @@ def _rebuild(
         task_for(model, task),
         optax.identity(),
         [method for method in built if method.overrides("rewrite")],
-        Timeline(**manifest.timeline),
+        Timeline.from_dict(manifest.timeline),
         sample=manifest.sample_shapes(),
         layout=layout,
         **options,

@@ -1,6 +1,7 @@
 """The host loop: batch, step, callbacks. It reads from the devices only to log, evaluate or save."""
 
 import dataclasses
+import itertools
 import signal
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +23,8 @@ from .plan import Plan
 from .process import catching_signals
 
 __all__ = ["Loop", "Terminated"]
+
+_BATCHES_FOR_STATISTICS = 100
 
 
 class Terminated(SystemExit):
@@ -84,7 +87,7 @@ class Loop:
 
     def _train(self, signals: list[signal.Signals]) -> None:
         plan, run = self._plan, self._run
-        items = plan.loader.epochs(run.clock.epoch, run.clock.sample_in_epoch, self.cursor)
+        items = plan.loader.epochs(run.clock, self.cursor)
         items = prefetch(items, plan.step.program.layout.put)
         metrics = None
         while not (plan.is_over(run.clock) or signals or "stop" in run.requests):
@@ -117,6 +120,11 @@ class Loop:
         is_last = plan.is_over(after)
         if is_last or plan.log_interval.fires(before, after):
             self._log(metrics, after)
+        if is_last and plan.step.leaves_stale_statistics():
+            batches = (
+                item.batch for item in prefetch(plan.loader.epoch(after.after_epoch()), plan.step.program.layout.put)
+            )
+            run.adopt(plan.step.with_fresh_statistics(run.state, itertools.islice(batches, _BATCHES_FOR_STATISTICS)))
         fire("batch_end")
         self._evaluate_on(before, within, is_last=is_last and not item.ends_epoch)
         fire("batch_checkpoint")

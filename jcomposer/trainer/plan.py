@@ -4,8 +4,6 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from ..checkpoint import Checkpoint, Manifest
 from ..checkpoint.manifest import describe_shapes
 from ..config import Config
@@ -13,6 +11,7 @@ from ..config.resolve import Resolved
 from ..core.clock import Clock, Interval
 from ..core.components import Component
 from ..core.errors import at, require, warn
+from ..core.method import plan_timeline
 from ..core.precision import resolve_precision
 from ..core.step import Step
 from ..core.time import Time
@@ -62,21 +61,23 @@ def plan_run(resolved: Resolved, *, restart: bool) -> Plan:
     written: dict[str, Any] = folder.completed(resolved.written) | {"load_path": load_path}
     identity = identity_of(written, model.plain() if isinstance(model, Component) else plain(model), loader)
 
-    timeline = planned = loader.timeline().lasting(config.max_duration, config.scale_schedule_ratio)
+    sizes = loader.timeline().lasting(config.max_duration, config.scale_schedule_ratio)
+    timeline = planned = plan_timeline(sizes, config.methods)
     if own:
         check_same_run(own, identity, tuple(identity))
-        timeline = continued_timeline(own, planned, config)
+        timeline, planned = continued_timeline(own, planned, config)
     elif loaded and not config.load_weights_only:  # its clock and its place in the data must keep their meaning
         check_same_run(loaded, identity, ("batch_size", "train_dataset"))
+    loader = dataclasses.replace(loader, plan=timeline.batches or loader.plan)
     continued = own or (None if config.load_weights_only else loaded)
     step = _step(config, model, loader, timeline, continued.manifest if continued else None)
 
     job = step.program.job
     loader = checked(loader, job, "train_dataset")
-    step.trace(loader.sample())
+    step.trace(loader.sample(0))
     examiners = [examiner_for(evaluator, config, step.program) for evaluator in config.val_dataset]
     identity["code"] = code_fingerprint(step.program, identity)
-    if own and timeline == Timeline(**own.manifest.timeline):
+    if own and timeline == Timeline.from_dict(own.manifest.timeline):
         check_same_run(own, identity, ("code",))
     identity["val_dataset"] = [
         written["val_dataset"],
@@ -91,11 +92,11 @@ def plan_run(resolved: Resolved, *, restart: bool) -> Plan:
         identity=identity,
         model=identity["model"],
         rewrites=[specs[method.name] for method in step.program.methods if method.overrides("rewrite")],
-        layers=_layers(step),
+        layers=step.inspect(describe_layers),
         sample=describe_shapes(job.batch),
         timeline=dataclasses.asdict(timeline),
         microbatches=step.program.microbatches,
-        precision=step.program.precision,
+        precision=job.precision,
     )
     with at("log_interval"):
         log_interval = Interval.plan(config.log_interval, timeline)
@@ -144,13 +145,3 @@ def _step(config: Config, model: Any, loader: Loader, timeline: Timeline, saved:
         fast_paths=config.fast_paths,
         deterministic=config.deterministic,
     )
-
-
-def _layers(step: Step) -> dict[str, dict[str, Any]]:
-    job, layers = step.program.job, {}
-
-    def describe(variables: Any) -> None:
-        layers.update(describe_layers(job.skeleton.merge(variables, jax.random.key(0))))
-
-    jax.eval_shape(describe, job.variables)
-    return layers

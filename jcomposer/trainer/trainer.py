@@ -148,6 +148,8 @@ class Trainer:
         run.adopt(self._first_state())  # before the folder changes, since load_path may lie in it
         if aside := plan.folder.create(plan.manifest.config, resuming=plan.own is not None):
             journal.note(f"Moved the earlier run to {aside}.")
+        for notice in filter(None, (method.notice for method in plan.config.methods)):
+            journal.note(notice)
         if continued := plan.own or (None if plan.config.load_weights_only else plan.loaded):
             saved = continued.manifest
             run.clock, self._loop.cursor = Clock(**saved.clock), saved.cursor

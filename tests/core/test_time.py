@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jcomposer import JComposerError, Time, Timeline
+from jcomposer.core.batch_plan import BatchPlan
 from jcomposer.core.clock import Clock, Interval
 from tests.reference import load_json
 
@@ -43,7 +44,7 @@ def test_arithmetic():
         five + "2ba"
 
 
-SIZES = Timeline(batches_per_epoch=3, batch_size=4, samples_per_epoch=10, tokens_per_sample=8)
+SIZES = Timeline(batches_per_epoch=3, batches=BatchPlan(4, 10, drop_last=False), tokens_per_sample=8)
 
 
 @pytest.mark.parametrize(

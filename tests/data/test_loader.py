@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jcomposer
 from jcomposer import JComposerError
+from jcomposer.core.clock import Clock
 from jcomposer.data import Examples, as_dataset
 from jcomposer.data.images import ImagePipeline
 from tests.support import points, tiny
@@ -27,11 +28,14 @@ def test_the_order_depends_on_seed_and_position_alone(size, batch_size, seed):
     def loader(batch_size):
         return numbered(size, drop_last=False).loader(batch_size, seed, training=True)
 
-    batches = [item.batch["id"].tolist() for item in loader(batch_size).epoch(3)]
+    batches = [item.batch["id"].tolist() for item in loader(batch_size).epoch(Clock(epoch=3))]
     order = [row for batch in batches for row in batch]
     assert sorted(order) == list(range(size))
-    assert order == [batch[0] for batch in rows(loader(1).epoch(3), size)]
-    assert rows(loader(batch_size).epoch(3, len(batches[0])), size) == batches[1:]
+    assert order == [batch[0] for batch in rows(loader(1).epoch(Clock(epoch=3)), size)]
+    assert (
+        rows(loader(batch_size).epoch(Clock(3, 1, sample_in_epoch=len(batches[0]))), size)[: len(batches) - 1]
+        == batches[1:]
+    )
 
 
 def test_epochs_and_seeds_shuffle_anew_and_evaluation_keeps_the_order():
@@ -44,8 +48,8 @@ def test_records_come_in_the_arrays_order_and_none_before_the_position_is_read()
     read = []
     records = grain.MapDataset.range(12).map(lambda row: read.append(row) or {"id": row})
     loader = Examples(records).loader(4, 5, training=True)
-    batches = rows(loader.epoch(1, 8), 9)
-    assert batches == rows(numbered(12).loader(4, 5, training=True).epoch(1, 8), 9)
+    batches = rows(loader.epoch(Clock(epoch=1, sample_in_epoch=8)), 9)
+    assert batches == rows(numbered(12).loader(4, 5, training=True).epoch(Clock(epoch=1, sample_in_epoch=8)), 9)
     assert sorted(read) == sorted(batches[0])
 
 

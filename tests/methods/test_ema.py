@@ -6,9 +6,12 @@ from jcomposer import JComposerWarning, Timeline, make_step
 from jcomposer import functional as CF
 from jcomposer.methods import EMA
 from jcomposer.models import Classification
+from tests.methods.contract import Contract
 from tests.methods.probes import flax_weights, recorded_run
 from tests.reference import cases
 from tests.support import ConvNet, assert_close, images
+
+CONTRACT = Contract({"half_life": "1ba", "update_interval": "2ba"})
 
 
 @cases("ema", "smoothing")

@@ -8,9 +8,12 @@ from jcomposer import functional as CF
 from jcomposer.core.task import Blend
 from jcomposer.methods import LabelSmoothing, MixUp
 from jcomposer.models import GPT2, MLP, Classification, LanguageModeling
+from tests.methods.contract import Contract
 from tests.methods.probes import batch_after
 from tests.reference import cases
 from tests.support import assert_close
+
+CONTRACT = Contract({"alpha": 1.0})
 
 
 @cases("mixup")

@@ -5,9 +5,12 @@ from jcomposer import Timeline, make_step
 from jcomposer import functional as CF
 from jcomposer.methods import ProgressiveResizing
 from jcomposer.models import Classification
+from tests.methods.contract import Contract
 from tests.methods.probes import flops
 from tests.reference import cases, nchw, nhwc
 from tests.support import ConvNet, images
+
+CONTRACT = Contract({"buckets": 2, "delay_fraction": 0.75, "finetune_fraction": 0.25})
 
 
 @cases("progressive_resizing", "resize", "crop")

@@ -7,6 +7,8 @@ import jcomposer
 from jcomposer.config import with_datadir
 from tests.support import ONE_DEVICE, losses
 
+pytestmark = pytest.mark.optimized
+
 
 def test_the_digits_recipe_reaches_97_percent():
     assert jcomposer.train("digits", parallelism=ONE_DEVICE).metrics["metrics/eval/accuracy"] >= 0.97

@@ -1,0 +1,14 @@
+"""The smallest possible method."""
+
+from dataclasses import dataclass
+
+from ..core.method import Method
+
+__all__ = ["Dummy"]
+
+
+@dataclass(frozen=True)
+class Dummy(Method):
+    """Does nothing. Old Composer configs name it."""
+
+    dummy_argument: str = "default"

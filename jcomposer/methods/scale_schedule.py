@@ -1,0 +1,38 @@
+"""Scale schedule: a shorter or longer run, with its schedules stretched to match."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..core.errors import require
+from ..core.method import Method, Stage
+from ..core.time import Time
+from ..core.timeline import Timeline
+
+__all__ = ["ScaleSchedule", "scale_schedule"]
+
+
+def scale_schedule(duration: Time | str | int, ratio: float, batches_per_epoch: int | None = None) -> int:
+    """The steps of a run of `duration`, stretched by `ratio`. Give `make_schedule` the same ratio."""
+    return Timeline(batches_per_epoch=batches_per_epoch).lasting(duration, ratio).total_steps
+
+
+@dataclass(frozen=True)
+class ScaleSchedule(Method):
+    """Stretches the run and its schedules, as the key scale_schedule_ratio does."""
+
+    ratio: float = 1.0
+    method: Literal["epoch"] = "epoch"  # the only value that Composer ever implemented
+
+    stage = Stage.SELECT - 2  # before a batch-size ramp is planned
+
+    def __post_init__(self) -> None:
+        require(self.ratio > 0, "ratio", "must be above 0.")
+
+    def timeline(self, timeline: Timeline) -> Timeline:
+        require(
+            1 in (self.ratio, timeline.scale_schedule_ratio),
+            "ratio",
+            "and scale_schedule_ratio are both set. Keep one.",
+        )
+        require(timeline.max_duration, "ratio", "needs a max_duration to stretch.")
+        return timeline.lasting(timeline.max_duration, self.ratio * timeline.scale_schedule_ratio)

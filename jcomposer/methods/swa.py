@@ -1,0 +1,126 @@
+"""SWA: ending on a plain average of late weights (Izmailov et al. 2018, arXiv:1803.05407)."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ..core.errors import ConfigError, at, require, warn
+from ..core.job import Job
+from ..core.method import Context, Method, Stage
+from ..core.state import TrainState
+from ..core.time import Time
+from ..core.timeline import Timeline
+from ..core.variables import Arrays, Variables
+from .ema import compute_ema, widened
+
+__all__ = ["SWA", "compute_swa"]
+
+_STEPS_TO_SETTLE = 500  # after these, statistics with Flax's momentum have forgotten the old weights
+
+
+def compute_swa(weights: Any, average: Any, count: jax.typing.ArrayLike) -> Any:
+    """The plain mean of `weights` and the `count` snapshots whose mean is `average`."""
+    return compute_ema(weights, average, count / (count + 1))
+
+
+class Average(NamedTuple):
+    params: Arrays
+    snapshots: jax.Array
+
+
+class Window(NamedTuple):
+    """Snapshots are taken after the steps `first`, `first + interval`, ... up to `last`, which adopts their mean."""
+
+    first: int
+    interval: int
+    last: int
+
+
+@dataclass(frozen=True)
+class SWA(Method):
+    """Averages snapshots of the weights late in the run, and goes on from their mean."""
+
+    swa_start: Time | str | float = "0.7dur"
+    swa_end: Time | str | float = "0.97dur"
+    update_interval: Time | str = "1ep"
+    schedule_swa_lr: bool = False
+    anneal_strategy: Literal["linear", "cos"] = "linear"
+    anneal_steps: int = 10
+    swa_lr: float | None = None
+
+    stage = Stage.AVERAGE
+    conflicts: ClassVar[dict[str, str]] = {
+        "ema": "each would decide which weights to evaluate",
+        "layer_freezing": "the average would move frozen layers back",
+    }
+    renamed: ClassVar[dict[str, str]] = {"anneal_epochs": "anneal_steps"}
+
+    def __post_init__(self) -> None:
+        for key in ("swa_start", "swa_end"):
+            if isinstance(getattr(self, key), float):  # as Composer 0.2 wrote a fraction
+                object.__setattr__(self, key, Time(getattr(self, key), "dur"))
+        require(self.anneal_steps >= 1, "anneal_steps", "must be 1 or more.")
+        require(self.swa_lr is None or self.schedule_swa_lr, "swa_lr", "needs schedule_swa_lr: true.")
+        require(self.swa_lr is None or self.swa_lr > 0, "swa_lr", "must be above 0.")
+
+    def window(self, timeline: Timeline) -> Window:
+        def reached(key: str) -> int:
+            """The first end of a batch, or of an epoch, at or after a time."""
+            with at(key):
+                return max(1, math.ceil(timeline.steps_to_reach(getattr(self, key)) / granule)) * granule
+
+        with at("update_interval"):
+            interval = timeline.period(self.update_interval)
+            granule = timeline.period("1ep") if Time.parse(self.update_interval).unit == "ep" else 1
+        require(interval, "update_interval", "must be at least one step.")
+        start, end = (timeline.steps_to_reach(time) for time in (self.swa_start, self.swa_end))  # type: ignore[arg-type]
+        require(start <= end and self.swa_start != self.swa_end, "swa_start", "must come before swa_end.")
+        return Window(reached("swa_start"), interval, min(reached("swa_end"), timeline.total_steps))
+
+    def check(self, job: Job) -> None:
+        first, interval, last = self.window(job.timeline)
+        if first + interval > last:
+            start = min(job.timeline.steps_to_reach(self.swa_start), int(0.7 * last))  # type: ignore[arg-type]
+            warn(
+                f"swa would take under two snapshots in this run of {job.timeline.total_steps} steps, and so "
+                f"average nothing. Try swa_start: {start}ba and update_interval: {max(1, (last - start) // 10)}ba."
+            )
+
+    def optimizer(self, optimizer: optax.GradientTransformation, job: Job) -> optax.GradientTransformation:
+        """Anneals the rate from where the schedule had it to `swa_lr`, a little at each snapshot."""
+        if not self.schedule_swa_lr:
+            return optimizer
+        first, interval, _ = self.window(job.timeline)
+        schedule, initial = getattr(optimizer, "schedule", None), getattr(optimizer, "learning_rate", None)
+        if schedule is None or not initial:
+            raise ConfigError("needs to know the rate. Use one of jcomposer's optimizers.", ("schedule_swa_lr",))
+
+        def annealed(step: jax.Array) -> jax.Array:
+            done = jnp.minimum(((step - first) // interval + 1) / self.anneal_steps, 1)
+            share = done if self.anneal_strategy == "linear" else (1 - jnp.cos(jnp.pi * done)) / 2
+            target = schedule(job.timeline.total_steps - 1) if self.swa_lr is None else self.swa_lr / initial
+            return jnp.where(step < first, schedule(step), (1 - share) * schedule(first) + share * target)
+
+        return optimizer.rescheduled(annealed)
+
+    def init(self, variables: Variables) -> Average:
+        return Average(jax.tree.map(widened, variables.params), jnp.int32(0))
+
+    def update(self, context: Context, state: TrainState) -> TrainState:
+        first, interval, last = self.window(context.job.timeline)
+        old: Average = context.state
+        due = (first <= state.step) & (state.step <= last) & ((state.step - first) % interval == 0)
+        average = jax.lax.cond(
+            due, lambda: Average(compute_swa(state.params, old.params, old.snapshots), old.snapshots + 1), lambda: old
+        )
+        adopts = (state.step == last) & (average.snapshots > 0)
+        params = {name: jnp.where(adopts, average.params[name].astype(p.dtype), p) for name, p in state.params.items()}
+        context.log("swa/snapshots", average.snapshots)
+        return self.with_state(state.replace(params=params), average)
+
+    def leaves_stale_statistics(self, job: Job) -> bool:
+        return job.timeline.total_steps - self.window(job.timeline).last < _STEPS_TO_SETTLE

@@ -1,0 +1,48 @@
+"""Schedule-free AdamW (Defazio et al. 2024, arXiv:2405.15682), on Optax's."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import optax
+
+from ..core.errors import require
+from . import transforms
+from .optimizers import Optimizer
+
+__all__ = ["ScheduleFreeAdamW"]
+
+
+@dataclass(frozen=True)
+class ScheduleFreeAdamW(Optimizer):
+    """AdamW that averages its own iterates, and so needs no decay of the rate."""
+
+    lr: float = 0.0025
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    _: KW_ONLY
+    warmup_steps: int = 0
+
+    def __post_init__(self) -> None:
+        require(0 < self.betas[0] < 1 and 0 <= self.betas[1] < 1, "betas", "must lie between 0 and 1.")
+        require(self.lr > 0, "lr", "must be above 0.")
+        require(self.warmup_steps >= 0, "warmup_steps", "must be 0 or more.")
+        super().__post_init__()
+        for _, group in self._groups():
+            alike = isinstance(group, type(self)) and (group.betas[0], group.warmup_steps) == (
+                self.betas[0],
+                self.warmup_steps,
+            )
+            require(alike, "param_groups", "cannot differ in warmup_steps or the first beta.")
+
+    def rule(self) -> optax.GradientTransformation:
+        return self._with_decay(optax.scale_by_rms(self.betas[1], self.eps, eps_in_sqrt=False, bias_correction=True))
+
+    def scheduled(self, schedule: optax.Schedule) -> optax.GradientTransformation:
+        """The schedule acts inside: it also weighs the iterates in their average."""
+        ramp = optax.warmup_constant_schedule(0.0, 1.0, self.warmup_steps) if self.warmup_steps else lambda step: 1.0
+
+        def multiplier(step: Any) -> Any:
+            return ramp(step) * schedule(step)
+
+        inner = transforms.scheduled(self.transformation(), multiplier, self.lr)
+        return optax.contrib.schedule_free(inner, lambda step: self.lr * multiplier(step), b1=self.betas[0])

@@ -1,0 +1,54 @@
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jcomposer
+from jcomposer import JComposerError, make_step
+from jcomposer.models import Classification
+from tests.support import StopAt, assert_close, assert_same_bits, images, tiny
+
+
+class Net(nn.Module):
+    rate: float = 0.2
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.relu(nn.BatchNorm(use_running_average=not train, momentum=0.9)(nn.Conv(16, (3, 3), 2)(x)))
+        return nn.Dense(4)(nn.Dropout(self.rate, deterministic=not train)(x.mean((1, 2))))
+
+
+def test_a_step_equals_linen_s_own():
+    batch, module = images(8), Net(rate=0.0)
+    step, state = make_step(module, Classification(), optax.sgd(0.1), sample=batch)
+    variables = step.model(state).variables()
+
+    def loss(params):
+        logits, updated = module.apply(variables | {"params": params}, batch["image"], True, mutable="batch_stats")
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean(), updated
+
+    grads, updated = jax.grad(loss, has_aux=True)(variables["params"])
+    expected = {"params": jax.tree.map(lambda p, g: p - 0.1 * g, variables["params"], grads), **updated}
+    assert_close(step.model(step(state, batch)[0]).variables(), expected)
+
+
+def test_train_takes_it_with_methods_resumes_and_evaluates_without_dropout():
+    data = images(32)
+    listed = ["mixup", {"sam": {"interval": 2}}, {"ema": {"half_life": "1ba"}}, {"layer_freezing": {"buckets": 2}}]
+    config = tiny(
+        model=Net(), train_dataset=data, val_dataset=data, methods=listed, max_duration="4ep", save_interval="1dur"
+    )
+    unbroken = jcomposer.train(config)
+    jcomposer.train(config, run_name="run", callbacks=[StopAt(5)])
+    assert_same_bits(jcomposer.train(config, run_name="run").state, unbroken.state)
+    logits = Net().apply(jcomposer.load_model("runs/run", model=Net()).variables(), data["image"], train=False)
+    assert_close(unbroken.model(data["image"]), logits)
+    assert unbroken.metrics["metrics/eval/accuracy"] == np.mean(logits.argmax(-1) == data["label"]) > 0.5
+
+
+def test_a_rewrite_is_refused_and_names_what_to_use_by_hand():
+    with pytest.raises(
+        JComposerError, match=r"methods\.blurpool: cannot rewrite a Linen module. Use jcomposer\.functional\.blur_2d"
+    ):
+        jcomposer.train(tiny(model=Net(), train_dataset=images(), methods=["blurpool"]))

@@ -1,0 +1,93 @@
+"""What holds for every method. A new one joins by being defined."""
+
+import functools
+import tempfile
+
+import jax
+import numpy as np
+import pytest
+
+import jcomposer
+from tests.methods.contract import Contract, all_methods, contract_of
+from tests.support import StopAt, assert_close, assert_same_bits, counting_compiles, losses
+
+METHODS = all_methods()
+
+# One process takes all of a method's tests, which share its first run.
+pytestmark = pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.xdist_group(n)) for n in METHODS])
+
+
+def config(name, **changes):
+    contract = contract_of(name)
+    return contract.config(METHODS[name](**contract.settings), **changes)
+
+
+@functools.cache
+def first_run(name):
+    """On one device, in two microbatches: its result, its compiles and its phases."""
+
+    class Phases(jcomposer.Callback):
+        def init(self, run):
+            self.count = len(run.train_step.phases())
+
+    with counting_compiles() as compiles, tempfile.TemporaryDirectory() as folder:
+        result = jcomposer.train(config(name, run_dir=folder, callbacks=[phases := Phases()], eval_first=True))
+    return result, compiles.count("train_step"), phases.count
+
+
+@functools.cache
+def run_without_it(job):
+    with tempfile.TemporaryDirectory() as folder:
+        return jcomposer.train(Contract(job=job).config(run_dir=folder, eval_first=True))
+
+
+def test_it_trains_in_microbatches(name):
+    result, _, _ = first_run(name)
+    (_, before), (_, after) = result.history["loss/eval/total"]
+    assert np.isfinite(losses(result)).all()
+    assert after < before or losses(result)[-1] < 0.5 * losses(result)[0]
+
+
+def test_it_compiles_once_a_phase(name):
+    _, compiles, phases = first_run(name)
+    assert compiles == phases <= 4
+
+
+def test_it_changes_the_run_unless_it_is_a_no_op(name):
+    contract = contract_of(name)
+    with_it, without = first_run(name)[0].history, run_without_it(contract.job).history
+    assert all(with_it[key] == without[key] for key in ("loss/train/total", "loss/eval/total")) == contract.no_op
+
+
+def test_it_resumes_bit_for_bit_in_the_middle_of_its_work(name):
+    saving = {"run_name": "run", "save_interval": "1dur", "eval_first": True}
+    stopped = jcomposer.train(config(name, **saving, callbacks=[StopAt(contract_of(name).active_at)]))
+    resumed, unbroken = jcomposer.train(config(name, **saving)), first_run(name)[0]
+    assert stopped.state.step < resumed.state.step
+    assert_same_bits(resumed.state, unbroken.state)
+    assert resumed.history == unbroken.history
+
+
+def test_a_sharded_mesh_matches_one_device(name):
+    sharded = jcomposer.train(config(name, parallelism={"replicas": 2, "fsdp": 2}, eval_interval=None))
+    single = first_run(name)[0]
+    assert_close((losses(sharded), sharded.state), (losses(single), single.state), contract_of(name).tolerance)
+
+
+def test_its_state_keeps_shapes_and_types_under_bf16(name):
+    class Inspect(jcomposer.Callback):
+        def init(self, run):
+            step, job = run.train_step, run.train_step.program.job
+            expected = jax.tree.map(lambda like: (like.shape, like.dtype), step.abstract_state)
+            for done in {step.phase_at(done): done for done in range(run.last_step)}.values():
+                rows = step.batch_size(done)
+                batch = jax.tree.map(
+                    lambda x, rows=rows: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), job.batch
+                )
+                state, _ = step.trace(batch, done).out_info
+                assert jax.tree.map(lambda like: (like.shape, like.dtype), state) == expected
+            assert not [leaf for leaf in jax.tree.leaves(step.abstract_state) if leaf.dtype == "bfloat16"]
+            raise StopIteration
+
+    with pytest.raises(StopIteration):
+        jcomposer.Trainer(config(name, precision="bf16", callbacks=[Inspect()], val_dataset=None))

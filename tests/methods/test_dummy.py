@@ -1,0 +1,3 @@
+from tests.methods.contract import Contract
+
+CONTRACT = Contract(no_op=True)
