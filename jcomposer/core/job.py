@@ -55,5 +55,14 @@ class Job:
         """Each layer's parameters, in the order that the loss first uses them. nnx would sort by name."""
         return trace_layers(self.skeleton, self.variables, self._loss, self.batch)
 
+    @functools.cached_property
+    def jaxpr(self) -> Any:
+        """The loss as a program, for what cannot be told from the layers."""
+
+        def loss(variables: Variables, batch: Batch) -> Any:
+            return self._loss(self.skeleton.merge(variables, jax.random.key(0)), batch)
+
+        return jax.make_jaxpr(loss)(self.variables, self.batch).jaxpr
+
     def _loss(self, model: Any, batch: Batch) -> Any:
         return self.task.losses(model, batch, jax.random.key(0))

@@ -14,6 +14,7 @@ from flax import nnx
 from .batch import Batch
 from .errors import ConfigError, at, require, warn
 from .flight import InFlight
+from .job import Job
 from .layout import Layout
 from .method import Method, arrange, plan_timeline
 from .origin import ModelSource, Origin, shapes_of
@@ -67,6 +68,7 @@ class Step:
     """One jitted program a phase, with the state donated. Nothing compiles until it is first used.
 
     Args:
+        optimizer: An Optax transformation, or a function from the `Job` to one.
         sample: A batch, or its shapes. Needed by rewrites that trace the model; with it, methods are
             checked now rather than at the first step.
         microbatches: How many parts the batch is split into.
@@ -81,7 +83,7 @@ class Step:
         self,
         model: ModelSource,
         task: Task,
-        optimizer: optax.GradientTransformation,
+        optimizer: optax.GradientTransformation | Callable[[Job], optax.GradientTransformation],
         methods: Iterable[Method],
         timeline: Timeline,
         *,
@@ -100,10 +102,11 @@ class Step:
         self._origin = Origin.trace(model, methods, task, timeline, _prepared(sample, prepare), **facts)
         job = self._origin.job
         require(job.variables.params, "model", "has no nnx.Param to train.")
+        transformation = optimizer(job) if callable(optimizer) else optimizer
         for method in methods:
             with at("methods", method.name):
-                optimizer = method.optimizer(optimizer, job)
-        self.program = Program(job, optimizer, methods, layout, prepare, microbatches, fast_paths)
+                transformation = method.optimizer(transformation, job)
+        self.program = Program(job, transformation, methods, layout, prepare, microbatches, fast_paths)
         self._compiler_options = {"xla_gpu_deterministic_ops": True} if deterministic else None
         self._has_phases = any(method.overrides("phase") for method in methods)
         if sample is not None:

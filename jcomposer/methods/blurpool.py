@@ -1,13 +1,15 @@
 """BlurPool: a low-pass filter before each downsampling (Zhang 2019, arXiv:1904.11486)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.extend.core import jaxprs_in_params
 
-from ..core.errors import require
+from ..core.errors import require, warn
 from ..core.job import Job
 from ..core.method import Method, Stage
 from ..layers.pools import MaxPool, Pair, pair
@@ -72,7 +74,17 @@ def apply_blurpool(
         return None
 
     wanted = f"a strided 2-D nnx.Conv with at least {min_channels} input channels, or a jcomposer.layers.MaxPool"
+    wanted += " (a call of nnx.max_pool is no layer, and cannot be replaced)"
     return replace_layers(model, blurred, looking_for=wanted, skip=(BlurConv, BlurMaxPool))
+
+
+def _downsampling_pools(jaxpr: Any) -> Iterator[str]:
+    """The windows of the strided max pools that a program still has."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "reduce_window_max" and max(equation.params["window_strides"]) > 1:
+            yield "x".join(map(str, equation.params["window_dimensions"][1:-1]))
+        for inner in jaxprs_in_params(equation.params):
+            yield from _downsampling_pools(inner)
 
 
 def _strides(conv: Any) -> tuple[int, int]:
@@ -98,3 +110,10 @@ class BlurPool(Method):
 
     def rewrite(self, model: nnx.Module, key: jax.Array, job: Job) -> nnx.Module:
         return apply_blurpool(model, self.replace_convs, self.replace_maxpools, self.blur_first, self.min_channels)
+
+    def check(self, job: Job) -> None:
+        if self.replace_maxpools and (windows := list(_downsampling_pools(job.jaxpr))):
+            warn(
+                f"blurpool cannot reach {len(windows)} max pool(s) ({', '.join(windows)}), which the model calls as "
+                "functions. Make each a jcomposer.layers.MaxPool, or set replace_maxpools: false."
+            )

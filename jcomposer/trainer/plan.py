@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+import optax
+
 from ..checkpoint import Checkpoint, Manifest
 from ..checkpoint.manifest import describe_shapes
 from ..config import Config
@@ -11,6 +13,7 @@ from ..config.resolve import Resolved
 from ..core.clock import Clock, Interval
 from ..core.components import Component
 from ..core.errors import at, require, warn
+from ..core.job import Job
 from ..core.method import plan_timeline
 from ..core.precision import resolve_precision
 from ..core.step import Step
@@ -131,10 +134,15 @@ def _step(config: Config, model: Any, loader: Loader, timeline: Timeline, saved:
             "precision",
             f"is {precision}, but the saved run's is {saved.precision}.",
         )
+
+    def optimizer(job: Job) -> optax.GradientTransformation:
+        spec = config.optimizer.for_model(job.layers) if hasattr(config.optimizer, "for_model") else config.optimizer
+        return make_optimizer(spec, schedule if config.schedulers else None)
+
     return Step(
         model_source(model),
         task_for(model, config.task),
-        make_optimizer(config.optimizer, schedule if config.schedulers else None),
+        optimizer,
         config.methods,
         timeline,
         sample=loader.sample(),

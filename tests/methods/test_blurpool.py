@@ -1,14 +1,15 @@
 import warnings
 
+import optax
 import pytest
 from flax import nnx
 
-from jcomposer import JComposerWarning
+from jcomposer import JComposerWarning, make_step
 from jcomposer import functional as CF
-from jcomposer.methods.blurpool import BlurConv, BlurMaxPool
-from jcomposer.models import resnet20_cifar10
+from jcomposer.methods.blurpool import BlurConv, BlurMaxPool, BlurPool
+from jcomposer.models import Classification, resnet20_cifar10
 from tests.reference import cases, from_torch_layout, nchw, nhwc
-from tests.support import ConvNet
+from tests.support import ConvNet, images
 
 
 @cases("blur_2d")
@@ -45,3 +46,12 @@ def test_a_result_that_is_thrown_away_warns():
     with warnings.catch_warnings(action="error"):
         model = CF.apply_blurpool(ConvNet())
     assert isinstance(model.pool, BlurMaxPool)
+
+
+def test_pools_that_are_function_calls_are_reported():
+    class Functional(ConvNet):
+        def __call__(self, x):
+            return super().__call__(nnx.max_pool(x, (3, 3), (2, 2)))
+
+    with pytest.warns(JComposerWarning, match=r"cannot reach 1 max pool\(s\) \(3x3\)"):
+        make_step(Functional(), Classification(), optax.sgd(0.1), [BlurPool()], sample=images(2))
