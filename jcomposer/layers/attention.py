@@ -1,5 +1,7 @@
 """Scaled dot-product attention, without the projections around it."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -13,23 +15,30 @@ __all__ = ["Attention"]
 class Attention(nnx.Module):
     """Takes queries, keys and values of shape (batch, length, heads, head size).
 
-    On a GPU the step runs it as cuDNN's fused kernel, unless there is a padding mask or dropout.
+    On a GPU the step runs it as cuDNN's fused kernel, unless there is a padding mask, dropout or a bias.
+
+    Attributes:
+        bias_fn: `(query, key) -> bias`, added to the scaled scores in float32. `alibi` sets it.
     """
 
     def __init__(self, *, causal: bool, dropout: float = 0.0, rngs: nnx.Rngs) -> None:
         self.causal = causal
         self.dropout = Dropout(dropout, rngs=rngs)
+        self.bias_fn: Callable[[jax.Array, jax.Array], jax.Array] | None = None
         self.use_cudnn = False
 
     def __call__(
         self, query: jax.Array, key: jax.Array, value: jax.Array, attention_mask: jax.Array | None = None
     ) -> jax.Array:
         drops = self.dropout.rate > 0 and not self.dropout.deterministic
-        if self.use_cudnn and attention_mask is None and not drops and fits_cudnn(query, key, value):
+        bias = None if self.bias_fn is None else self.bias_fn(query, key)
+        if self.use_cudnn and attention_mask is None and bias is None and not drops and fits_cudnn(query, key, value):
             return jax.nn.dot_product_attention(query, key, value, is_causal=self.causal, implementation="cudnn")
 
         query, key, value = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
         scores = jnp.einsum("bhqd,bhkd->bhqk", query, key).astype(jnp.float32)
+        if bias is not None:
+            scores += bias
         # Finite, so that a row of nothing but padding gives no NaN.
         hidden = jnp.finfo(scores.dtype).min
         if self.causal:

@@ -8,6 +8,8 @@ from flax import nnx
 
 from ..core.errors import ConfigError, require
 from ..layers import Attention, Dropout
+from ..layers.feed_forward import FeedForward
+from ..layers.positions import mark_positions
 
 __all__ = ["GPT2"]
 
@@ -33,15 +35,6 @@ class SelfAttention(nnx.Module):
         return self.c_proj(self.attention(query, key, value, attention_mask).reshape(x.shape))
 
 
-class FeedForward(nnx.Module):
-    def __init__(self, width: int, inner: int, out_std: float, rngs: nnx.Rngs) -> None:
-        self.c_fc = Conv1D(width, inner, _STD, rngs)
-        self.c_proj = Conv1D(inner, width, out_std, rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.c_proj(nnx.gelu(self.c_fc(x), approximate=True))
-
-
 class Block(nnx.Module):
     def __init__(self, attn: SelfAttention, mlp: FeedForward, width: int, dropout: float, rngs: nnx.Rngs) -> None:
         self.ln_1, self.attn = _layer_norm(width, rngs), attn
@@ -58,7 +51,7 @@ class Transformer(nnx.Module):
         self, blocks: list[Block], vocab_size: int, positions: int, width: int, dropout: float, rngs: nnx.Rngs
     ) -> None:
         self.wte = nnx.Embed(vocab_size, width, embedding_init=nnx.initializers.normal(_STD), rngs=rngs)
-        self.wpe = nnx.Embed(positions, width, embedding_init=nnx.initializers.normal(_STD), rngs=rngs)
+        self.wpe = mark_positions(nnx.Embed(positions, width, embedding_init=nnx.initializers.normal(_STD), rngs=rngs))
         self.dropout = Dropout(dropout, rngs=rngs)
         self.h = nnx.List(blocks)
         self.ln_f = _layer_norm(width, rngs)
@@ -67,7 +60,8 @@ class Transformer(nnx.Module):
         length = input_ids.shape[1]
         if length > self.wpe.num_embeddings:
             problem = f"is {self.wpe.num_embeddings}, but sequences have {length} tokens. Raise it, or lower seq_len."
-            raise ConfigError(problem, ("model", "gpt2", "n_positions"))
+            setting = ("methods", "alibi", "max_sequence_length")
+            raise ConfigError(problem, ("model", "gpt2", "n_positions") if isinstance(self.wpe, nnx.Embed) else setting)
         x = self.dropout(self.wte(input_ids) + self.wpe.embedding[:length])
         for block in self.h:
             x = block(x, attention_mask)
@@ -99,11 +93,12 @@ class GPT2(nnx.Module):
         require(n_embd % n_head == 0, "n_head", f"must divide n_embd, which is {n_embd}.")
         attn_dropout = dropout if attn_dropout is None else attn_dropout
         require(0 <= dropout < 1 and 0 <= attn_dropout < 1, "dropout", "must be at least 0 and below 1.")
-        out_std = _STD / (2 * n_layer) ** 0.5
+        inner, out_std = n_inner or 4 * n_embd, _STD / (2 * n_layer) ** 0.5
 
         def block() -> Block:
             attn = SelfAttention(n_embd, n_head, attn_dropout, out_std, rngs)
-            return Block(attn, FeedForward(n_embd, n_inner or 4 * n_embd, out_std, rngs), n_embd, dropout, rngs)
+            mlp = FeedForward(Conv1D(n_embd, inner, _STD, rngs), Conv1D(inner, n_embd, out_std, rngs), nnx.gelu)
+            return Block(attn, mlp, n_embd, dropout, rngs)
 
         self.transformer = Transformer(
             [block() for _ in range(n_layer)], vocab_size, n_positions, n_embd, dropout, rngs

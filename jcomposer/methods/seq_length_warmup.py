@@ -1,0 +1,137 @@
+"""Sequence-length warm-up: short sequences first (Li et al. 2021, arXiv:2108.06084)."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from ..core.batch import Batch, Key, count_rows
+from ..core.errors import at, require, warn
+from ..core.job import Job
+from ..core.method import Context, Method, Stage
+from ..core.time import Time
+from ..core.timeline import Timeline
+from .sequences import is_sequence, reflow, require_only_sequences, sequence_length
+
+__all__ = ["SeqLengthWarmup", "apply_seq_length_warmup", "set_batch_sequence_length"]
+
+
+def set_batch_sequence_length(
+    batch: Batch,
+    curr_seq_len: int,
+    truncate: bool = True,
+    preserve_end_of_sequence: bool = False,
+    *,
+    input_key: Key | None = None,
+) -> Batch:
+    """`batch` with sequences of at most `curr_seq_len`, which must be a Python number.
+
+    `truncate` drops the end of each row, and leaves alone entries that are no sequences, such as classes.
+    Without it, the tokens are dealt into more rows.
+    """
+    _check_cut(truncate, preserve_end_of_sequence)
+    length = sequence_length(batch, input_key)
+    if length <= curr_seq_len:
+        return batch
+    if not truncate:
+        require_only_sequences(batch, length, "Set truncate: true.")
+        return reflow(batch, curr_seq_len)
+
+    def cut(entry: jax.Array) -> jax.Array:
+        if not is_sequence(entry, length):
+            return entry
+        if not preserve_end_of_sequence:
+            return entry[:, :curr_seq_len]
+        entry, ends = jnp.asarray(entry), jnp.maximum(_last_attended(batch, length), curr_seq_len - 1)
+        return entry[:, :curr_seq_len].at[:, -1].set(jax.vmap(lambda row, end: row[end])(entry, ends))
+
+    return jax.tree.map(cut, batch)
+
+
+apply_seq_length_warmup = set_batch_sequence_length
+
+
+def _last_attended(batch: Batch, length: int) -> jax.Array:
+    if isinstance(batch, Mapping) and "attention_mask" in batch:
+        return jnp.where(batch["attention_mask"] != 0, jnp.arange(length), 0).max(1)
+    return jnp.full(count_rows(batch), length - 1)
+
+
+def _check_cut(truncate: bool, preserve_end_of_sequence: bool) -> None:
+    require(truncate or not preserve_end_of_sequence, "preserve_end_of_sequence", "needs truncate: true.")
+
+
+@dataclass(frozen=True)
+class SeqLengthWarmup(Method):
+    """Trains on short sequences first, and grows them to full length."""
+
+    duration: float | str = 0.3  # a bare number is a fraction of the run, as in Composer, and not epochs
+    min_seq_length: int = 8
+    max_seq_length: int | None = None
+    step_size: int = 8
+    truncate: bool = True
+    preserve_end_of_sequence: bool = False
+    buckets: int | None = 4
+
+    stage = Stage.RESIZE
+
+    def __post_init__(self) -> None:
+        is_fraction = isinstance(self.duration, int | float)
+        require(
+            not is_fraction or 0 <= float(self.duration) <= 1, "duration", "must lie between 0 and 1, or be a time."
+        )
+        with at("duration"):
+            self._duration()
+        require(self.min_seq_length >= 1, "min_seq_length", "must be 1 or more.")
+        grows = self.max_seq_length is None or self.max_seq_length >= self.min_seq_length
+        require(grows, "max_seq_length", "must be at least min_seq_length.")
+        require(self.step_size >= 1, "step_size", "must be 1 or more.")
+        require(self.buckets is None or self.buckets >= 2, "buckets", "must be 2 or more, or null for every length.")
+        _check_cut(self.truncate, self.preserve_end_of_sequence)
+
+    def length(self, step: int, timeline: Timeline, full: int) -> int:
+        """The length after `step` updates, for data whose sequences have the length `full`."""
+        longest, ramp = min(self.max_seq_length or full, full), self._ramp(timeline)
+        if step >= ramp or longest <= self.min_seq_length:
+            return longest
+        increments = math.ceil((longest - self.min_seq_length) / self.step_size)
+        if self.buckets:
+            taken = round(round(step / ramp * (self.buckets - 1)) / (self.buckets - 1) * increments)
+        else:  # increment i comes at step floor(i * ramp / increments), but never at the first
+            taken = ((step + 1) * increments - 1) // ramp if step else 0
+        return min(self.min_seq_length + taken * self.step_size, longest)
+
+    def check(self, job: Job) -> None:
+        full, total = sequence_length(job.batch, job.task.input_key), job.timeline.planned_steps
+        if not self.truncate:
+            require_only_sequences(job.batch, full, "Set truncate: true.")
+        longest, ramp = min(self.max_seq_length or full, full), self._ramp(job.timeline)
+        if longest <= self.min_seq_length:
+            better = max(2, longest // 4)
+            warn(f"seq_length_warmup starts at its final length, {longest}. Try min_seq_length: {better}.")
+        elif ramp == 0:
+            warn("seq_length_warmup is over before the first step. Try duration: 0.3, in a run of 4 steps or more.")
+        elif total is not None and ramp > total:
+            warn(f"seq_length_warmup takes {ramp} steps, and this run has {total}. Try duration: 0.3.")
+
+    def phase(self, step: int, job: Job) -> int:
+        return self.length(step, job.timeline, sequence_length(job.batch, job.task.input_key))
+
+    def batch(self, context: Context, batch: Batch) -> Batch:
+        key = context.job.task.input_key
+        # A loop of one's own may bring longer batches than its first, and only a given maximum cuts those.
+        if self.max_seq_length is not None or context.phase < sequence_length(context.job.batch, key):
+            cut = self.truncate, self.preserve_end_of_sequence
+            batch = set_batch_sequence_length(batch, context.phase, *cut, input_key=key)
+        context.log("seq_length_warmup/curr_seq_len", sequence_length(batch, key))
+        context.log("seq_length_warmup/curr_bs", count_rows(batch))
+        return batch
+
+    def _duration(self) -> Time:
+        return Time(self.duration, "dur") if isinstance(self.duration, int | float) else Time.parse(self.duration)
+
+    def _ramp(self, timeline: Timeline) -> int:
+        with at("duration"):
+            return timeline.steps(self._duration())
