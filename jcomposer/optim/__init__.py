@@ -1,5 +1,6 @@
-"""Composer's optimizers and schedules, as Optax transformations and schedules."""
+"""Composer's optimizers and schedules, and newer ones, as Optax transformations and schedules."""
 
+from .muon import Muon
 from .optimizers import (
     SGD,
     Adam,
@@ -24,6 +25,7 @@ from .schedules import (
     Scheduler,
     Step,
     Warmup,
+    WarmupStableDecay,
     make_schedule,
     plan_schedule,
 )
@@ -42,6 +44,7 @@ __all__ = [
     "Exponential",
     "Linear",
     "MultiStep",
+    "Muon",
     "Optimizer",
     "Polynomial",
     "RAdam",
@@ -50,6 +53,7 @@ __all__ = [
     "Scheduler",
     "Step",
     "Warmup",
+    "WarmupStableDecay",
     "make_optimizer",
     "make_schedule",
     "plan_schedule",

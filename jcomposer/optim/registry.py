@@ -6,6 +6,7 @@ import optax
 
 from ..core.components import Registry
 from . import transforms
+from .muon import Muon
 from .optimizers import SGD, Adam, AdamW, DecoupledAdamW, DecoupledSGDW, Optimizer, RAdam, RMSprop
 from .schedule_free import ScheduleFreeAdamW
 
@@ -21,6 +22,7 @@ OPTIMIZERS = Registry(
         "decoupled_adamw": DecoupledAdamW,
         "radam": RAdam,
         "rmsprop": RMSprop,
+        "muon": Muon,
         "schedule_free_adamw": ScheduleFreeAdamW,
     },
 )

@@ -26,6 +26,7 @@ __all__ = [
     "Scheduler",
     "Step",
     "Warmup",
+    "WarmupStableDecay",
     "make_schedule",
     "plan_schedule",
 ]
@@ -230,6 +231,30 @@ class Warmup(Scheduler):
         return lambda step: jnp.where(step < end, self.warmup_factor + slope * step, 1.0)
 
 
+_DECAYS: dict[str, Curve] = {
+    "linear": lambda fraction: 1 - fraction,
+    "cosine": lambda fraction: _cosine(fraction, 0.0),
+    "sqrt": lambda fraction: 1 - jnp.sqrt(fraction),
+}
+
+
+@dataclass(frozen=True)
+class WarmupStableDecay(Scheduler):
+    """Stays at 1 after the warm-up, and falls to `alpha_f` over the run's last `t_decay`."""
+
+    t_decay: Time | str = "0.2dur"
+    alpha_f: float = 0.0
+    decay_shape: Literal["linear", "cosine", "sqrt"] = "linear"
+
+    def curve(self, timeline: Timeline, warmup: int) -> Curve:
+        require(self.decay_shape in _DECAYS, "decay_shape", f"must be one of {', '.join(_DECAYS)}.")
+        length, total = _steps(timeline, "t_decay", self.t_decay, positive=True), timeline.total_steps
+        problem = f"takes {length} steps and the warm-up {warmup}, but the run has {total}. Shorten one of them."
+        require(warmup + length <= total, "t_decay", problem)
+        start, left = total - length, _DECAYS[self.decay_shape]
+        return lambda step: self.alpha_f + (1 - self.alpha_f) * left(jnp.clip((step - start) / length, 0, 1))
+
+
 _ENTRIES = {
     "cosine_decay": CosineDecay,
     "constant": Constant,
@@ -240,6 +265,7 @@ _ENTRIES = {
     "cosine_warmrestart": CosineWarmRestart,
     "polynomial": Polynomial,
     "warmup": Warmup,
+    "warmup_stable_decay": WarmupStableDecay,
 }
 SCHEDULERS = Registry(
     "scheduler",

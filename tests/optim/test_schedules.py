@@ -47,6 +47,21 @@ def test_stepping_by_epoch_holds_the_rate_of_its_first_batch():
     np.testing.assert_allclose(values(plan_schedule("linear", timeline, every_batch=False), 4), [1, 1, 0.5, 0.5])
 
 
+@pytest.mark.parametrize(
+    ("shape", "falling"),
+    [("linear", [0.75, 0.5, 0.25]), ("cosine", [0.8536, 0.5, 0.1464]), ("sqrt", [0.5, 0.2929, 0.134])],
+)
+def test_warmup_stable_decay(shape, falling):
+    spec = {"warmup_stable_decay": {"t_warmup": "2ba", "t_decay": "0.5dur", "alpha_f": 0.2, "decay_shape": shape}}
+    expected = [0, 0.5, 1, 1, 1, *(0.2 + 0.8 * np.array(falling)), 0.2, 0.2]
+    np.testing.assert_allclose(values(make_schedule(spec, "8ba"), 10), expected, atol=1e-4)
+
+
+def test_the_final_decay_follows_the_schedule_ratio():
+    schedule = make_schedule({"warmup_stable_decay": {"t_decay": "4ba"}}, "8ba", None, 0.5)
+    np.testing.assert_allclose(values(schedule, 5), [1, 1, 1, 0.5, 0])
+
+
 def test_old_names_and_spellings():
     old = {"linear_decay_with_warmup": {"warmup_time": "2ba", "start_factor": 0.8, "end_factor": 0.2}}
     np.testing.assert_allclose(values(make_schedule(old, "5ba"), 5), [0, 0.4, 0.8, 0.6, 0.4], atol=1e-6)
@@ -61,6 +76,7 @@ def test_old_names_and_spellings():
         ({"step": {"step_size": "0.01dur"}}, "less than one step"),
         ({"linear": {"t_max": "5m"}}, "cannot be planned in steps"),
         ({"linear": {"t_warmup": "1ba", "t_max": "5ba"}}, "ends before the run does"),
+        ({"warmup_stable_decay": {"t_warmup": "9ba"}}, "t_decay: takes 2 steps and the warm-up 9"),
         ("step", "step_size: is required"),
         ("cosine", "Did you mean 'cosine_decay'"),
     ],

@@ -1,0 +1,169 @@
+"""Muon: momentum, orthogonalised matrix by matrix (Jordan et al. 2024), on Optax's."""
+
+import dataclasses
+import glob
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ..core.components import Registry, as_list
+from ..core.errors import ConfigError, at, require, suggest
+from ..core.paths import matches, path_name
+from .optimizers import SGD, Adam, AdamW, DecoupledAdamW, DecoupledSGDW, Optimizer
+
+__all__ = ["Muon"]
+
+_FALLBACKS = Registry(
+    "fallback",
+    {"adamw": AdamW, "adam": Adam, "decoupled_adamw": DecoupledAdamW, "sgd": SGD, "decoupled_sgdw": DecoupledSGDW},
+)
+_HEADS = ("head", "lm_head", "fc", "classifier")
+_NUMBERED_HEAD = re.compile(r"(?:fc|Dense_)(\d+)")
+# Tables and vectors, some of which have several axes: an attention's bias is (heads, head size).
+_NO_MATRIX = re.compile(r"(embed[^.]*(\.[^.]+)?|bias|scale|tokens?|(^|[._])pos(itions?)?)$", re.IGNORECASE)
+_INTO_HEADS = re.compile(r"(^|\.)(query|key|value)\.kernel$")
+
+
+@dataclass(frozen=True)
+class Muon(Optimizer):
+    """Muon for hidden matrices and convolution kernels, and `fallback` for every other parameter.
+
+    `lr`, `weight_decay` and `param_groups` concern the former alone. The fallback has its own.
+
+    Attributes:
+        adjust_lr_fn: How the rate follows a matrix's shape, under the names of `torch.optim.Muon`.
+        renormalize: Whether to rescale each matrix to the norm √outputs before its update.
+        fallback: The optimizer of embeddings, the head, norms and biases, such as `{"sgd": {"lr": 0.1}}`.
+        head: Globs for the output layer. By default it is found by call order, or else by its name.
+    """
+
+    lr: float = 0.02
+    momentum: float = 0.95
+    nesterov: bool = True
+    ns_steps: int = 5
+    _: KW_ONLY
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original"
+    renormalize: bool = False
+    fallback: Any = "adamw"
+    head: str | Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        require(0 <= self.momentum < 1, "momentum", "must be at least 0 and below 1.")
+        require(self.ns_steps >= 1, "ns_steps", "must be 1 or more.")
+        known = self.adjust_lr_fn in ("original", "match_rms_adamw")
+        require(known, "adjust_lr_fn", "must be original or match_rms_adamw.")
+        self._fallback()
+        super().__post_init__()
+        shared = not any({"fallback", "head"} & set(group) for group in self.param_groups)
+        require(shared, "param_groups", "cannot set fallback or head. The fallback takes param_groups of its own.")
+
+    def for_model(self, layers: Mapping[str, tuple[str, ...]]) -> "Muon":
+        """With the head that `layers`, each layer's parameters in call order, end in.
+
+        A model whose head is tied to its embedding ends in a norm, and has no head of its own.
+        """
+        last = next(reversed(list(layers.values())), ())
+        kernels = tuple(glob.escape(name) for name in last if name.rpartition(".")[2] == "kernel")
+        return dataclasses.replace(self, head=kernels) if kernels and self.head is None else self
+
+    def rule(self) -> optax.GradientTransformation:
+        orthogonal = optax.contrib.scale_by_muon(
+            ns_steps=self.ns_steps,
+            beta=self.momentum,
+            nesterov=self.nesterov,
+            weight_dimension_numbers=lambda updates: jax.tree.map_with_path(_axes, updates),
+        )
+        shaped = optax.stateless(lambda updates, _: jax.tree.map_with_path(self._scaled_by_shape, updates))
+        return self._with_decay(optax.chain(orthogonal, shaped))
+
+    def transformation(self) -> optax.GradientTransformation:
+        rules = {"muon": super().transformation(), "fallback": self._fallback().transformation()}
+        return optax.partition(rules, self._sides)
+
+    def scheduled(self, schedule: optax.Schedule) -> optax.GradientTransformation:
+        optimizer = super().scheduled(schedule)
+        groups = {f"group{index}": group for index, (_, group) in enumerate(self._groups())} | {"rest": self}
+        rescaled = {label for label, group in groups.items() if isinstance(group, Muon) and group._rescales}
+        if not rescaled:
+            return optimizer
+
+        def chosen(params: optax.Params) -> Any:
+            sides, labels = self._sides(params), self._labels(params)
+            return jax.tree.map(lambda side, label: side == "muon" and label in rescaled, sides, labels)
+
+        # After the schedule, which scales the step but must not scale this.
+        rescale = optax.stateless(lambda updates, params: jax.tree.map_with_path(_from_unit_norm, updates, params))
+        return optax.chain(optimizer, optax.masked(rescale, chosen))
+
+    @property
+    def _rescales(self) -> bool:
+        return self.renormalize and self.lr > 0  # a rate of 0 is how a group is frozen
+
+    def _fallback(self) -> Optimizer:
+        with at("fallback"):
+            fallback: Optimizer = _FALLBACKS.build(self.fallback, Optimizer)
+        require(isinstance(fallback, Adam | SGD), "fallback", "must be a kind of Adam or SGD.")
+        return fallback
+
+    def _sides(self, params: optax.Params) -> Any:
+        """`muon` or `fallback` for each parameter."""
+        leaves = {path_name(path): (path, leaf) for path, leaf in jax.tree.leaves_with_path(params)}
+        head = _usual_head(list(leaves)) if self.head is None else as_list(self.head)
+        for pattern in head:
+            if not any(matches(name, [pattern]) for name in leaves):
+                raise ConfigError(f"'{pattern}' matches no parameter. {suggest(pattern, list(leaves)[:40])}", ("head",))
+        own = {name for name, leaf in leaves.items() if _is_matrix(*leaf) and not matches(name, head)}
+        require(own, "muon", "found no matrix besides embeddings and the head. Use adamw or sgd for this model.")
+        for index, (patterns, _) in enumerate(self._groups()):
+            for pattern in patterns:
+                matched = {name for name in leaves if matches(name, [pattern])}
+                if matched and not matched & own:
+                    problem = f"'{pattern}' matches none of Muon's matrices. Move it to the fallback's param_groups."
+                    raise ConfigError(problem, ("param_groups", index))
+        return jax.tree.map_with_path(lambda path, _: "muon" if path_name(path) in own else "fallback", params)
+
+    def _scaled_by_shape(self, path: Any, update: jax.Array) -> jax.Array:
+        inputs, outputs = _fans(path, update)
+        if self.adjust_lr_fn == "match_rms_adamw":
+            return update * (0.2 * math.sqrt(max(inputs, outputs)))
+        return update * math.sqrt(max(1, outputs / inputs))
+
+
+def _usual_head(names: Sequence[str]) -> list[str]:
+    """Only among the model's outermost layers: deeper down, `fc` and `fc2` are hidden layers."""
+    paths = [name.split(".") for name in names]
+    levels = zip(*(path[:-2] for path in paths), strict=False)
+    wrapper = [level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)]  # Linen's params
+    outermost = {path[len(wrapper)] for path in paths}
+    numbered = {int(found[1]): layer for layer in sorted(outermost) if (found := _NUMBERED_HEAD.fullmatch(layer))}
+    heads = [layer for layer in _HEADS if layer in outermost] or [numbered[n] for n in sorted(numbered)[-1:]]
+    return [glob.escape(".".join([*wrapper, layer])) for layer in heads]
+
+
+def _is_matrix(path: Any, leaf: jax.Array) -> bool:
+    return leaf.ndim >= 2 and min(_fans(path, leaf)) > 1 and not _NO_MATRIX.search(path_name(path))
+
+
+def _axes(path: Any, leaf: jax.Array) -> optax.contrib.MuonDimensionNumbers:
+    """Flax's kernels end in their outputs: one axis, or an attention's (heads, head size)."""
+    into_heads = leaf.ndim == 3 and leaf.shape[0] >= leaf.shape[2] and _INTO_HEADS.search(path_name(path))
+    first_output = 1 if into_heads else leaf.ndim - 1
+    return optax.contrib.MuonDimensionNumbers(tuple(range(first_output)), tuple(range(first_output, leaf.ndim)))
+
+
+def _fans(path: Any, leaf: jax.Array) -> tuple[int, int]:
+    inputs, outputs = (math.prod(leaf.shape[axis] for axis in axes) for axes in _axes(path, leaf))
+    return inputs, outputs
+
+
+def _from_unit_norm(path: Any, update: jax.Array, weight: jax.Array) -> jax.Array:
+    """`update`, plus what takes the weights of each output to a mean square norm of 1."""
+    norm, wanted = jnp.linalg.norm(weight.ravel()), math.sqrt(_fans(path, weight)[1])
+    return update + weight * (wanted / jnp.where(norm == 0, wanted, norm) - 1)
