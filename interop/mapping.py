@@ -26,6 +26,13 @@ def _outputs_first(own: Arrays, layer: Layer) -> Arrays:
     return _renamed(own | {"kernel": kernel.transpose(-1, -2, *range(kernel.ndim - 2))}, layer)
 
 
+def _standardized(own: Arrays, layer: Layer) -> Arrays:
+    """The kernel as the layer uses it, for a plain convolution."""
+    kernel, axes = own["kernel"].astype(np.float64), tuple(range(own["kernel"].ndim - 1))
+    kernel = (kernel - kernel.mean(axes)) / np.sqrt(kernel.var(axes) + 1e-10)
+    return _outputs_first(own | {"kernel": kernel.astype(own["kernel"].dtype)}, layer)
+
+
 def _batch_norm(own: Arrays, layer: Layer) -> Arrays:
     renamed = _renamed(own, layer, _NAMES | {"mean": "running_mean", "var": "running_var"})
     return renamed | {"num_batches_tracked": np.zeros((), np.int64)}  # PyTorch reads it only without a momentum
@@ -40,9 +47,13 @@ _RULES: dict[str, Callable[[Arrays, Layer], Arrays]] = {
     "RMSNorm": _renamed,
     "GroupNorm": _renamed,
     "BatchNorm": _batch_norm,
+    "ChunkedBatchNorm": _batch_norm,
+    "StandardizedConv": _standardized,
+    "GyroDropoutLayer": lambda own, layer: {},  # evaluation has no use for its key
     "BlurConv": lambda own, layer: {"blur_filter": np.tile(_BLUR, (layer["channels"], 1, 1, 1))},
     "BlurMaxPool": lambda own, layer: {"filt2d": _BLUR[None, None]},
 }
+_CHILDREN = {"SqueezeExcite2d": {"reduce": "pool_and_mlp.2", "expand": "pool_and_mlp.4"}}  # as Composer names them
 
 
 def convert(weights: Mapping[str, np.ndarray], layers: Mapping[str, Layer]) -> Arrays:
@@ -56,18 +67,27 @@ def convert(weights: Mapping[str, np.ndarray], layers: Mapping[str, Layer]) -> A
 
     state: Arrays = {}
     for path, layer in layers.items():
-        prefix = f"{path}." if path else ""
+        prefix = _prefix(path, layers)
         state |= {
             prefix + name: np.array(array, order="C") for name, array in _convert(path, layer, owned[path]).items()
         }
     for path, layer in layers.items():
-        prefix = f"{path}." if path else ""
+        prefix = _prefix(path, layers)
         state |= {prefix + alias: state[prefix + name] for alias, name in layer.get("tied_weights", {}).items()}
 
     types = {layer["type"] for layer in layers.values()}
-    if {"Conv", "Linear"} <= types and layers[""]["type"] in ("Module", "Sequential"):
+    if "Linear" in types and types & {"Conv", "StandardizedConv"} and layers[""]["type"] in ("Module", "Sequential"):
         warn("If this model flattens feature maps before a Linear, its PyTorch twin must flatten them as NHWC too.")
     return state
+
+
+def _prefix(path: str, layers: Mapping[str, Layer]) -> str:
+    """What the names of a layer's weights start with."""
+    if not path:
+        return ""
+    parent, _, name = path.rpartition(".")
+    children = _CHILDREN.get(layers[parent]["type"], {}) if parent in layers else {}
+    return f"{_prefix(parent, layers)}{children.get(name, name)}."
 
 
 def _convert(path: str, layer: Layer, own: Arrays) -> Arrays:
