@@ -6,12 +6,13 @@ import jax
 from flax import nnx
 
 from ..core.errors import require
+from ..layers.residual import Residual
 from .parts import Initializer, Parts
 
 __all__ = ["CifarResNet", "resnet20_cifar10", "resnet56_cifar10"]
 
 
-class Block(nnx.Module):
+class Block(Residual):
     def __init__(self, inputs: int, outputs: int, parts: Parts) -> None:
         stride = 1 if inputs == outputs else 2
         self.conv1, self.bn1 = parts.conv(inputs, outputs, 3, stride), parts.batch_norm(outputs)
@@ -19,8 +20,11 @@ class Block(nnx.Module):
         projection = [parts.conv(inputs, outputs, 1, stride), parts.batch_norm(outputs)] if stride > 1 else []
         self.shortcut = nnx.List(projection)
 
+    def branch(self, x: jax.Array) -> jax.Array:
+        return self.bn2(self.conv2(nnx.relu(self.bn1(self.conv1(x)))))
+
     def __call__(self, x: jax.Array) -> jax.Array:
-        branch = self.bn2(self.conv2(nnx.relu(self.bn1(self.conv1(x)))))
+        branch = self.branch(x)
         for layer in self.shortcut:
             x = layer(x)
         return nnx.relu(x + branch)
