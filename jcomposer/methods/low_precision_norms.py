@@ -1,0 +1,81 @@
+"""Layer norm and group norm that read and write 16 bits, where mixed precision would keep them in float32."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ..core.errors import require, warn
+from ..core.job import Job
+from ..core.method import Method, Stage
+from ..core.precision import resolve_precision
+from ..layers.surgery import replace_layers, returns_copy
+
+__all__ = [
+    "LowPrecisionGroupNorm",
+    "LowPrecisionLayerNorm",
+    "apply_low_precision_groupnorm",
+    "apply_low_precision_layernorm",
+]
+
+
+@returns_copy
+def apply_low_precision_layernorm(model: nnx.Module, precision: str = "bf16") -> nnx.Module:
+    """A copy of `model` whose layer norms compute in `precision`. Weights and statistics stay in float32."""
+    return _lowered(model, nnx.LayerNorm, precision)
+
+
+@returns_copy
+def apply_low_precision_groupnorm(model: nnx.Module, precision: str = "bf16") -> nnx.Module:
+    """A copy of `model` whose group norms compute in `precision`. Weights and statistics stay in float32."""
+    return _lowered(model, nnx.GroupNorm, precision)
+
+
+def _lowered(model: nnx.Module, kind: type[nnx.LayerNorm | nnx.GroupNorm], precision: str) -> nnx.Module:
+    resolved = resolve_precision(precision, jax.local_devices()[0])
+    if resolved == "fp32":
+        warn(f"low_precision_{kind.__name__.lower()} changes nothing under fp32. Try precision: bf16.")
+        return nnx.clone(model)
+
+    def lowered(path: str, layer: Any) -> nnx.Module | None:
+        if not isinstance(layer, kind):
+            return None
+        layer.dtype = jnp.bfloat16 if resolved == "bf16" else jnp.float16
+        return layer
+
+    return replace_layers(model, lowered, looking_for=f"an nnx.{kind.__name__}")
+
+
+@dataclass(frozen=True)
+class _LowPrecisionNorm(Method):
+    apply_at: str = "init"  # Composer's three choices come to the same here, since no weight changes
+
+    stage = Stage.REWRITE + 90  # after every rewrite that builds norms
+
+    def __post_init__(self) -> None:
+        known = self.apply_at.lower() in ("init", "before_load", "after_load")
+        require(known, "apply_at", "must be 'init', 'before_load' or 'after_load'.")
+
+
+@dataclass(frozen=True)
+class LowPrecisionLayerNorm(_LowPrecisionNorm):
+    """Keeps layer norms in the run's 16-bit type."""
+
+    name = "low_precision_layernorm"
+    by_hand = "LayerNorm(dtype=jnp.bfloat16)"
+
+    def rewrite(self, model: nnx.Module, key: jax.Array, job: Job) -> nnx.Module:
+        return apply_low_precision_layernorm(model, job.precision)
+
+
+@dataclass(frozen=True)
+class LowPrecisionGroupNorm(_LowPrecisionNorm):
+    """Keeps group norms in the run's 16-bit type."""
+
+    name = "low_precision_groupnorm"
+    by_hand = "GroupNorm(dtype=jnp.bfloat16)"
+
+    def rewrite(self, model: nnx.Module, key: jax.Array, job: Job) -> nnx.Module:
+        return apply_low_precision_groupnorm(model, job.precision)
