@@ -12,7 +12,7 @@ from ..core.job import Job
 from ..core.losses import dense_targets
 from ..core.task import Blend
 
-__all__ = ["batch_keys", "check_mixable", "mix_targets", "needs_key", "partners"]
+__all__ = ["batch_keys", "check_mixable", "check_mixable_targets", "mix_targets", "needs_key", "partners"]
 
 _GROUP_SIZE = 16
 
@@ -47,6 +47,10 @@ def batch_keys(job: Job, input_key: Key | None, target_key: Key | None) -> tuple
 def check_mixable(job: Job, input_key: Key, target_key: Key, interpolate_loss: bool) -> None:
     if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(job.batch[input_key])):
         raise ConfigError(f"blends inputs, so {input_key!r} must hold floats, not integers such as token ids.")
+    check_mixable_targets(job, target_key, interpolate_loss)
+
+
+def check_mixable_targets(job: Job, target_key: Key, interpolate_loss: bool) -> None:
     has_labels = not jnp.issubdtype(job.batch[target_key].dtype, jnp.floating)
     if job.task.criterion is None and (has_labels or interpolate_loss):
         raise ConfigError(

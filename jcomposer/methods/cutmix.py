@@ -1,0 +1,87 @@
+"""CutMix: pasting a box from another image (Yun et al. 2019, arXiv:1905.04899)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..core.batch import Batch, Key, with_entry
+from ..core.errors import require
+from ..core.job import Job
+from ..core.method import Context, Method, Stage
+from .boxes import Size, box_around, box_mask, draw_centers, paste
+from .image_batches import image_key, is_per_pixel
+from .mixing import batch_keys, check_mixable_targets, mix_targets, needs_key, partners
+
+__all__ = ["CutMix", "cutmix_batch"]
+
+
+def cutmix_batch(
+    input: jax.Array,
+    target: Any,
+    length: jax.typing.ArrayLike | None = None,
+    alpha: float = 1.0,
+    bbox: Any = None,
+    indices: jax.Array | None = None,
+    uniform_sampling: bool = False,
+    *,
+    key: jax.Array | None = None,
+) -> tuple[jax.Array, Any, jax.Array, jax.Array]:
+    """The mixed NHWC images, the partners' targets, the share of each image that is still its own, and the box.
+
+    Train on `share * loss(target) + (1 - share) * loss(partners' targets)`. The box is `bbox`, as
+    (top, left, bottom, right); or else has sides that are `length` of the image's; or else is drawn.
+    """
+    require(length is None or bbox is None, "length", "and bbox both set the box. Give one.")
+    length_key, center_key, partner_key = (None,) * 3 if key is None else jax.random.split(key, 3)
+    size = input.shape[1:3]
+    if bbox is None:
+        if length is None:
+            length = jnp.sqrt(1 - jax.random.beta(needs_key(length_key), alpha, alpha)) if alpha else 0.0
+        sides = box_sides(length, size)
+        (center,) = draw_centers(needs_key(center_key), 1, sides, size, uniform_sampling)
+        bbox = box_around(center, sides, size)
+    other_input, other_target = partners((input, target), partner_key, indices)
+    return paste(input, other_input, bbox), other_target, 1 - box_mask(bbox, size).mean(), jnp.asarray(bbox)
+
+
+def box_sides(length: jax.typing.ArrayLike, size: Size) -> jax.Array:
+    return (jnp.array(size) * length).astype(int)
+
+
+@dataclass(frozen=True)
+class CutMix(Method):
+    """Pastes a box from another image into each, and mixes their targets by area."""
+
+    alpha: float = 1.0
+    interpolate_loss: bool = False
+    uniform_sampling: bool = False
+    input_key: Key | None = None
+    target_key: Key | None = None
+    num_classes: int | None = None  # old configs give it; the model's outputs tell
+
+    name = "cutmix"
+    stage = Stage.MIX
+
+    def __post_init__(self) -> None:
+        require(self.alpha >= 0, "alpha", "must be 0 or more.")
+
+    def check(self, job: Job) -> None:
+        input_key, target_key = batch_keys(job, image_key(job, self.input_key), self.target_key)
+        if is_per_pixel(job.batch[target_key], job.batch[input_key]):
+            require(not self.interpolate_loss, "interpolate_loss", "must be false: per-pixel targets are pasted.")
+        else:
+            check_mixable_targets(job, target_key, self.interpolate_loss)
+
+    def batch(self, context: Context, batch: Batch) -> Batch:
+        input_key, target_key = batch_keys(context.job, self.input_key, self.target_key)
+        images, targets = batch[input_key], batch[target_key]
+        mixed, partner, own_share, box = cutmix_batch(
+            images, targets, alpha=self.alpha, uniform_sampling=self.uniform_sampling, key=context.key
+        )
+        if is_per_pixel(targets, images):
+            targets = paste(targets, partner, box)
+        else:
+            targets = mix_targets(context.job, targets, partner, 1 - own_share, self.interpolate_loss)
+        return with_entry(with_entry(batch, input_key, mixed), target_key, targets)
