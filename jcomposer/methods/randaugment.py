@@ -1,0 +1,76 @@
+"""RandAugment: a random chain of image operations (Cubuk et al. 2020, arXiv:1909.13719)."""
+
+from dataclasses import dataclass
+
+import jax
+
+from ..core.batch import Batch, Key, with_entry
+from ..core.errors import require
+from ..core.job import Job
+from ..core.method import Context, Method, Stage
+from .augmenting import (
+    AugmentationSet,
+    PerChannel,
+    check_augmentable,
+    check_settings,
+    in_bytes,
+    normalization,
+    random_chain,
+)
+from .image_batches import image_key
+
+__all__ = ["RandAugment", "randaugment", "randaugment_image"]
+
+
+def randaugment_image(
+    img: jax.Array,
+    severity: float = 9,
+    depth: int = 2,
+    augmentation_set: AugmentationSet = "all",
+    *,
+    key: jax.Array,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+) -> jax.Array:
+    """NHWC images, or one HWC image, each after `depth` operations of its own.
+
+    They hold uint8, or floats, which may have been normalised from 0 to 1 with `mean` and `std`.
+    """
+    _check(severity, depth, augmentation_set, std)
+    if severity == 0 or depth == 0:
+        return img
+    return in_bytes(lambda images: random_chain(images, key, severity, depth, augmentation_set), img, mean, std)
+
+
+randaugment = randaugment_image
+
+
+def _check(severity: float, depth: int, augmentation_set: AugmentationSet, std: PerChannel) -> None:
+    check_settings(severity, augmentation_set, std)
+    require(depth >= 0, "depth", "must be 0 or more.")
+
+
+@dataclass(frozen=True)
+class RandAugment(Method):
+    """Puts each image through a few random operations, such as a rotation or a change of contrast."""
+
+    severity: float = 9
+    depth: int = 2
+    augmentation_set: AugmentationSet = "all"
+    input_key: Key | None = None
+    mean: PerChannel = None
+    std: PerChannel = None
+
+    name = "randaugment"
+    stage = Stage.AUGMENT
+
+    def __post_init__(self) -> None:
+        _check(self.severity, self.depth, self.augmentation_set, self.std)
+
+    def check(self, job: Job) -> None:
+        check_augmentable(job, self.input_key, self.mean, self.std)
+
+    def batch(self, context: Context, batch: Batch) -> Batch:
+        key, (mean, std) = image_key(context.job, self.input_key), normalization(context.job, self.mean, self.std)
+        settings = self.severity, self.depth, self.augmentation_set
+        return with_entry(batch, key, randaugment_image(batch[key], *settings, key=context.key, mean=mean, std=std))
