@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jcomposer.checkpoint import Checkpoint
-from jcomposer.core.errors import JComposerError
+from jcomposer.core.errors import JComposerError, warn
 from jcomposer.core.variables import split
 from jcomposer.layers.description import describe_layers
 
@@ -19,16 +19,24 @@ __all__ = ["import_torch", "to_numpy", "to_torch"]
 
 def to_numpy(source: Any) -> dict[str, np.ndarray]:
     """`to_torch`'s names and layouts, as NumPy arrays. It needs no torch."""
+    weights, layers = _weights_and_layers(source)
+    state = convert(weights, layers)
+    if uneven := [path or "model" for path, layer in layers.items() if layer.get("pads_unevenly")]:
+        warn(f"{', '.join(uneven)}: SAME padding with a stride may pad one side more. PyTorch's padding= is symmetric.")
+    return state
+
+
+def _weights_and_layers(source: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if isinstance(source, str | os.PathLike):
         checkpoint = Checkpoint.open(source)
-        return convert(checkpoint.weights(), checkpoint.manifest.layers)
+        return checkpoint.weights(), checkpoint.manifest.layers
     model = source if isinstance(source, nnx.Module) else getattr(source, "model", None)
     if not isinstance(model, nnx.Module):
         raise JComposerError(
             f"Expected a run's folder, a checkpoint, a result or a model, not a {type(source).__name__}."
         )
     params, buffers = jax.device_get(split(model)[1])
-    return convert(params | buffers, describe_layers(model))
+    return params | buffers, describe_layers(model)
 
 
 def to_torch(source: Any) -> dict[str, Any]:

@@ -66,7 +66,7 @@ class StopAt(jcomposer.Callback):
 
     def batch_end(self, run):
         if run.step in self.steps:
-            run.stop()
+            run.pause()
 
 
 def losses(result):

@@ -39,7 +39,7 @@ class Run:
     clock: Clock = field(default_factory=Clock)
     batch: Batch = None
     evaluator: str | None = None
-    requests: set[Literal["stop", "eval", "save"]] = field(default_factory=set)
+    requests: set[Literal["stop", "pause", "eval", "save"]] = field(default_factory=set)
     _state: TrainState | None = None
 
     @property
@@ -73,8 +73,12 @@ class Run:
         return self.train_step.model(self.state)
 
     def stop(self) -> None:
-        """Ends the run after this step, with a checkpoint and an evaluation."""
+        """Finishes the run after this step, with an evaluation and a checkpoint."""
         self.requests.add("stop")
+
+    def pause(self) -> None:
+        """Like `stop`, but the run goes on when it is started again."""
+        self.requests.add("pause")
 
     def request_eval(self) -> None:
         self.requests.add("eval")

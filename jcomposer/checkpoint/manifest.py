@@ -24,6 +24,7 @@ class Manifest:
     # What was trained.
     config: dict[str, Any]
     identity: dict[str, Any]  # the settings and data that a resumed run must share
+    start: dict[str, Any]  # what its first weights came from, and an id of its own
     model: Any  # its spec, with the sizes that came from the data
     rewrites: list[Any]  # the specs of the methods that changed its layers
     layers: dict[str, dict[str, Any]]
@@ -34,6 +35,7 @@ class Manifest:
     # How far it has come.
     clock: dict[str, Any] = field(default_factory=dict)
     cursor: Any = None
+    stopped: bool = False  # a callback finished the run here
     callbacks: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float | None] = field(default_factory=dict)
     logged_lines: int = 0

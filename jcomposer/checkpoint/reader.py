@@ -39,7 +39,7 @@ class Checkpoint:
         """A checkpoint's own folder, or the newest one of a run or of a folder of checkpoints."""
         path = expand_path(source, "checkpoint")
         if (path / POINTER).is_file():
-            path = Path((path / POINTER).read_text(encoding="utf-8"))
+            path = path / (path / POINTER).read_text(encoding="utf-8")
         found = [path] if (path / MANIFEST).exists() else saved_steps(path / "checkpoints") or saved_steps(path)
         if not found:
             problem = "holds no checkpoint" if path.exists() else "does not exist"

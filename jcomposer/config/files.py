@@ -47,6 +47,8 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> Config:
         raise ConfigError("expected keys and values, such as 'model: mlp'.", origin=str(path))
     if path.parent != _RECIPES and (beside := str(path.absolute().parent)) not in sys.path:
         sys.path.append(beside)  # for the module:attribute names in it
+    if path.parent == Path(source):  # a run's folder, wherever it has moved to
+        content = {**content, "run_dir": str(path.parent)}
     return _from_mapping(content, Provenance(path.stem, {(): str(path), **places}))
 
 
@@ -69,6 +71,8 @@ def parse_yaml(text: str, name: str) -> tuple[Any, dict[KeyPath, str]]:
             problem = f"{problem.partition(' with value')[0]}. Keep one"
         elif "'\\t'" in problem:
             problem = "found a tab. Indent with spaces"
+        elif "\u00a0" in text or "```" in text:
+            problem += ". Remove any no-break spaces and Markdown fences that came with a paste"
         raise ConfigError(f"{problem}.", origin=f"{name}:{mark.line + 1}" if mark else name) from None
 
 

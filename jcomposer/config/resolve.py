@@ -132,7 +132,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "task": lambda value: None if value is None else TASKS.build(value, Task),
     "train_dataset": as_dataset,
     "val_dataset": _evaluators,
-    "optimizer": lambda value: OPTIMIZERS.build(value, Optimizer | optax.GradientTransformation),
+    "optimizer": lambda value: OPTIMIZERS.build(value, Optimizer | optax.GradientTransformation | optax.MultiSteps),
     "schedulers": lambda value: SCHEDULERS.build_all(value, Scheduler | Callable),
     "methods": lambda value: METHODS.build_all(value, Method),
     "callbacks": lambda value: CALLBACKS.build_all(value, Callback),

@@ -72,7 +72,7 @@ class Registry:
         parsed = self.parse(spec)
         built = parsed.build() if isinstance(parsed, Component) else parsed
         if not isinstance(built, expected):
-            raise ConfigError(f"expected a {self.kind}, such as '{next(iter(self.entries))}', not {_briefly(built)}.")
+            raise ConfigError(f"expected any {self.kind}, such as '{next(iter(self.entries))}', not {_briefly(built)}.")
         return built
 
     def build_all(self, specs: Any, expected: Any = object) -> list[Any]:

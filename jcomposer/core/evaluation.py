@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 from .batch import Batch, count_rows
+from .errors import JComposerError, warn
 from .flight import InFlight
 from .metrics import Mean, Metric
 from .program import Program
@@ -45,7 +46,17 @@ class Evaluation:
                 metric = self._accumulator(key)
                 states[key] = metric.update(states[key] if key in states else metric.init(), *observed)
         with jax.transfer_guard("allow"):  # a user's metric may compute with JAX
-            return {key: float(self._accumulator(key).compute(state)) for key, state in states.items()}
+            results = {key: self._accumulator(key).compute(state) for key, state in states.items()}
+        if wrong := next((key for key, value in results.items() if value is None or np.size(value) != 1), None):
+            raise JComposerError(f"{wrong} came to {results[wrong]!r:.60}. A metric's compute returns one number.")
+        if not states[f"loss/{self._label}/total"][1]:
+            warn(f"Every label of the evaluator '{self._label}' is ignored, so its results mean nothing.")
+        return {key: float(np.asarray(value).item()) for key, value in results.items()}
+
+    def functions(self) -> dict[str, Callable[..., jax.Array]]:
+        """The metrics that are plain functions, all taking a key."""
+        plain = {name: metric for name, metric in self._metrics.items() if not hasattr(metric, "update")}
+        return {name: _with_key(function) for name, function in plain.items()}
 
     def predict(self, variables: Variables, seed: jax.Array, batches: Iterable[Batch]) -> Iterator[Any]:
         """The model's outputs for each batch, on the host."""
@@ -88,15 +99,12 @@ class Evaluation:
         observations: Observations = {
             f"loss/{self._label}/{name}": (total, weights.sum()) for name, total in sums.items()
         }
-        metric: Any
         for name, metric in self._metrics.items():
             if hasattr(metric, "update"):
-                observe = getattr(metric, "observe", Metric().observe)
-                observations[name] = observe(outputs(), task.targets(batch))
-            else:
-                values = metric(model, batch, key) if _takes_key(metric) else metric(model, batch)
-                rows = count_rows(batch)
-                observations[name] = (weighted_sums({name: values}, jnp.ones(rows))[name], rows)
+                observations[name] = getattr(metric, "observe", Metric().observe)(outputs(), task.targets(batch))
+        rows = count_rows(batch)
+        for name, function in self.functions().items():
+            observations[name] = (weighted_sums({name: function(model, batch, key)}, jnp.ones(rows))[name], rows)
         return observations
 
 
@@ -104,7 +112,8 @@ def _widened(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x
 
 
-def _takes_key(function: Callable[..., Any]) -> bool:
+def _with_key(function: Any) -> Callable[..., jax.Array]:
     """A loss function serves as a metric too."""
     parameters = inspect.signature(function).parameters.values()
-    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 3
+    takes_key = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 3
+    return function if takes_key else lambda model, batch, key: function(model, batch)

@@ -77,11 +77,12 @@ class Program:
         gradient = _through(hooks, "gradient", self._gradient(hooks, state, batch, key))
         forward, grads = gradient({name: p for name, p in state.params.items() if name in trainable})
 
-        updated = apply_gradients(self.optimizer, state, grads).replace(buffers=forward.buffers)
+        loss = forward.metrics["loss/train/total"]
+        updated = apply_gradients(self.optimizer, state, loss, grads).replace(buffers=forward.buffers)
         rates = _applied_rates(updated.opt_state)
         if state.loss_scale is not None:
             rates["loss_scale"] = state.loss_scale.scale
-        state = _through(hooks, "update", guard(state, updated, forward.metrics["loss/train/total"], grads))
+        state = _through(hooks, "update", guard(state, updated, loss, grads))
         return state, forward.metrics | rates | logged
 
     def _gradient(self, hooks: Hooks, state: TrainState, batch: Batch, key: jax.Array) -> Gradient:

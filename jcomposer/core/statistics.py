@@ -5,7 +5,6 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from .batch import Batch, count_rows, split_microbatches
 from .flight import InFlight
@@ -15,33 +14,43 @@ from .variables import Arrays, Variables, split
 
 __all__ = ["measure_statistics"]
 
+Sums = tuple[Arrays, Arrays]  # each statistic's weighted sum, and its weight
+
 
 def measure_statistics(program: Program, variables: Variables, seed: jax.Array, batches: Iterable[Batch]) -> Arrays:
     """The buffers, with each running statistic replaced by its plain mean over `batches`."""
     layout, job = program.layout, program.job
-    if not job.skeleton.statistics:
-        return variables.buffers
+    names = job.skeleton.statistics
 
-    def observe(variables: Variables, microbatch: Batch, key: jax.Array) -> Arrays:
-        model = program.private_model(variables, key, train=True)
-        model.set_attributes(nnx.BatchNorm, momentum=0.0, raise_if_not_found=False)
+    def updated(variables: Variables, start: float, microbatch: Batch, key: jax.Array) -> Arrays:
+        buffers = variables.buffers | {name: jnp.full_like(variables.buffers[name], start) for name in names}
+        model = program.private_model(variables._replace(buffers=buffers), key, train=True)
         job.task.losses(model, layout.split_rows(microbatch), named_key(key, "loss"))
-        return {name: split(model)[1].buffers[name] for name in job.skeleton.statistics}
+        written = split(model)[1].buffers
+        return {name: written[name] for name in names}
 
-    def include(variables: Variables, seed: jax.Array, count: jax.Array, batch: Batch) -> Arrays:
-        key = jax.random.fold_in(named_key(jax.random.key(seed), "statistics"), count)
+    def observe(variables: Variables, microbatch: Batch, key: jax.Array) -> Sums:
+        """A layer writes `m * old + (1 - m) * new`, so two starts reveal its momentum m, whoever wrote it."""
+        from_zero, from_one = (updated(variables, start, microbatch, key) for start in (0, 1))
+        return from_zero, {name: 1 - (from_one[name] - from_zero[name]) for name in names}
+
+    @jax.jit
+    def include(sums: Sums, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch) -> Sums:
+        key = jax.random.fold_in(named_key(jax.random.key(seed), "statistics"), index)
         batch = program.prepare(batch, named_key(key, "data")) if program.prepare else batch
         stack = split_microbatches(batch, program.microbatches)[0]
-        keys = jax.random.split(key, count_rows(stack))
-        observed = jax.lax.map(lambda inputs: observe(variables, *inputs), (stack, keys))
-        old = variables.buffers
-        return old | {name: old[name] + (jnp.mean(new, 0) - old[name]) / (count + 1) for name, new in observed.items()}
+        observed = jax.lax.map(lambda x: observe(variables, *x), (stack, jax.random.split(key, count_rows(stack))))
+        return jax.tree.map(lambda total, new: total + new.sum(0), sums, observed)
 
-    compiled = jax.jit(include, out_shardings=layout.shardings(variables.buffers))
-    in_flight: InFlight[Arrays] = InFlight()
-    for count, batch in enumerate(batches):
-        counter = jax.device_put(np.uint32(count), layout.replicated)
+    def finish(buffers: Arrays, sums: Sums) -> Arrays:
+        totals, weights = sums  # a layer that never ran has no weight
+        return buffers | {n: jnp.where(weights[n] > 1e-6, totals[n] / weights[n], buffers[n]) for n in names}
+
+    zeros = {name: np.zeros(job.variables.buffers[name].shape, job.variables.buffers[name].dtype) for name in names}
+    sums = jax.device_put((zeros, zeros), layout.replicated)
+    in_flight: InFlight[Sums] = InFlight()
+    for index, batch in enumerate(batches):
+        counter = jax.device_put(np.uint32(index), layout.replicated)
         with layout.reading_batches():
-            variables = variables._replace(buffers=compiled(variables, seed, counter, batch))
-        in_flight.add(variables.buffers)
-    return variables.buffers
+            in_flight.add(sums := include(sums, variables, seed, counter, batch))
+    return jax.jit(finish, out_shardings=layout.shardings(variables.buffers))(variables.buffers, sums)

@@ -99,10 +99,12 @@ class Step:
         methods, layout = arrange(methods), layout or Layout.single()
         resolved = resolve_precision(precision, layout.device)
         facts = {"precision": resolved, "normalization": getattr(prepare, "normalization", None)}
-        self._origin = Origin.trace(model, methods, task, timeline, _prepared(sample, prepare), **facts)
-        job = self._origin.job
+        self.origin = Origin.trace(model, methods, task, timeline, _prepared(sample, prepare), **facts)
+        job = self.origin.job
         require(job.variables.params, "model", "has no nnx.Param to train.")
         transformation = optimizer(job) if callable(optimizer) else optimizer
+        if isinstance(transformation, optax.MultiSteps):
+            transformation = transformation.gradient_transformation()
         for method in methods:
             with at("methods", method.name):
                 transformation = method.optimizer(transformation, job)
@@ -129,14 +131,14 @@ class Step:
     def init(self, seed: int, weights: Variables | None = None) -> TrainState:
         """The state before the first update, created already sharded. `weights` replace the model's own."""
         require(0 <= seed < 2**32, "seed", "must lie between 0 and 2**32 - 1.")
-        inputs = (None if weights else self._origin.given, np.uint32(seed), weights)
+        inputs = (None if weights else self.origin.given, np.uint32(seed), weights)
         inputs = jax.device_put(inputs, self.program.layout.shardings(inputs))
         return jax.jit(self._initial_state, out_shardings=self._shardings)(*inputs)
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
         """The shapes, types and shardings of the state."""
-        shapes = jax.eval_shape(self._initial_state, shapes_of(self._origin.given), np.uint32(0))
+        shapes = jax.eval_shape(self._initial_state, shapes_of(self.origin.given), np.uint32(0))
         return jax.tree.map(
             lambda like, sharding: jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding),
             shapes,
@@ -220,7 +222,7 @@ class Step:
 
     def _initial_state(self, given: Variables | None, seed: jax.Array, weights: Variables | None = None) -> TrainState:
         program = self.program
-        variables = weights or self._origin.make(given, seed)
+        variables = weights or self.origin.make(given, seed)
         with at("optimizer"):
             opt_state = program.optimizer.init(variables.params)
         state = TrainState(

@@ -12,7 +12,9 @@ from .variables import Arrays
 __all__ = ["apply_gradients", "guard"]
 
 
-def apply_gradients(optimizer: optax.GradientTransformation, state: TrainState, grads: Arrays) -> TrainState:
+def apply_gradients(
+    optimizer: optax.GradientTransformation, state: TrainState, loss: jax.Array, grads: Arrays
+) -> TrainState:
     """Updates the parameters that have a gradient.
 
     The others keep their old values and moments, so that neither decay nor momentum moves them.
@@ -21,7 +23,7 @@ def apply_gradients(optimizer: optax.GradientTransformation, state: TrainState, 
     frozen = state.params.keys() - grads.keys()
     padded = grads | {name: jnp.zeros_like(state.params[name]) for name in frozen}
     optimizer = optax.with_extra_args_support(optimizer)
-    updates, opt_state = optimizer.update(padded, state.opt_state, state.params, step=state.step)
+    updates, opt_state = optimizer.update(padded, state.opt_state, state.params, step=state.step, value=loss)
     params = optax.apply_updates(state.params, updates)
 
     def choose(path: jax.tree_util.KeyPath[Any], old: jax.Array, new: jax.Array) -> jax.Array:

@@ -22,8 +22,8 @@ PYTHON_OBJECT = "<python "  # starts the stand-in for an object that a file cann
 
 
 def arguments_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    parameters = _signature(factory).parameters.values()
-    named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name != "self")
+    parameters = list(_signature(factory).parameters.values())[inspect.isclass(factory) :]  # without self
+    named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
     return {parameter.name: parameter for parameter in named}
 
 
@@ -100,9 +100,17 @@ def expand_path(path: str | os.PathLike[str], key: str, **placeholders: str) -> 
         for name in re.findall(r"\$\{?([A-Za-z_]\w*)", text):
             require(name in os.environ, key, f"uses ${name}, which is not set.")
         text = os.path.expandvars(text)
-    for name, value in placeholders.items():
-        text = text.replace(f"{{{name}}}", value)
-    return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111  (pathlib's would raise)
+        text = os.path.expanduser(text)  # noqa: PTH111  (pathlib's would raise)
+        require(not text.startswith("~"), key, f"{text} is in the home of no known user.")
+    if placeholders:
+        for name in re.findall(r"\{(\w+)\}", text):
+            require(
+                name in placeholders or Path(text).exists(),
+                key,
+                f"has the unknown placeholder {{{name}}}. {suggest(name, placeholders)}",
+            )
+        text = re.sub(r"\{(\w+)\}", lambda match: placeholders.get(match[1], match[0]), text)
+    return Path(os.path.abspath(text))  # noqa: PTH100  (resolving would follow links)
 
 
 def plain(value: Any) -> Any:

@@ -20,7 +20,7 @@ from .digits import read_digits
 from .images import ImagePipeline
 from .loader import Loader
 from .mnist import read_mnist
-from .source import Source, source_of
+from .source import Source, StreamSource, source_of
 from .text import read_text
 
 __all__ = ["CIFAR10", "DATASETS", "LM", "MNIST", "Dataset", "Digits", "Examples", "Synthetic", "as_dataset"]
@@ -51,6 +51,11 @@ class Dataset:
 
     def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
         source = self.read(train=training if self.split is None else self.split == "train")
+        require(
+            not (self.shuffle and isinstance(source, StreamSource)),
+            "shuffle",
+            "cannot reorder a stream. Shuffle it in Grain.",
+        )
         plan = BatchPlan(batch_size, source.size, drop_last=training if self.drop_last is None else self.drop_last)
         return Loader(source, plan, shuffle=training if self.shuffle is None else self.shuffle, seed=seed)
 

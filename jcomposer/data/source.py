@@ -1,6 +1,5 @@
 """Loaded examples: arrays in memory, records to look up, or a stream."""
 
-import hashlib
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,12 +10,12 @@ import numpy as np
 
 from ..core.batch import Batch, count_rows
 from ..core.errors import JComposerError
+from ..core.fingerprint import fingerprint
 from ..core.paths import path_name
 from ..core.program import Prepare
 
 __all__ = ["ArraySource", "RecordSource", "Source", "StreamSource", "collate", "count_tokens", "source_of"]
 
-_HASHED_BYTES = 2**28  # of a larger array, evenly spaced rows stand for the rest
 _PROBED_EXAMPLES = 8
 
 
@@ -28,12 +27,14 @@ class Source:
         size: The number of examples, unless it is a stream of unknown length.
         prepare: What the device does to each batch, such as augmenting and normalising it.
         facts: Sizes that a model can take as defaults, such as `num_classes`.
+        endless: Whether it is a stream that is known never to end.
     """
 
     data: Any
     size: int | None
     prepare: Prepare | None = None
     facts: Mapping[str, int] = field(default_factory=dict)
+    endless: bool = False
 
     def known(self) -> Batch:
         """The examples that are cheap to look at: all of them in memory, and otherwise the first few."""
@@ -41,11 +42,7 @@ class Source:
 
     def fingerprint(self) -> str:
         """Changes when the known examples do, so that a run does not resume on other data."""
-        digest = hashlib.sha256()
-        for path, array in jax.tree.leaves_with_path(self.known()):
-            digest.update(f"{path_name(path)} {array.dtype} {array.shape}".encode())
-            digest.update(np.ascontiguousarray(array[:: 1 + array.nbytes // _HASHED_BYTES]).view(np.uint8).data)
-        return f"{'a stream of' if self.size is None else self.size} examples, {digest.hexdigest()[:12]}"
+        return f"{'a stream of' if self.size is None else self.size} examples, {fingerprint(self.known())}"
 
 
 class ArraySource(Source):
@@ -65,8 +62,7 @@ class RecordSource(Source):
         return self.take(np.arange(min(self.size or 0, _PROBED_EXAMPLES)), epoch=0)
 
     def take(self, rows: np.ndarray, epoch: int) -> Batch:
-        records, period = self.data
-        examples = [records[epoch * period + int(row)] for row in rows]
+        examples = [self.data[epoch * (self.size or 0) + int(row)] for row in rows]
         if any(example is None for example in examples):
             raise JComposerError("A filtered Grain dataset has no length. Pass dataset.to_iter_dataset() instead.")
         return collate(examples)
@@ -83,7 +79,7 @@ class StreamSource(Source):
 def source_of(data: Any, limit: int | None = None, **details: Any) -> Source:
     """The first `limit` examples of arrays, a Grain dataset, or anything with a length and an index."""
     if isinstance(data, Mapping | tuple) or hasattr(data, "__array__"):
-        arrays = _checked(jax.tree.map(lambda x: np.asarray(x)[:limit] if np.ndim(x) else x, data, is_leaf=_is_list))
+        arrays = _checked(jax.tree.map(lambda x: _as_array(x, limit), data, is_leaf=_is_list))
         return ArraySource(arrays, count_rows(arrays), **details)
 
     import grain
@@ -91,7 +87,8 @@ def source_of(data: Any, limit: int | None = None, **details: Any) -> Source:
     if isinstance(data, grain.MapDataset | grain.IterDataset) and _is_batched(data):
         raise JComposerError("This Grain dataset is batched. Remove .batch(): batch_size does that.")
     if isinstance(data, grain.MapDataset) and len(data) == sys.maxsize:  # it repeats for ever
-        data = data.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+        stream = data.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+        return StreamSource(stream, limit, endless=limit is None, **details)
     if isinstance(data, grain.IterDataset):
         return StreamSource(data, limit, **details)
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
@@ -102,7 +99,9 @@ def source_of(data: Any, limit: int | None = None, **details: Any) -> Source:
     if not len(data):
         raise JComposerError("The data set is empty.")
     records = data if isinstance(data, grain.MapDataset) else grain.MapDataset.source(data)
-    return RecordSource((records.repeat(), len(data)), min(len(data), limit or len(data)), **details)
+    if limit and limit < len(data):  # by a source of its own: a slice of a shuffled set would change with the epoch
+        records = grain.MapDataset.range(limit).map(records.__getitem__)
+    return RecordSource(records.repeat(), len(records), **details)
 
 
 def collate(examples: list[Any]) -> Batch:
@@ -121,6 +120,16 @@ def count_tokens(batch: Batch) -> int:
     return int(np.count_nonzero(batch["attention_mask"]) if "attention_mask" in batch else batch["input_ids"].size)
 
 
+def _as_array(values: Any, limit: int | None) -> Any:
+    if np.ma.is_masked(values):
+        raise JComposerError("An array has masked values, which would be trained on. Fill them, or drop their rows.")
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise JComposerError("The rows of a list differ in length. Pad them alike.") from None
+    return array[:limit].astype(array.dtype.newbyteorder("="), copy=False) if array.ndim else values
+
+
 def _is_list(node: Any) -> bool:
     return isinstance(node, list)
 
@@ -133,8 +142,11 @@ def _checked(batch: Batch) -> Batch:
     """Refuses what JAX cannot take, or would change without a word."""
     arrays = {path_name(path): array for path, array in jax.tree.leaves_with_path(batch)}
     for name, array in arrays.items():
-        if not isinstance(array, np.ndarray) or array.dtype.kind in "OSUMm":
-            raise JComposerError(f"'{name}' must be an array of numbers, with one row an example.")
+        if not isinstance(array, np.ndarray) or array.dtype.char in "OSUMmVg":
+            raise JComposerError(
+                f"'{name}' must be an array of numbers, with one row an example. "
+                "A list of single examples goes in jcomposer.data.Examples(...)."
+            )
         if not len(array):
             raise JComposerError(f"The data set is empty: '{name}' has no rows.")
         on_device = jax.dtypes.canonicalize_dtype(array.dtype)

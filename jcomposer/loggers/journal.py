@@ -55,7 +55,7 @@ class Journal:
             try:
                 row = json.loads(line)
                 logged_at = row.pop("step")
-            except (ValueError, KeyError, AttributeError):
+            except (ValueError, KeyError, AttributeError, TypeError):
                 break  # the machine went down before this line reached its disk
             if logged_at > step or not line.endswith(b"\n"):
                 break

@@ -1,26 +1,30 @@
 """Whether a saved run may go on under today's config, and on which timeline."""
 
+import contextlib
 import dataclasses
-import hashlib
 import json
 import re
+import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import flax
 import jax
+import jax.numpy as jnp
 import optax
 
 from ..checkpoint import Checkpoint
 from ..config import Config
-from ..core.errors import ConfigError, JComposerError
+from ..core.errors import ConfigError, JComposerError, warn
+from ..core.fingerprint import fingerprint, fingerprint_program
 from ..core.program import Program
 from ..core.timeline import Timeline
 from ..core.validation import PYTHON_OBJECT
+from ..core.variables import Variables
 from ..data import Loader
 from ..optim import plan_schedule
 
-__all__ = ["check_same_run", "code_fingerprint", "continued_timeline", "identity_of"]
+__all__ = ["check_same_run", "code_fingerprint", "continued_timeline", "has_own_code", "identity_of", "start_of"]
 
 _SETTINGS = ("seed", "batch_size", "task", "optimizer", "schedulers", "step_schedulers_every_batch")
 _LOCATIONS = ("datadir", "download", "files")  # the data may move, since its content is compared
@@ -41,21 +45,46 @@ def identity_of(written: Mapping[str, Any], model: Any, loader: Loader) -> dict[
     }
 
 
-def code_fingerprint(program: Program, identity: Mapping[str, Any]) -> dict[str, str]:
-    """What the user's own model, loss and optimizer compute, by the library versions that traced them."""
-    if not re.search(rf'{PYTHON_OBJECT}|"[\w.]+:\w+"', json.dumps(identity)):
-        return {}
-    job = program.job
+def has_own_code(settings: Any) -> bool:
+    return bool(re.search(rf'{PYTHON_OBJECT}|"[\w.]+:\w+"', json.dumps(settings)))
+
+
+def code_fingerprint(program: Program) -> dict[str, str]:
+    """What the model, the loss and the optimizer compute, by the library versions that traced them."""
+    job, optimizer = program.job, optax.with_extra_args_support(program.optimizer)
 
     def compute(variables: Any, batch: Any, key: jax.Array) -> Any:
-        model = job.skeleton.merge(variables, key)
+        model, params = job.skeleton.merge(variables, key), variables.params
         model.train()
-        params, optimizer = variables.params, program.optimizer
-        return job.task.losses(model, batch, key), optimizer.update(params, optimizer.init(params), params)
+        updates = optimizer.update(params, optimizer.init(params), params, value=jnp.float32(0))
+        return job.task.losses(model, batch, key), job.task.loss_weights(batch), updates
 
-    text = str(jax.make_jaxpr(compute)(job.variables, job.batch, jax.eval_shape(jax.random.key, 0)))
-    digest = hashlib.sha256(re.sub(r"0x[0-9a-f]+| at [^\s\]]+:\d+", "", text).encode()).hexdigest()[:12]
+    digest = fingerprint_program(compute, job.variables, job.batch, jax.eval_shape(jax.random.key, 0))
     return {f"jax {jax.__version__}, flax {flax.__version__}, optax {optax.__version__}": digest}
+
+
+def start_of(
+    given: Variables | None, load_path: str | None, own: Checkpoint | None, *, finished: bool
+) -> dict[str, Any]:
+    """Where the run's first weights come from. A run that has begun keeps its own, and says if they differ."""
+    source = None
+    if load_path:
+        with contextlib.suppress(JComposerError):  # it may be gone by now
+            manifest = Checkpoint.open(load_path).manifest
+            source = f"step {manifest.clock['batch']} of the run {manifest.start['id']}"
+    weights = fingerprint(given) if given and not load_path else None
+    start = {"id": secrets.token_hex(6), "weights": weights, "load_path": load_path, "source": source}
+    if own is None:
+        return start
+    saved = own.manifest.start
+    if load_path and load_path != saved["load_path"]:
+        warn("load_path is not used, since this run has a checkpoint of its own. Pass --restart to start from it.")
+    elif (source and source != saved["source"]) or (weights and saved["weights"] not in (None, weights)):
+        problem = f"{own.folder} started from other weights than {load_path or 'the model'} holds now."
+        if finished:
+            raise JComposerError(f"{problem} {_ADVICE}")
+        warn(f"{problem} It goes on from its own.")
+    return saved
 
 
 def check_same_run(checkpoint: Checkpoint, identity: Mapping[str, Any], keys: tuple[str, ...]) -> None:

@@ -1,5 +1,6 @@
 """Each evaluator's data, metrics and interval."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -12,13 +13,14 @@ import jax
 from ..config import Config, Evaluator
 from ..core.batch import Batch
 from ..core.clock import Interval
-from ..core.errors import ConfigError, at, suggest
+from ..core.errors import ConfigError, at, suggest, warn
 from ..core.evaluation import Evaluation
 from ..core.program import Program
 from ..core.variables import Variables
 from ..data import Loader
 from ..data.loader import prefetch
 from .assembly import checked
+from .diagnosis import explaining_mismatches, warn_of_pairs
 
 __all__ = ["Examiner", "examiner_for"]
 
@@ -50,12 +52,21 @@ def examiner_for(evaluator: Evaluator, config: Config, program: Program, *, scor
     batch_size = batch_size or math.ceil((config.batch_size or 1) / program.microbatches)
     with at("val_dataset"):
         loader = evaluator.dataset.loader(batch_size, config.seed, training=False)
+        if loader.source.endless:
+            raise ConfigError("repeats for ever. Drop its .repeat(), or give it a limit.")
         metrics = _chosen_metrics(evaluator, program)
     evaluation = Evaluation(dataclasses.replace(program, prepare=loader.source.prepare), label, metrics)
     if not scored:
-        return Examiner(label, loader, evaluation, Interval(), program.layout.put)
-    loader = checked(loader, program.job, "val_dataset")
-    evaluation.check(loader.sample())
+        whole = dataclasses.replace(loader, shuffle=False, plan=dataclasses.replace(loader.plan, drop_last=False))
+        return Examiner(label, whole, evaluation, Interval(), program.layout.put)
+    if loader.plan.drop_last:
+        warn(f"drop_last may leave examples out of the evaluator '{label}'. Remove it to count each one.")
+    with explaining_mismatches("val_dataset", loader.sample()):
+        loader = checked(loader, program.job, "val_dataset")
+        evaluation.check(loader.sample())
+    for name, function in evaluation.functions().items():
+        with contextlib.suppress(KeyError):  # it reads an entry that only the evaluator's batches have
+            warn_of_pairs(name, function, program.job)
     with at("eval_interval"):
         times = config.eval_interval if evaluator.eval_interval is None else evaluator.eval_interval
         interval = Interval.plan(times, program.job.timeline)

@@ -30,6 +30,7 @@ _HEADER = "# The resolved config of this run, written by jcomposer.\n"
 _NOT_IN_THE_NAME = {
     *("run_name", "run_dir", "save_folder", "save_interval", "keep_last", "autoresume", "replan"),
     *("log_interval", "loggers", "parallelism", "tune_allocator", "compile_cache"),
+    *("eval_interval", "eval_first", "eval_batch_size"),
 }
 
 
@@ -49,14 +50,14 @@ class RunFolder:
         save_folder = config.save_folder and expand_path(config.save_folder, "save_folder", run_name=safe)
         return cls(name, path, save_folder or path / "checkpoints")
 
-    def latest(self) -> Checkpoint | None:
-        steps = saved_steps(self.checkpoints)
-        return Checkpoint.open(steps[-1]) if steps else None
-
-    def completed(self, written: Mapping[str, Any]) -> dict[str, Any]:
-        """`written`, with this folder's name and paths."""
-        elsewhere = None if self.checkpoints == self.path / "checkpoints" else str(self.checkpoints)
-        return {**written, "run_name": self.name, "run_dir": str(self.path), "save_folder": elsewhere}
+    def latest(self, *, resuming: bool, named: bool) -> Checkpoint | None:
+        """The checkpoint to go on from. A shared `save_folder` may hold another run's, which is not ours to take."""
+        steps, is_shared = saved_steps(self.checkpoints), not self.checkpoints.is_relative_to(self.path)
+        latest = Checkpoint.open(steps[-1]) if steps and (resuming or is_shared) else None
+        if latest and is_shared and (owner := latest.manifest.config["run_name"]) != self.name:
+            problem = f"holds the checkpoints of the run {owner}. End it in /{{run_name}}, or choose another."
+            require(resuming and not named, "save_folder", problem)
+        return latest if resuming else None
 
     def create(self, written: Mapping[str, Any], *, resuming: bool) -> Path | None:
         """Makes the folder ready. Returns where an earlier run's files went, if they were in the way."""
@@ -75,10 +76,17 @@ class RunFolder:
             (draft := self.path / f".{_CONFIG}").write_text(text, encoding="utf-8")
             draft.replace(file)
             (self.path / POINTER).unlink(missing_ok=True)
-            if written["save_folder"]:
-                (self.path / POINTER).write_text(written["save_folder"], encoding="utf-8")
+            if self.checkpoints != self.path / "checkpoints":
+                inside = self.checkpoints.is_relative_to(self.path)
+                target = self.checkpoints.relative_to(self.path) if inside else self.checkpoints
+                (self.path / POINTER).write_text(str(target), encoding="utf-8")
         except OSError as error:
-            raise ConfigError(f"cannot write to {error.filename}: {error.strerror}.", ("run_dir",)) from None
+            key = (
+                "run_dir"
+                if self.path.is_relative_to(error.filename or "") or not written["save_folder"]
+                else "save_folder"
+            )
+            raise ConfigError(f"cannot write to {error.filename}: {error.strerror}.", (key,)) from None
         return aside
 
     def _set_aside(self) -> Path:
@@ -97,7 +105,9 @@ class RunFolder:
 
 def _default_name(stem: str, written: Mapping[str, Any]) -> str:
     """The same for the same settings. Python objects cannot be compared, so with one it is new each time."""
-    settings = json.dumps({key: value for key, value in written.items() if key not in _NOT_IN_THE_NAME}, sort_keys=True)
+    kept = {key: value for key, value in written.items() if key not in _NOT_IN_THE_NAME}
+    kept["callbacks"] = [spec for spec in kept["callbacks"] if "speed_monitor" not in spec]  # others may steer
+    settings = json.dumps(kept, sort_keys=True)
     if PYTHON_OBJECT in settings:
         return f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
     return f"{stem}-{hashlib.sha256(settings.encode()).hexdigest()[:8]}"

@@ -58,7 +58,7 @@ def load_model(
         task: The run's task, if a rewrite needs it to call the model.
         allow_imports: Whether to import the `module:attribute` names that the checkpoint holds.
     """
-    checkpoint = Checkpoint.open(source)
+    checkpoint = Checkpoint.open(getattr(source, "run_dir", source))
     named_task = checkpoint.manifest.config["task"]
     if task is None and named_task and not _foreign(named_task):
         task = TASKS.build(named_task, Task)

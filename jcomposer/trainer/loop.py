@@ -36,8 +36,13 @@ class Loop:
         self._plan, self._run, self._journal, self._events = plan, run, journal, events
         self._writer = Writer(plan.folder.checkpoints, plan.config.keep_last)
         self.cursor: Any = None  # a stream's position
+        self.stopped = False  # a callback has finished the run
         self._evaluated_at: dict[str, int] = {}
         self._saved_at: int | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.stopped or self._plan.is_over(self._run.clock)
 
     def fit(self) -> None:
         run, fire = self._run, self._events.fire
@@ -49,7 +54,7 @@ class Loop:
                     self.evaluate(self._plan.examiners)
                 self._train(signals)
                 self._writer.wait()
-            if signals and not self._plan.is_over(run.clock):
+            if signals and not self.is_over:
                 saved = "Saved it; the same command goes on." if self._saved_at == run.step else "It is not saved."
                 self._journal.note(f"Stopped by {signals[0].name} at step {run.step}. {saved}")
                 raise KeyboardInterrupt if signals[0] == signal.SIGINT else Terminated(128 + signals[0])
@@ -59,7 +64,9 @@ class Loop:
             fire("close")
             self._writer.wait()
 
-    def evaluate(self, examiners: Sequence[Examiner], *, standalone: bool = False) -> dict[str, float]:
+    def evaluate(
+        self, examiners: Sequence[Examiner], *, standalone: bool = False, logged: bool = True
+    ) -> dict[str, float]:
         run, fire = self._run, self._events.fire
         results: dict[str, float] = {}
         if not examiners:
@@ -71,9 +78,10 @@ class Loop:
             run.evaluator = examiner.label
             fire("eval_start")
             scores = examiner(variables, run.state.seed, lambda batches: self.announced(batches, "eval"))
-            run.log(scores)
             results |= scores
-            self._evaluated_at[examiner.label] = run.step
+            if logged:
+                run.log(scores)
+                self._evaluated_at[examiner.label] = run.step
             fire("eval_end")
         run.evaluator = None
         fire("eval_standalone_end" if standalone else "eval_after_all")
@@ -90,16 +98,19 @@ class Loop:
         items = plan.loader.epochs(run.clock, self.cursor)
         items = prefetch(items, plan.step.program.layout.put)
         metrics = None
-        while not (plan.is_over(run.clock) or signals or "stop" in run.requests):
+        while not (plan.is_over(run.clock) or signals or run.requests & {"stop", "pause"}):
             metrics = self._train_batch(items)
         if metrics is None or plan.is_over(run.clock):
             return
-        # Saved first: a resumed run's record must not hold what only this early end logs.
-        if plan.save_interval:
-            self._save()
-        if not signals:
+        self.stopped = "stop" in run.requests
+        if plan.save_interval and not self.stopped:
+            self._save()  # first: a resumed run's record must not hold what only this early end logs
+        if self.stopped or not signals:
             self._log(metrics, run.clock)
             self._evaluate_due(examiner for examiner in plan.examiners if examiner.interval)
+        if plan.save_interval and self.stopped:
+            self._saved_at = None
+            self._save()
 
     def _train_batch(self, items: Iterator[Item]) -> Arrays:
         plan, run, fire = self._plan, self._run, self._events.fire
@@ -121,23 +132,32 @@ class Loop:
         if is_last or plan.log_interval.fires(before, after):
             self._log(metrics, after)
         if is_last and plan.step.leaves_stale_statistics():
-            batches = (
-                item.batch for item in prefetch(plan.loader.epoch(after.after_epoch()), plan.step.program.layout.put)
-            )
-            run.adopt(plan.step.with_fresh_statistics(run.state, itertools.islice(batches, _BATCHES_FOR_STATISTICS)))
-        fire("batch_end")
-        self._evaluate_on(before, within, is_last=is_last and not item.ends_epoch)
-        fire("batch_checkpoint")
-        if item.ends_epoch:
-            run.clock = after
-            fire("epoch_end")
-            self._evaluate_on(within, after, is_last=is_last)
-            fire("epoch_checkpoint")
-
+            self._refresh_statistics(after.after_epoch())
+        save_is_due = plan.save_interval.fires(before, after) or (is_last and bool(plan.save_interval))
+        try:
+            fire("batch_end")
+            self._evaluate_on(before, within, is_last=is_last and not item.ends_epoch)
+            fire("batch_checkpoint")
+            if item.ends_epoch:
+                run.clock = after
+                fire("epoch_end")
+                self._evaluate_on(within, after, is_last=is_last)
+                fire("epoch_checkpoint")
+        except Exception:
+            if is_last and save_is_due:  # a fault in the last evaluation must not cost the training
+                run.clock = after
+                self._save()
+            raise
         self._journal.commit()
-        if "save" in run.requests or plan.save_interval.fires(before, after) or (is_last and plan.save_interval):
+        if save_is_due or "save" in run.requests:
             self._save()
         return metrics
+
+    def _refresh_statistics(self, start: Clock) -> None:
+        step = self._plan.step
+        items = itertools.islice(self._plan.loader.epoch(start), _BATCHES_FOR_STATISTICS)
+        batches = (item.batch for item in prefetch(items, step.program.layout.put))
+        self._run.adopt(step.with_fresh_statistics(self._run.state, batches))
 
     def _log(self, metrics: Arrays, clock: Clock) -> None:
         if self._run.metrics.get("time/batch") != clock.batch:
@@ -167,6 +187,7 @@ class Loop:
             self._plan.manifest,
             clock=run.clock._asdict(),
             cursor=self.cursor,
+            stopped=self.stopped,
             callbacks=self._events.state_dicts(),
             metrics=finite_or_none(self._journal.latest),
             logged_lines=self._journal.lines,

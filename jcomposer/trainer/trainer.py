@@ -16,13 +16,14 @@ from ..callbacks import Run
 from ..callbacks.callback import Events
 from ..config import Config, Evaluator, load, with_overrides
 from ..config.resolve import resolve
-from ..core.batch import find_input
+from ..core.batch import Batch, find_input
 from ..core.clock import Clock
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, JComposerError
 from ..core.state import TrainState
 from ..core.variables import Variables
 from ..data import as_dataset
 from ..loggers.journal import Journal
+from .continuity import has_own_code
 from .evaluators import examiner_for
 from .loop import Loop
 from .plan import plan_run
@@ -101,45 +102,49 @@ class Trainer:
 
     def fit(self) -> Result:
         """Trains to `max_duration`, or until a callback stops the run."""
-        plan, run, journal = self._plan, self._run, self._journal
+        journal = self._journal
         with self.config.locating_errors():
-            if plan.is_over(run.clock):
+            if self._loop.is_over:
                 self._report_finished()
             else:
                 self._loop.fit()
         history = {key: list(series) for key, series in journal.history.items()}
-        state = self.state if plan.is_over(run.clock) else jax.device_put(self.state, may_alias=False)
+        state = self.state if self._loop.is_over else jax.device_put(self.state, may_alias=False)  # or it is donated
         return Result(self.model, dict(journal.latest), history, state, self.run_dir)
 
     def eval(self, dataset: Any = None) -> dict[str, float]:
-        """The results of the run's evaluators, or on another data set."""
+        """The results of the run's evaluators, or on another data set, which stay out of the run's record."""
         examiners = self._plan.examiners
         if dataset is not None:
             config = resolve(dataclasses.replace(self.config, val_dataset=dataset), ("val_dataset",)).config
             examiners = [examiner_for(each, self._plan.config, self._plan.step.program) for each in config.val_dataset]
         if not examiners:
             raise ConfigError("is not set, so there is nothing to evaluate on.", ("val_dataset",))
-        results = self._loop.evaluate(examiners, standalone=True)
+        results = self._loop.evaluate(examiners, standalone=True, logged=dataset is None)
         self._journal.commit()
         return results
 
     def predict(self, dataset: Any = None) -> Any:
         """The model's outputs for every example, in order: of a data set, an array of inputs, or `val_dataset`."""
-        plan, job = self._plan, self._plan.step.program.job
+        plan = self._plan
         if dataset is None and not plan.examiners:
             raise ConfigError("is not set, so predict needs the data as its argument.", ("val_dataset",))
         if hasattr(dataset, "__array__"):
-            key = find_input(job.batch, job.task.input_key)
-            dataset = {key: dataset} if isinstance(job.batch, Mapping) else (dataset,) * len(job.batch)
-        if dataset is None:
-            examiner = plan.examiners[0]
-        else:
-            examiner = examiner_for(Evaluator(as_dataset(dataset)), plan.config, plan.step.program, scored=False)
+            dataset = self._as_inputs(dataset)
+        evaluator = plan.config.val_dataset[0] if dataset is None else Evaluator(as_dataset(dataset))
+        examiner = examiner_for(evaluator, plan.config, plan.step.program, scored=False)
         self._events.fire("predict_start")
         batches = self._loop.announced(examiner.batches(), "predict")
         outputs = list(examiner.evaluation.predict(plan.step.eval_variables(self.state), self.state.seed, batches))
         self._events.fire("predict_end")
         return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
+
+    def _as_inputs(self, array: Any) -> Batch:
+        job = self._plan.step.program.job
+        key = find_input(job.batch, job.task.input_key)
+        if job.normalization and np.asarray(array).dtype.kind != "f":
+            raise JComposerError(f"The model takes images scaled to [0, 1], then normalised by {job.normalization}.")
+        return {key: array} if isinstance(job.batch, Mapping) else (array,) * len(job.batch)
 
     def _start(self) -> None:
         plan, run, journal = self._plan, self._run, self._journal
@@ -150,13 +155,15 @@ class Trainer:
             journal.note(f"Moved the earlier run to {aside}.")
         for notice in filter(None, (method.notice for method in plan.config.methods)):
             journal.note(notice)
-        if continued := plan.own or (None if plan.config.load_weights_only else plan.loaded):
+        if continued := plan.continued:
             saved = continued.manifest
             run.clock, self._loop.cursor = Clock(**saved.clock), saved.cursor
             self._events.load_state_dicts(saved.callbacks)
             if plan.own:
                 journal.restore(saved.logged_lines, run.step, saved.metrics)
-            if not plan.is_over(run.clock):
+                same_length = saved.config["max_duration"] == plan.manifest.config["max_duration"]
+                self._loop.stopped = saved.stopped and same_length
+            if not self._loop.is_over:
                 journal.note(f"Resuming from {continued.folder}.")
         self._events.fire("after_load")
 
@@ -173,18 +180,22 @@ class Trainer:
     def _report_finished(self) -> None:
         plan, journal = self._plan, self._journal
         journal.note(
-            f"{self.run_dir} is already at step {self._run.step}, so this trained nothing. "
+            f"{self.run_dir} has already ended, at step {self._run.step}, so this trained nothing. "
             "Pass --restart (restart=True in Python) to train afresh."
         )
         evaluators = json.loads(json.dumps(plan.manifest.identity["val_dataset"]))
-        saved = plan.own and plan.own.manifest
-        if not saved or saved.identity["val_dataset"] != evaluators or not self._has_final_results():
-            for key in [
-                key for key in journal.latest if key.startswith(("metrics/", "loss/")) and "/train/" not in key
-            ]:
-                del journal.latest[key]
-            self._loop.evaluate(plan.examiners, standalone=True)
-            journal.commit()
+        unchanged = plan.own and plan.own.manifest.identity["val_dataset"] == evaluators
+        own_metrics = has_own_code([plan.manifest.config["task"], [each.get("metrics") for each in evaluators[0]]])
+        if own_metrics or not unchanged or not self._has_final_results():
+            scores = self._loop.evaluate(plan.examiners, standalone=True, logged=False)
+            old = {
+                k: v for k, v in journal.latest.items() if k.startswith(("metrics/", "loss/")) and "/train/" not in k
+            }
+            if scores != old:
+                for key in old:
+                    del journal.latest[key]
+                self._run.log(scores)
+                journal.commit()
 
     def _has_final_results(self) -> bool:
         series = (self._journal.history.get(f"loss/{each.label}/total") for each in self._plan.examiners)

@@ -47,6 +47,17 @@ def test_train_takes_it_with_methods_resumes_and_evaluates_without_dropout():
     assert unbroken.metrics["metrics/eval/accuracy"] == np.mean(logits.argmax(-1) == data["label"]) > 0.5
 
 
+def test_its_statistics_can_be_measured_anew():
+    batch = images(8)
+    step, state = make_step(Net(), Classification(), optax.sgd(0.1), sample=batch)
+    conv = step.model(state).variables()["params"]["Conv_0"]
+    features = nn.Conv(16, (3, 3), 2).apply({"params": conv}, batch["image"])
+    buffers = step.with_fresh_statistics(state, [batch]).buffers
+    assert_close(
+        buffers, {"BatchNorm_0.mean": features.mean((0, 1, 2)), "BatchNorm_0.var": features.var((0, 1, 2))}, 1e-4
+    )
+
+
 def test_a_rewrite_is_refused_and_names_what_to_use_by_hand():
     with pytest.raises(
         JComposerError, match=r"methods\.blurpool: cannot rewrite a Linen module. Use jcomposer\.functional\.blur_2d"

@@ -14,6 +14,8 @@ from jcomposer.data import Examples, as_dataset
 from jcomposer.data.images import ImagePipeline
 from tests.support import points, tiny
 
+RECORDS = grain.MapDataset.source(list(zip(*points().values(), strict=True)))
+
 
 def rows(items, count):
     return [item.batch["id"].tolist() for item in itertools.islice(items, count)]
@@ -65,6 +67,12 @@ def test_a_stream_asks_for_its_length_when_progress_is_needed():
         jcomposer.train(config, train_dataset=Examples(stream, limit=48))
 
 
+def test_a_limit_takes_the_same_examples_of_a_shuffled_set_in_every_epoch():
+    records = grain.MapDataset.range(32).shuffle(1).map(lambda row: {"id": row})
+    first, second = rows(Examples(records, limit=16).loader(16, 0, training=True).epochs(), 2)
+    assert sorted(first) == sorted(second)
+
+
 def with_label(value):
     data = points()
     data["y"][17] = value
@@ -86,6 +94,11 @@ def with_label(value):
         (points(7), "7 examples for one batch of 8"),
         (grain.MapDataset.range(64).batch(8), "is batched"),
         (iter([]), "cannot be resumed"),
+        (points() | {"x": np.ma.masked_less(points()["x"], 0)}, "masked values"),
+        (points() | {"x": [[1.0], [1.0, 2.0]]}, "differ in length"),
+        (points() | {"x": np.zeros((40, 5))}, r"train_dataset: does not fit the model.*x: float32\[8,5\]"),
+        (RECORDS.repeat(), "repeats for ever"),
+        (Examples(RECORDS.to_iter_dataset(), shuffle=True), "cannot reorder a stream"),
     ],
 )
 def test_bad_data_is_named(data, message):

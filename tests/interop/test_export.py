@@ -80,3 +80,8 @@ def test_bf16_weights_convert_and_safetensors_needs_no_torch(monkeypatch):
         with pytest.raises(JComposerError, match="pip install torch"):
             interop.export(model, "model.pt")
     assert safetensors.torch.load_file(path)["weight"].equal(expected)
+
+
+def test_padding_that_pytorch_cannot_express_warns():
+    with pytest.warns(jcomposer.JComposerWarning, match="SAME padding with a stride"):
+        interop.to_numpy(nnx.Conv(3, 4, (3, 3), 2, rngs=nnx.Rngs(0)))

@@ -36,6 +36,14 @@ def test_the_rate_of_an_optax_optimizer_is_logged_where_it_can_be_known():
     assert metrics["lr_multiplier"] == pytest.approx(0.1)
 
 
+@pytest.mark.parametrize(
+    "optimizer", [optax.MultiSteps(optax.sgd(0.5), 2), optax.chain(optax.sgd(0.5), optax.contrib.reduce_on_plateau())]
+)
+def test_optax_s_wrappers_and_those_that_read_the_loss_train(optimizer):
+    values = losses(jcomposer.train(tiny(optimizer=optimizer, max_duration="6ep")))
+    assert np.mean(values[-5:]) < 0.8 * np.mean(values[:5])
+
+
 @pytest.mark.parametrize("devices", [1, 4])
 def test_the_loop_makes_no_implicit_transfer_and_reads_only_to_log_evaluate_and_save(devices, monkeypatch):
     class Steps(Callback):

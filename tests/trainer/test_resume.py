@@ -273,7 +273,11 @@ def test_default_names_follow_what_affects_the_result():
     def name(**changes):
         return jcomposer.Trainer(tiny(train_dataset="digits") | changes).run_dir.name
 
-    assert name() == name(log_interval="7ba", parallelism={"fsdp": 2}, methods=None) != name(seed=1)
+    assert (
+        name()
+        == name(log_interval="7ba", eval_batch_size=3, callbacks="speed_monitor", parallelism={"fsdp": 2}, methods=None)
+        != name(seed=1)
+    )
     assert name(methods=["mixup"]) == name(methods=[jcomposer.methods.MixUp(alpha=0.2)])
     assert name(train_dataset=points()) != name(train_dataset=points())
 

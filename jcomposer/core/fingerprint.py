@@ -1,0 +1,33 @@
+"""Short digests of arrays and of programs, to tell whether they have changed."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .paths import path_name
+
+__all__ = ["fingerprint", "fingerprint_program"]
+
+_HASHED_BYTES = 2**28  # of a larger array, evenly spaced rows stand for the rest
+
+
+def fingerprint(tree: Any) -> str:
+    digest = hashlib.sha256()
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        array = np.atleast_1d(jax.device_get(jax.random.key_data(leaf) if is_key else leaf))
+        digest.update(f"{path_name(path)} {array.dtype} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array[:: 1 + array.nbytes // _HASHED_BYTES]).view(np.uint8).data)
+    return digest.hexdigest()[:12]
+
+
+def fingerprint_program(function: Callable[..., Any], *shapes: Any) -> str:
+    """Of what `function` computes, with the constants that it closes over. Other versions of JAX may differ."""
+    program = jax.make_jaxpr(function)(*shapes)
+    text = re.sub(r"0x[0-9a-f]+| at [^\s\]]+:\d+", "", str(program))  # addresses and line numbers
+    return fingerprint([np.frombuffer(text.encode(), np.uint8), *program.consts])

@@ -1,0 +1,58 @@
+"""Mistakes that show only when the model, the task and the data are traced together."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from ..checkpoint.arrays import signature
+from ..core.batch import Batch, count_rows
+from ..core.errors import ConfigError, JComposerError, warn
+from ..core.job import Job
+from ..core.paths import path_name
+
+__all__ = ["explaining_mismatches", "warn_of_pairs"]
+
+_LIBRARIES = {"jcomposer", "jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names}
+
+
+@contextlib.contextmanager
+def explaining_mismatches(key: str, batch: Batch) -> Iterator[None]:
+    """Words an error of shapes or types. One that passed through the user's own code keeps its traceback."""
+    try:
+        yield
+    except JComposerError:
+        raise
+    except (TypeError, ValueError, AttributeError, IndexError, KeyError) as error:
+        held = ", ".join(f"{path_name(path)}: {signature(x)}" for path, x in jax.tree.leaves_with_path(batch))
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        if any(frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES for frame in frames):
+            error.add_note(f"This came from tracing a batch of {key}, which holds {held}.")
+            raise
+        cause = str(error).partition("\n")[0].rstrip(".")[:200]
+        raise ConfigError(
+            f"does not fit the model, task, metrics or optimizer: {cause}. A batch holds {held}. "
+            "Check the model's sizes; a Task's predict= says how to call it.",
+            (key,),
+        ) from error
+
+
+def warn_of_pairs(name: str, function: Callable[[Any, Batch, jax.Array], Any], job: Job) -> None:
+    """Outputs of shape (N, 1) less targets of shape (N,) give every pair of rows, and train on nonsense."""
+
+    def shapes(rows: int) -> list[tuple[int, ...]]:
+        def call(variables: Any, batch: Batch) -> Any:
+            return function(job.skeleton.merge(variables, jax.random.key(0)), batch, jax.random.key(0))
+
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), job.batch)
+        return [part.shape for part in jax.tree.leaves(jax.eval_shape(call, job.variables, batch))]
+
+    rows = count_rows(job.batch)
+    if any(rows in shape[1:] for shape in shapes(rows)) and any(2 * rows in shape[1:] for shape in shapes(2 * rows)):
+        warn(
+            f"{name} has a value for every pair of rows, as when outputs of shape (N, 1) meet targets of shape (N,). "
+            "Give both one shape; or, if pairs are meant, reduce them to one value a row."
+        )
