@@ -2,8 +2,22 @@
 
 from .attention import Attention
 from .dropout import Dropout
+from .feed_forward import FeedForward
 from .norms import BatchNorm
 from .pools import MaxPool, adaptive_average_pool
+from .positions import mark_positions
+from .residual import Residual
 from .surgery import call_order, replace_layers
 
-__all__ = ["Attention", "BatchNorm", "Dropout", "MaxPool", "adaptive_average_pool", "call_order", "replace_layers"]
+__all__ = [
+    "Attention",
+    "BatchNorm",
+    "Dropout",
+    "FeedForward",
+    "MaxPool",
+    "Residual",
+    "adaptive_average_pool",
+    "call_order",
+    "mark_positions",
+    "replace_layers",
+]

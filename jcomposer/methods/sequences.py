@@ -9,7 +9,7 @@ from ..core.batch import Batch, Key, find_input
 from ..core.errors import ConfigError
 from ..core.paths import path_name
 
-__all__: list[str] = []
+__all__ = ["is_sequence", "reflow", "require_only_sequences", "sequence_length"]
 
 
 def sequence_length(batch: Batch, input_key: Key | None) -> int:

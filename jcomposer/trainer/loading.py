@@ -62,7 +62,7 @@ def load_model(
     named_task = checkpoint.manifest.config["task"]
     if task is None and named_task and not _foreign(named_task):
         task = TASKS.build(named_task, Task)
-    step, variables = _rebuild(checkpoint, model, methods, task, allow_imports)
+    step, variables = _rebuild(checkpoint, model, methods, task, allow_imports, precision=checkpoint.manifest.precision)
     rebuilt = step.program.job.skeleton.merge(variables, jax.random.key(checkpoint.manifest.config["seed"]))
     rebuilt.eval()
     return rebuilt
