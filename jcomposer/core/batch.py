@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .errors import JComposerError, suggest
+from .errors import ConfigError, suggest
 
 __all__ = ["Batch", "Key", "count_rows", "find_input", "find_target", "split_microbatches", "with_entry"]
 
@@ -46,9 +46,11 @@ def _find(
     if key in entries:
         return key
     if key not in (None, position):  # Composer's defaults, 0 and 1, stand for the usual entries
-        raise JComposerError(f"{setting}: the batch has no entry {key!r}. {suggest(key, map(str, entries))}")
+        raise ConfigError(f"the batch has no entry {key!r}. {suggest(key, map(str, entries))}", (setting,))
     if len(found) != 1:
-        raise JComposerError(f"Cannot tell the {setting} among the batch's entries {entries}. Set it on the task.")
+        raise ConfigError(
+            f"cannot be told among the batch's entries {entries}. Set it, if one of them is it.", (setting,)
+        )
     return found[0]
 
 

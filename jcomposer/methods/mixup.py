@@ -49,6 +49,7 @@ class MixUp(Method):
     interpolate_loss: bool = False
     input_key: Key | None = None
     target_key: Key | None = None
+    num_classes: int | None = None  # old configs give it; the logits tell
 
     name = "mixup"
     stage = Stage.MIX
