@@ -22,10 +22,10 @@ from .methods.layer_freezing import freeze_layers
 from .methods.low_precision_norms import apply_low_precision_groupnorm, apply_low_precision_layernorm
 from .methods.mixup import mixup_batch
 from .methods.no_op_model import no_op_loss
-from .methods.progressive_resizing import resize_batch
+from .methods.progressive_resizing import resize_batch, resize_inputs
 from .methods.randaugment import randaugment, randaugment_image
 from .methods.sam import sam_gradient
-from .methods.scale_schedule import scale_schedule
+from .methods.scale_schedule import scale_schedule, scale_scheduler
 from .methods.selective_backprop import (
     do_selective_backprop,
     select_using_loss,
@@ -79,8 +79,10 @@ __all__ = [
     "randaugment",
     "randaugment_image",
     "resize_batch",
+    "resize_inputs",
     "sam_gradient",
     "scale_schedule",
+    "scale_scheduler",
     "select_using_loss",
     "selective_backprop",
     "set_batch_sequence_length",

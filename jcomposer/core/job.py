@@ -31,6 +31,7 @@ class Job:
     skeleton: Skeleton
     variables: Variables
     sample: Batch | None
+    microbatches: int = 1
     precision: Precision = "fp32"
     normalization: tuple[tuple[float, ...], tuple[float, ...]] | None = None
 

@@ -55,8 +55,12 @@ class Layout:
         """Starts a batch on its way to the devices. Rows that do not divide are split inside the step."""
         if self._is_host:
             return batch  # a compiled call reads it in place, and `device_put` costs a third of a small step
-        divides = self.batch_shards == 1 or count_rows(batch) % self.batch_shards == 0
-        return jax.device_put(batch, self.by_rows if divides else self.replicated)
+        return jax.device_put(batch, self._placement(batch))
+
+    def as_put(self, shapes: Tree) -> Tree:
+        """A batch's shapes as `put` would leave them, so that a trace of those serves the real call too."""
+        sharding = None if self._is_host else self._placement(shapes)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
 
     def reading_batches(self) -> AbstractContextManager[Any]:
         """Marks it as intended that a compiled call takes what `put` left on the host."""
@@ -75,6 +79,9 @@ class Layout:
     @functools.cached_property
     def _is_host(self) -> bool:
         return self.mesh.size == 1 and self.device.platform == "cpu"
+
+    def _placement(self, batch: Any) -> NamedSharding:
+        return self.by_rows if self.batch_shards == 1 or count_rows(batch) % self.batch_shards == 0 else self.replicated
 
     def _constrain(self, tree: Tree, shardings: Any) -> Tree:
         return tree if self.mesh.size == 1 else jax.lax.with_sharding_constraint(tree, shardings)

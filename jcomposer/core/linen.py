@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import linen, nnx, traverse_util
 
-from .errors import ConfigError
+from .errors import ConfigError, warn
 from .random import named_key
 
 __all__ = ["LinenModel"]
@@ -16,11 +16,11 @@ __all__ = ["LinenModel"]
 _MODE_ARGUMENTS = {
     "train": True,
     "training": True,
+    "is_train": True,
     "is_training": True,
     "deterministic": False,
     "use_running_average": False,
 }
-_NOT_STATE = ("params", "intermediates")
 
 
 class Scope(nnx.Module):
@@ -38,20 +38,23 @@ class LinenModel(nnx.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         taken = inspect.signature(type(self.linen_module).__call__).parameters
         positional = list(taken)[1 : 1 + len(args)]
-        mode = {
-            name: value != self.deterministic
-            for name, value in _MODE_ARGUMENTS.items()
-            if name in taken and name not in positional
+        flags: dict[str, Any] = {
+            name: value for name, value in _MODE_ARGUMENTS.items() if name in taken and name not in positional
         }
-        kwargs, key = mode | kwargs, self.linen_rngs()
+        key = self.linen_rngs()
         keys = {"params": key, "dropout": named_key(key, "dropout")}  # Linen takes any other stream from `params`
-        if self.linen_paths is None:
-            self._hold(self.linen_module.init(keys, *args, **kwargs))
+        if self.linen_paths is None:  # in training mode, which may use more layers
+            self._hold(self.linen_module.init(keys, *args, **flags | kwargs))
+            switches = [name for name, argument in taken.items() if isinstance(argument.default, bool)]
+            if not flags and (switches or "batch_stats" in self.variables()):
+                warn("The Linen module cannot be told whether it is training. Give __call__ an argument `train`.")
+        kwargs = {name: value != self.deterministic for name, value in flags.items()} | kwargs
         variables = self.variables()
-        mutable = [] if self.deterministic else [name for name in variables if name not in _NOT_STATE]
+        mutable = [] if self.deterministic else [name for name in variables if name != "params"]
         outputs, updated = self.linen_module.apply(variables, *args, rngs=keys, mutable=mutable, **kwargs)
         for path, value in traverse_util.flatten_dict(dict(updated)).items():
-            self._variable(path).set_value(value)
+            if path in (self.linen_paths or ()):
+                self._variable(path).set_value(value)
         return outputs
 
     def variables(self) -> dict[str, Any]:
@@ -60,7 +63,7 @@ class LinenModel(nnx.Module):
 
     def _hold(self, variables: Mapping[str, Any]) -> None:
         flat = traverse_util.flatten_dict(dict(linen.unbox(variables)))
-        flat = {path: value for path, value in flat.items() if path[0] != "intermediates"}
+        flat = {path: value for path, value in flat.items() if not isinstance(value, tuple)}  # not what is sown
         for (collection, *scopes, name), value in flat.items():
             owner: Any = self
             for scope in scopes:

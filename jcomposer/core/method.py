@@ -57,12 +57,21 @@ class Context:
         self.logged[name] = jnp.asarray(value, jnp.float32)
 
 
+class _TakesOldNames(type):
+    def __call__(cls, *args: Any, **settings: Any) -> Any:
+        renamed = getattr(cls, "renamed", {})
+        if len({renamed.get(name, name) for name in settings}) < len(settings):
+            raise ConfigError(f"{cls.__name__} got one argument under two names: {', '.join(settings)}.")
+        return super().__call__(*args, **{renamed.get(name, name): value for name, value in settings.items()})
+
+
 @dataclass(frozen=True)
-class Method:
+class Method(metaclass=_TakesOldNames):
     """A speed-up method: a frozen dataclass of its settings. Hooks are listed in the order they run."""
 
     name: ClassVar[str]  # names its state in checkpoints and seeds its keys; by default from the class
     stage: ClassVar[int] = Stage.DEFAULT
+    renamed: ClassVar[Mapping[str, str]] = {}  # old names of arguments, and their new ones
     conflicts: ClassVar[Mapping[str, str]] = {}  # the methods that it cannot be combined with, and why
     by_hand: ClassVar[str] = "its layers"  # what a Linen model uses in place of the rewrite
     notice: ClassVar[str] = ""  # what the trainer says when it starts

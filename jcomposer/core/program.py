@@ -41,7 +41,6 @@ class Program:
     methods: tuple[Method, ...]
     layout: Layout
     prepare: Prepare | None
-    microbatches: int
     fast_paths: bool
 
     def private_model(
@@ -105,7 +104,7 @@ class Program:
             return scale * metrics["loss/train/total"], Forward(metrics, buffers)
 
         def gradient(params: Arrays) -> tuple[Forward, Arrays]:
-            forward, grads = accumulate(objective, params, state.buffers, batch, self.microbatches, self.layout)
+            forward, grads = accumulate(objective, params, state.buffers, batch, self.job.microbatches, self.layout)
             if state.loss_scale is not None:
                 grads = {name: (grad / scale).astype(grad.dtype) for name, grad in grads.items()}
             return forward, grads
@@ -132,10 +131,10 @@ class Program:
             counts = weights.reshape(len(weights), -1).sum(-1)
             return totals / jnp.where(counts == 0, 1.0, counts)
 
-        if self.microbatches == 1:
+        if self.job.microbatches == 1:
             return score(batch)
         scores = jnp.zeros(count_rows(batch))
-        for stack, rows in split_microbatches((batch, jnp.arange(len(scores))), self.microbatches):
+        for stack, rows in split_microbatches((batch, jnp.arange(len(scores))), self.job.microbatches):
             scores = scores.at[rows].set(jax.lax.map(score, stack))
         return scores
 

@@ -20,7 +20,7 @@ Sums = tuple[Arrays, Arrays]  # each statistic's weighted sum, and its weight
 def measure_statistics(program: Program, variables: Variables, seed: jax.Array, batches: Iterable[Batch]) -> Arrays:
     """The buffers, with each running statistic replaced by its plain mean over `batches`."""
     layout, job = program.layout, program.job
-    names = job.skeleton.statistics
+    names = [name for name in job.skeleton.statistics if jnp.issubdtype(variables.buffers[name].dtype, jnp.floating)]
 
     def updated(variables: Variables, start: float, microbatch: Batch, key: jax.Array) -> Arrays:
         buffers = variables.buffers | {name: jnp.full_like(variables.buffers[name], start) for name in names}
@@ -30,20 +30,21 @@ def measure_statistics(program: Program, variables: Variables, seed: jax.Array, 
         return {name: written[name] for name in names}
 
     def observe(variables: Variables, microbatch: Batch, key: jax.Array) -> Sums:
-        """A layer writes `m * old + (1 - m) * new`, so two starts reveal its momentum m, whoever wrote it."""
-        from_zero, from_one = (updated(variables, start, microbatch, key) for start in (0, 1))
-        return from_zero, {name: 1 - (from_one[name] - from_zero[name]) for name in names}
+        """A running mean becomes `m * old + (1 - m) * new`, so two starts reveal m, and a third that it is one."""
+        zero, one, two = (updated(variables, start, microbatch, key) for start in (0, 1, 2))
+        is_mean = {n: jnp.all(abs(two[n] - 2 * one[n] + zero[n]) < 1e-4 * (1 + abs(zero[n]))) for n in names}
+        return {n: is_mean[n] * zero[n] for n in names}, {n: is_mean[n] * (1 - one[n] + zero[n]) for n in names}
 
     @jax.jit
     def include(sums: Sums, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch) -> Sums:
         key = jax.random.fold_in(named_key(jax.random.key(seed), "statistics"), index)
         batch = program.prepare(batch, named_key(key, "data")) if program.prepare else batch
-        stack = split_microbatches(batch, program.microbatches)[0]
+        stack = split_microbatches(batch, job.microbatches)[0]
         observed = jax.lax.map(lambda x: observe(variables, *x), (stack, jax.random.split(key, count_rows(stack))))
         return jax.tree.map(lambda total, new: total + new.sum(0), sums, observed)
 
     def finish(buffers: Arrays, sums: Sums) -> Arrays:
-        totals, weights = sums  # a layer that never ran has no weight
+        totals, weights = sums  # a layer that never ran, or keeps something else, has no weight
         return buffers | {n: jnp.where(weights[n] > 1e-6, totals[n] / weights[n], buffers[n]) for n in names}
 
     zeros = {name: np.zeros(job.variables.buffers[name].shape, job.variables.buffers[name].dtype) for name in names}

@@ -16,7 +16,7 @@ from .errors import ConfigError, at, require, warn
 from .flight import InFlight
 from .job import Job
 from .layout import Layout
-from .method import Method, arrange, plan_timeline
+from .method import Method, Stage, arrange, plan_timeline
 from .origin import ModelSource, Origin, shapes_of
 from .precision import LossScale, follows_precision, resolve_precision
 from .program import Phase, Prepare, Program
@@ -25,11 +25,14 @@ from .statistics import measure_statistics
 from .task import Task
 from .time import Time
 from .timeline import Timeline
+from .update import averaged_params, is_schedule_free
 from .variables import Arrays, Variables
 
 __all__ = ["Step", "make_step"]
 
 T = TypeVar("T")
+
+_SAMPLED_STEPS = 2000
 
 
 def make_step(
@@ -98,19 +101,28 @@ class Step:
         require(microbatches >= 1, "microbatches", "must be 1 or more.")
         methods, layout = arrange(methods), layout or Layout.single()
         resolved = resolve_precision(precision, layout.device)
-        facts = {"precision": resolved, "normalization": getattr(prepare, "normalization", None)}
+        normalization = getattr(prepare, "normalization", None)
+        facts = {"microbatches": microbatches, "precision": resolved, "normalization": normalization}
         self.origin = Origin.trace(model, methods, task, timeline, _prepared(sample, prepare), **facts)
         job = self.origin.job
         require(job.variables.params, "model", "has no nnx.Param to train.")
         transformation = optimizer(job) if callable(optimizer) else optimizer
+        require(
+            hasattr(transformation, "update"), "optimizer", "must be Optax's. jcomposer.optim.make_optimizer gives one."
+        )
         if isinstance(transformation, optax.MultiSteps):
             transformation = transformation.gradient_transformation()
         for method in methods:
             with at("methods", method.name):
                 transformation = method.optimizer(transformation, job)
-        self.program = Program(job, transformation, methods, layout, prepare, microbatches, fast_paths)
+        self.program = Program(job, transformation, methods, layout, prepare, fast_paths)
         self._compiler_options = {"xla_gpu_deterministic_ops": True} if deterministic else None
         self._has_phases = any(method.overrides("phase") for method in methods)
+        for method in methods:
+            if method.stage == Stage.AVERAGE and is_schedule_free(self.abstract_state):
+                raise ConfigError(
+                    "averages weights, as a schedule-free optimizer does. Keep one.", ("methods", method.name)
+                )
         if sample is not None:
             self._check()
         if precision != "auto" and resolved != "fp32" and not any(self.inspect(_followers)):
@@ -149,9 +161,13 @@ class Step:
         """What fixes the program that runs after `step` updates."""
         return tuple(method.phase(step, self.program.job) for method in self.program.methods)
 
-    def phases(self) -> set[Phase]:
-        """Those of the whole run. Each is one compile."""
-        return set(map(self.phase_at, range(self.program.job.timeline.total_steps if self._has_phases else 1)))
+    def phases(self, start: int = 0) -> dict[Phase, int]:
+        """Those from `start` on, each with a step that has it. Each is one compile. A long run is sampled."""
+        end = max(self.program.job.timeline.total_steps if self._has_phases else 0, start + 1)
+        steps = range(
+            start, end, (end - start) // _SAMPLED_STEPS * 2 + 1
+        )  # an odd stride meets both of two that alternate
+        return {self.phase_at(step): step for step in [end - 1, *reversed(steps)]}
 
     def batch_size(self, step: int) -> int:
         """The rows to pass after `step` updates, where `make_step` was told the `batch_size`."""
@@ -174,9 +190,7 @@ class Step:
 
     def eval_variables(self, state: TrainState) -> Variables:
         """The weights to evaluate and export: the averaged ones, where a method keeps an average."""
-        variables = state.variables
-        if averaging := _schedule_free(state.opt_state):
-            variables = variables._replace(params=_schedule_free_params(averaging, state.params))
+        variables = Variables(averaged_params(state), state.buffers)
         for method in self.program.methods:
             variables = method.eval_variables(variables, state)
         return variables
@@ -185,9 +199,7 @@ class Step:
         """Whether the run should end with `with_fresh_statistics`."""
         job = self.program.job
         by_method = any(method.leaves_stale_statistics(job) for method in self.program.methods)
-        return bool(job.skeleton.statistics) and (
-            by_method or _schedule_free(self.abstract_state.opt_state) is not None
-        )
+        return bool(job.skeleton.statistics) and (by_method or is_schedule_free(self.abstract_state))
 
     def with_fresh_statistics(self, state: TrainState, batches: Iterable[Batch]) -> TrainState:
         """`state`, with batch-norm statistics measured on training `batches` for the weights to evaluate."""
@@ -265,18 +277,6 @@ class Step:
 
 def _followers(model: nnx.Module) -> list[bool]:
     return [follows_precision(layer) for _, layer in nnx.iter_modules(model)]
-
-
-def _schedule_free(opt_state: optax.OptState) -> Any:
-    """The state of a schedule-free optimizer, which trains at other weights than those to evaluate."""
-
-    def is_one(node: Any) -> bool:
-        return isinstance(node, optax.contrib.ScheduleFreeState)
-
-    return next(filter(is_one, jax.tree.leaves(opt_state, is_leaf=is_one)), None)
-
-
-_schedule_free_params = jax.jit(optax.contrib.schedule_free_eval_params)
 
 
 def _prepared(sample: Batch | None, prepare: Prepare | None) -> Batch | None:

@@ -1,5 +1,6 @@
 """The plan of a run, which turns every duration into steps before anything compiles."""
 
+import bisect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -103,6 +104,13 @@ class Timeline:
         if time.unit == "dur" and time.value:
             return math.ceil(round(time.value * self.total_steps, 6))
         return self.steps(time)
+
+    def first_end(self, step: int, *, of_epoch: bool) -> int:
+        """The first end of a batch, or of an epoch, at or after `step`."""
+        if not of_epoch:
+            return max(step, 1)
+        epochs = range(1, step + 2)
+        return self.steps(epochs[bisect.bisect_left(epochs, step, key=self.steps)])
 
     def scaled_steps(self, time: Time | str | int) -> int:
         """`steps`, stretched by the schedule ratio. A fraction of the run follows it already."""

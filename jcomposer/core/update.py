@@ -9,7 +9,7 @@ import optax
 from .state import TrainState
 from .variables import Arrays
 
-__all__ = ["apply_gradients", "guard"]
+__all__ = ["apply_gradients", "averaged_params", "guard", "is_schedule_free"]
 
 
 def apply_gradients(
@@ -52,3 +52,23 @@ def guard(old: TrainState, new: TrainState, loss: jax.Array, grads: Arrays) -> T
     step = old.step + 1
     diverged_at = jnp.where(healthy & diverged, step, old.diverged_at)
     return kept.replace(step=step, loss_scale=loss_scale, diverged_at=diverged_at)
+
+
+def is_schedule_free(state: TrainState) -> bool:
+    return bool(_averaging(state))
+
+
+def averaged_params(state: TrainState) -> Arrays:
+    """The parameters to evaluate. A schedule-free optimizer trains at others."""
+    averaging = _averaging(state)
+    return _schedule_free_params(averaging[0], state.params) if averaging else state.params
+
+
+def _averaging(state: TrainState) -> list[Any]:
+    def is_one(node: Any) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    return list(filter(is_one, jax.tree.leaves(state.opt_state, is_leaf=is_one)))
+
+
+_schedule_free_params = jax.jit(optax.contrib.schedule_free_eval_params)

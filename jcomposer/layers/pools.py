@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ..core.errors import JComposerError
+
 __all__ = ["MaxPool", "Pair", "adaptive_average_pool", "pair"]
 
 Pair = int | tuple[int, int]
@@ -30,6 +32,8 @@ class MaxPool(nnx.Module):
 def adaptive_average_pool(x: jax.Array, size: int) -> jax.Array:
     """Averages down to `size` x `size` over PyTorch's windows, which overlap where the sides do not divide."""
     batch, height, width, channels = x.shape
+    if not height * width:  # their mean would be NaN
+        raise JComposerError("The images are too small for this model: nothing is left of them to pool.")
     if height % size == width % size == 0:
         return x.reshape(batch, size, height // size, size, width // size, channels).mean((2, 4))
     for axis in (1, 2):

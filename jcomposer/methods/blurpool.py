@@ -13,6 +13,7 @@ from ..core.errors import require, warn
 from ..core.job import Job
 from ..core.method import Method, Stage
 from ..layers.pools import MaxPool, Pair, pair
+from ..layers.rewriting import copy_settings
 from ..layers.surgery import replace_layers, returns_copy
 
 __all__ = ["BlurConv", "BlurMaxPool", "BlurPool", "apply_blurpool", "blur_2d"]
@@ -33,12 +34,21 @@ class BlurConv(nnx.Module):
     """A strided convolution with a blur before it, or at stride 1 with a strided blur after it."""
 
     def __init__(self, conv: nnx.Conv, blur_first: bool = True) -> None:
+        copy_settings(self, conv)
         self.conv = conv if blur_first else nnx.clone(conv, variables=False)
         self.blur_first = blur_first
         self.stride = _strides(conv)
         self.channels = conv.in_features if blur_first else conv.out_features
         if not blur_first:
             self.conv.strides = 1
+
+    @property
+    def kernel(self) -> nnx.Param:
+        return self.conv.kernel
+
+    @property
+    def bias(self) -> nnx.Param | None:
+        return self.conv.bias
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.conv(blur_2d(x)) if self.blur_first else blur_2d(self.conv(x), self.stride)

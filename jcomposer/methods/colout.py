@@ -1,8 +1,7 @@
 """ColOut: smaller images, by dropping random rows and columns (MosaicML)."""
 
-import functools
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,6 @@ from .mixing import needs_key
 __all__ = ["ColOut", "colout", "colout_batch"]
 
 ResizeTarget = bool | Literal["auto"]
-Class = TypeVar("Class", bound=type)
 
 _NOT_PER_PIXEL = "needs a target with the height and width of the images."
 
@@ -72,19 +70,6 @@ def _check_rates(p_row: float, p_col: float) -> None:
     require(0 <= p_col < 1, "p_col", "must be at least 0 and below 1.")
 
 
-def _renamed_in_python_too(cls: Class) -> Class:
-    """`ColOut(batch=False)` is Composer's spelling, but a field of that name would hide the `batch` hook."""
-    init, renamed = vars(cls)["__init__"], vars(cls)["renamed"]
-
-    @functools.wraps(init)
-    def renaming_init(self: Any, *args: Any, **settings: Any) -> None:
-        init(self, *args, **{renamed.get(name, name): value for name, value in settings.items()})
-
-    cls.__init__ = renaming_init  # type: ignore[misc]
-    return cls
-
-
-@_renamed_in_python_too
 @dataclass(frozen=True)
 class ColOut(Method):
     """Drops random rows and columns of the images."""
@@ -98,7 +83,7 @@ class ColOut(Method):
 
     name = "colout"
     stage = Stage.AUGMENT + 40
-    renamed: ClassVar[dict[str, str]] = {"batch": "per_batch"}
+    renamed: ClassVar[dict[str, str]] = {"batch": "per_batch"}  # a field called batch would hide the hook
 
     def __post_init__(self) -> None:
         _check_rates(self.p_row, self.p_col)

@@ -1,6 +1,5 @@
 """EMA: evaluating with an exponential moving average of the weights."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,11 +61,10 @@ class EMA(Method):
             halving = timeline.period(half_life)
         with at("ema_start"):
             start = timeline.steps_to_reach(self.ema_start)
-        granule = timeline.period("1ep") if half_life.unit == "ep" else 1  # it starts as a batch or an epoch ends
         require(interval, "update_interval", "must be at least one step.")
         require(halving, "half_life", "must be at least one step.")
         smoothing = 2 ** (-interval / halving) if self.smoothing is None else self.smoothing
-        return max(1, math.ceil(start / granule)) * granule, interval, smoothing
+        return timeline.first_end(start, of_epoch=half_life.unit == "ep"), interval, smoothing
 
     def check(self, job: Job) -> None:
         start, interval, smoothing = self.plan(job.timeline)
@@ -74,6 +72,8 @@ class EMA(Method):
             return
         if start >= total:
             warn(f"ema would start at step {start} of {total}, and so average nothing. Try ema_start: 0.5dur.")
+        elif total // interval == start // interval:
+            warn(f"ema would never update in this run of {total} steps. Try update_interval: 1ba.")
         elif (stale := smoothing ** (total // interval - start // interval)) > 0.05:
             warn(
                 f"After this run's {total} steps, ema's average will still be {stale:.0%} the weights of "

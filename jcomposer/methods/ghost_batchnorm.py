@@ -97,8 +97,8 @@ class GhostBatchNorm(Method):
         return apply_ghost_batchnorm(model, self.ghost_batch_size)
 
     def check(self, job: Job) -> None:
-        if (rows := count_rows(job.batch)) <= self.ghost_batch_size:
+        if (rows := math.ceil(count_rows(job.batch) / job.microbatches)) <= self.ghost_batch_size:
             warn(
-                f"ghost_batchnorm changes nothing, since a batch of {rows} fits in one chunk. "
+                f"ghost_batchnorm changes nothing, since a microbatch of {rows} fits in one chunk. "
                 f"Try ghost_batch_size: {max(1, rows // 4)}."
             )

@@ -12,6 +12,7 @@ from ..core.job import Job
 from ..core.losses import dense_targets, squared_error
 from ..core.method import Context, Method
 from ..core.task import Criterion
+from .mixing import check_takes_distributions
 
 __all__ = ["LabelSmoothing", "smooth_labels"]
 
@@ -38,6 +39,7 @@ class LabelSmoothing(Method):
         require(0 <= self.smoothing <= 1, "smoothing", "must lie between 0 and 1.")
 
     def check(self, job: Job) -> None:
+        check_takes_distributions(job, "Use a criterion such as optax.softmax_cross_entropy.")
         if job.task.criterion is squared_error or job.outputs.ndim < 2 or job.outputs.shape[-1] < 2:
             raise ConfigError("needs a task with two or more classes.")
         if self.target_key is not None:

@@ -12,7 +12,15 @@ from ..core.job import Job
 from ..core.losses import dense_targets
 from ..core.task import Blend
 
-__all__ = ["batch_keys", "check_mixable", "check_mixable_targets", "mix_targets", "needs_key", "partners"]
+__all__ = [
+    "batch_keys",
+    "check_mixable",
+    "check_mixable_targets",
+    "check_takes_distributions",
+    "mix_targets",
+    "needs_key",
+    "partners",
+]
 
 _GROUP_SIZE = 16
 
@@ -57,6 +65,21 @@ def check_mixable_targets(job: Job, target_key: Key, interpolate_loss: bool) -> 
             "cannot mix the targets inside your own loss. Give the Task a criterion(outputs, targets) "
             "in place of its loss, or give targets as floats and leave interpolate_loss off."
         )
+    if has_labels and not interpolate_loss:
+        check_takes_distributions(job, "Set interpolate_loss: true.")
+
+
+def check_takes_distributions(job: Job, advice: str) -> None:
+    """Refuses a task whose criterion needs class indices, or whose outputs are not one array."""
+    assert job.task.criterion is not None
+    if not hasattr(job.outputs, "shape"):
+        raise ConfigError(f"needs one array of logits, and the model returns several. {advice}")
+    try:
+        jax.eval_shape(job.task.criterion, job.outputs, jax.ShapeDtypeStruct(job.outputs.shape, jnp.float32))
+    except (TypeError, ValueError, AssertionError) as error:
+        raise ConfigError(
+            f"turns classes into distributions, which the task's criterion does not take. {advice}"
+        ) from error
 
 
 def mix_targets(job: Job, own: Any, partner: Any, share: jax.Array, interpolate_loss: bool) -> Any:

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.batch import Batch, Key, find_input, find_target, with_entry
-from ..core.errors import ConfigError, require
+from ..core.batch import Batch, Key, find_target, with_entry
+from ..core.errors import require, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
+from .image_batches import check_smaller_images, image_key, per_pixel_target
 from .mixing import needs_key
 
-__all__ = ["ProgressiveResizing", "resize_batch"]
+__all__ = ["ProgressiveResizing", "resize_batch", "resize_inputs"]
 
 Mode = Literal["resize", "crop"]
 
@@ -33,6 +34,7 @@ def resize_batch(
 
     `resize` takes nearest neighbours. `crop` takes one window, at `offset` (top, left) or drawn from `key`.
     """
+    require(mode in ("resize", "crop"), "mode", "must be resize or crop.")
     scale = Fraction(scale_factor).limit_denominator(10_000)  # in floats, 176 * (120 / 176) falls short of 120
     if scale >= 1:
         return input, target
@@ -53,6 +55,9 @@ def resize_batch(
         return x
 
     return shrink(input), jax.tree.map(shrink, target) if resize_targets else target
+
+
+resize_inputs = resize_batch
 
 
 def _shrunk(side: int, scale: Fraction) -> int:
@@ -98,26 +103,29 @@ class ProgressiveResizing(Method):
         return Fraction(min(snapped, width), width)
 
     def check(self, job: Job) -> None:
-        images = job.batch[self._input_key(job)]
-        if images.ndim != 4:
-            raise ConfigError(f"needs NHWC images, but the input has shape {images.shape}.")
+        has_masks = per_pixel_target(job, image_key(job, self.input_key), self.target_key) is not None
+        require(self.resize_targets or not has_masks, "resize_targets", "must be true for per-pixel targets.")
+        smallest = jax.eval_shape(
+            lambda batch: self._resized(job, batch, self.phase(0, job), jax.random.key(0)), job.batch
+        )
+        check_smaller_images(job, smallest, image_key(job, self.input_key))
+        if self.phase(0, job) == 1:
+            warn("progressive_resizing starts at full size. Try initial_scale: 0.5, and a smaller size_increment.")
 
     def phase(self, step: int, job: Job) -> Fraction:
-        return self.scale(job.timeline.progress(step), job.batch[self._input_key(job)].shape[2])
+        return self.scale(job.timeline.progress(step), job.batch[image_key(job, self.input_key)].shape[2])
 
     def batch(self, context: Context, batch: Batch) -> Batch:
-        job, input_key = context.job, self._input_key(context.job)
-        targets = None
-        if self.resize_targets:
-            target_key = find_target(batch, job.task.target_key if self.target_key is None else self.target_key)
-            targets = batch[target_key]
-        images, targets = resize_batch(
-            batch[input_key], targets, context.phase, self.mode, self.resize_targets, key=context.key
-        )
-        context.log("progressive_resizing/height", images.shape[1])
-        context.log("progressive_resizing/width", images.shape[2])
-        batch = with_entry(batch, input_key, images)
-        return with_entry(batch, target_key, targets) if self.resize_targets else batch
+        batch = self._resized(context.job, batch, context.phase, context.key)
+        _, height, width, _ = batch[image_key(context.job, self.input_key)].shape
+        context.log("progressive_resizing/height", height)
+        context.log("progressive_resizing/width", width)
+        return batch
 
-    def _input_key(self, job: Job) -> Key:
-        return find_input(job.batch, job.task.input_key if self.input_key is None else self.input_key)
+    def _resized(self, job: Job, batch: Batch, scale: Fraction, key: jax.Array) -> Batch:
+        input_key = image_key(job, self.input_key)
+        if not self.resize_targets:
+            return with_entry(batch, input_key, resize_batch(batch[input_key], None, scale, self.mode, key=key)[0])
+        target_key = find_target(batch, job.task.target_key if self.target_key is None else self.target_key)
+        images, targets = resize_batch(batch[input_key], batch[target_key], scale, self.mode, True, key=key)
+        return with_entry(with_entry(batch, input_key, images), target_key, targets)

@@ -3,17 +3,25 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import optax
+
 from ..core.errors import require
 from ..core.method import Method, Stage
 from ..core.time import Time
 from ..core.timeline import Timeline
 
-__all__ = ["ScaleSchedule", "scale_schedule"]
+__all__ = ["ScaleSchedule", "scale_schedule", "scale_scheduler"]
 
 
 def scale_schedule(duration: Time | str | int, ratio: float, batches_per_epoch: int | None = None) -> int:
     """The steps of a run of `duration`, stretched by `ratio`. Give `make_schedule` the same ratio."""
     return Timeline(batches_per_epoch=batches_per_epoch).lasting(duration, ratio).total_steps
+
+
+def scale_scheduler(schedule: optax.Schedule, ssr: float) -> optax.Schedule:
+    """Any Optax schedule, stretched by the ratio `ssr`, its warm-up included."""
+    require(ssr > 0, "ssr", "must be above 0.")
+    return lambda step: schedule(step / ssr)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Sequence-length warm-up: short sequences first (Li et al. 2021, arXiv:2108.06084)."""
 
+import contextlib
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,8 +9,8 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from ..core.batch import Batch, Key, count_rows
-from ..core.errors import at, require, warn
+from ..core.batch import Batch, Key, count_rows, find_target, with_entry
+from ..core.errors import ConfigError, at, require, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.time import Time
@@ -57,6 +59,16 @@ def _last_attended(batch: Batch, length: int) -> jax.Array:
     if isinstance(batch, Mapping) and "attention_mask" in batch:
         return jnp.where(batch["attention_mask"] != 0, jnp.arange(length), 0).max(1)
     return jnp.full(count_rows(batch), length - 1)
+
+
+def _target_of_whole_rows(job: Job) -> Key | None:
+    """A target such as a row's labels, which is no sequence even if it is as long as one."""
+    with contextlib.suppress(ConfigError):  # a language model's batch may have no target
+        key = find_target(job.batch, job.task.target_key)
+        if job.task.criterion and getattr(job.outputs, "ndim", 0) == 2 and job.batch[key].shape == job.outputs.shape:
+            shorter = jax.eval_shape(lambda b: set_batch_sequence_length(b, 1, input_key=job.task.input_key), job.batch)
+            return key if dataclasses.replace(job, sample=shorter).outputs.shape == job.outputs.shape else None
+    return None
 
 
 def _check_cut(truncate: bool, preserve_end_of_sequence: bool) -> None:
@@ -124,7 +136,9 @@ class SeqLengthWarmup(Method):
         # A loop of one's own may bring longer batches than its first, and only a given maximum cuts those.
         if self.max_seq_length is not None or context.phase < sequence_length(context.job.batch, key):
             cut = self.truncate, self.preserve_end_of_sequence
-            batch = set_batch_sequence_length(batch, context.phase, *cut, input_key=key)
+            whole, batch = batch, set_batch_sequence_length(batch, context.phase, *cut, input_key=key)
+            if (target_key := _target_of_whole_rows(context.job)) is not None:
+                batch = with_entry(batch, target_key, whole[target_key])
         context.log("seq_length_warmup/curr_seq_len", sequence_length(batch, key))
         context.log("seq_length_warmup/curr_bs", count_rows(batch))
         return batch

@@ -1,6 +1,5 @@
 """SWA: ending on a plain average of late weights (Izmailov et al. 2018, arXiv:1803.05407)."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -47,7 +46,7 @@ class SWA(Method):
     swa_start: Time | str | float = "0.7dur"
     swa_end: Time | str | float = "0.97dur"
     update_interval: Time | str = "1ep"
-    schedule_swa_lr: bool = False
+    schedule_swa_lr: bool | None = None  # by default, whether swa_lr is given
     anneal_strategy: Literal["linear", "cos"] = "linear"
     anneal_steps: int = 10
     swa_lr: float | None = None
@@ -64,21 +63,29 @@ class SWA(Method):
             if isinstance(getattr(self, key), float):  # as Composer 0.2 wrote a fraction
                 object.__setattr__(self, key, Time(getattr(self, key), "dur"))
         require(self.anneal_steps >= 1, "anneal_steps", "must be 1 or more.")
-        require(self.swa_lr is None or self.schedule_swa_lr, "swa_lr", "needs schedule_swa_lr: true.")
+        require(self.anneal_strategy in ("linear", "cos"), "anneal_strategy", "must be linear or cos.")
+        if self.schedule_swa_lr is None:
+            object.__setattr__(self, "schedule_swa_lr", self.swa_lr is not None)
+        if not self.schedule_swa_lr and (self.swa_lr, self.anneal_strategy, self.anneal_steps) != (None, "linear", 10):
+            warn("swa leaves the rate alone, so swa_lr and the anneal settings do nothing. Set schedule_swa_lr: true.")
         require(self.swa_lr is None or self.swa_lr > 0, "swa_lr", "must be above 0.")
 
     def window(self, timeline: Timeline) -> Window:
         def reached(key: str) -> int:
             """The first end of a batch, or of an epoch, at or after a time."""
             with at(key):
-                return max(1, math.ceil(timeline.steps_to_reach(getattr(self, key)) / granule)) * granule
+                return timeline.first_end(timeline.steps_to_reach(getattr(self, key)), of_epoch=by_epoch)
 
         with at("update_interval"):
             interval = timeline.period(self.update_interval)
-            granule = timeline.period("1ep") if Time.parse(self.update_interval).unit == "ep" else 1
+            by_epoch = Time.parse(self.update_interval).unit == "ep"
         require(interval, "update_interval", "must be at least one step.")
         start, end = (timeline.steps_to_reach(time) for time in (self.swa_start, self.swa_end))  # type: ignore[arg-type]
-        require(start <= end and self.swa_start != self.swa_end, "swa_start", "must come before swa_end.")
+        require(
+            start <= end and self.swa_start != self.swa_end,
+            "swa_start",
+            f"must come before swa_end, which is {self.swa_end}.",
+        )
         return Window(reached("swa_start"), interval, min(reached("swa_end"), timeline.total_steps))
 
     def check(self, job: Job) -> None:
@@ -97,7 +104,9 @@ class SWA(Method):
         first, interval, _ = self.window(job.timeline)
         schedule, initial = getattr(optimizer, "schedule", None), getattr(optimizer, "learning_rate", None)
         if schedule is None or not initial:
-            raise ConfigError("needs to know the rate. Use one of jcomposer's optimizers.", ("schedule_swa_lr",))
+            raise ConfigError(
+                "cannot set this optimizer's rate. Turn it off, or use sgd, adamw or the like.", ("schedule_swa_lr",)
+            )
 
         def annealed(step: jax.Array) -> jax.Array:
             done = jnp.minimum(((step - first) // interval + 1) / self.anneal_steps, 1)

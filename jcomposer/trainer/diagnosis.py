@@ -13,8 +13,10 @@ from ..core.batch import Batch, count_rows
 from ..core.errors import ConfigError, JComposerError, warn
 from ..core.job import Job
 from ..core.paths import path_name
+from ..core.step import Step
+from ..data import Loader
 
-__all__ = ["explaining_mismatches", "warn_of_pairs"]
+__all__ = ["explaining_mismatches", "trace_phases", "warn_of_pairs"]
 
 _LIBRARIES = {"jcomposer", "jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names}
 
@@ -38,6 +40,22 @@ def explaining_mismatches(key: str, batch: Batch) -> Iterator[None]:
             "Check the model's sizes; a Task's predict= says how to call it.",
             (key,),
         ) from error
+
+
+def trace_phases(step: Step, loader: Loader, start: int) -> None:
+    """Traces each phase now, so that none fails in mid-run. Where the last one works, a fault is a method's."""
+    (last, done), *earlier = step.phases(start).items()
+    step.trace(step.program.layout.as_put(loader.sample(done)), done)
+    for phase, done in earlier:
+        try:
+            step.trace(step.program.layout.as_put(loader.sample(done)), done)
+        except (TypeError, ValueError, JComposerError) as error:
+            name, value = next(
+                (m.name, own) for m, own, end in zip(step.program.methods, phase, last, strict=True) if own != end
+            )
+            cause = str(error).partition("\n")[0].rstrip(".")[:200]
+            problem = f"comes to {value} at step {done}, which the model or its loss does not take: {cause}."
+            raise ConfigError(f"{problem} Choose sizes or increments that it does.", ("methods", name)) from error
 
 
 def warn_of_pairs(name: str, function: Callable[[Any, Batch, jax.Array], Any], job: Job) -> None:

@@ -49,7 +49,7 @@ def examiner_for(evaluator: Evaluator, config: Config, program: Program, *, scor
     label = evaluator.label or "eval"
     # One microbatch of training is known to fit in memory.
     batch_size = evaluator.eval_batch_size or config.eval_batch_size
-    batch_size = batch_size or math.ceil((config.batch_size or 1) / program.microbatches)
+    batch_size = batch_size or math.ceil((config.batch_size or 1) / program.job.microbatches)
     with at("val_dataset"):
         loader = evaluator.dataset.loader(batch_size, config.seed, training=False)
         if loader.source.endless:

@@ -26,7 +26,7 @@ from ..optim import make_optimizer, plan_schedule
 from ..parallel import make_layout
 from .assembly import checked, count_microbatches, model_source, sized, task_for
 from .continuity import check_same_run, code_fingerprint, continued_timeline, has_own_code, identity_of, start_of
-from .diagnosis import explaining_mismatches, warn_of_pairs
+from .diagnosis import explaining_mismatches, trace_phases, warn_of_pairs
 from .evaluators import Examiner, examiner_for
 from .folder import RunFolder
 
@@ -81,7 +81,7 @@ def plan_run(resolved: Resolved, *, restart: bool) -> Plan:
         step = _step(config, model, loader, timeline, continued.manifest if continued else None)
         job = step.program.job
         loader = checked(loader, job, "train_dataset")
-        step.trace(loader.sample(0))
+        trace_phases(step, loader, continued.manifest.clock["batch"] if continued else 0)
         if job.task.loss:
             warn_of_pairs("The loss", job.task.loss, job)
     examiners = [examiner_for(evaluator, config, step.program) for evaluator in config.val_dataset]
@@ -133,7 +133,7 @@ def _manifest(
         layers=step.inspect(describe_layers),
         sample=describe_shapes(program.job.batch),
         timeline=dataclasses.asdict(program.job.timeline),
-        microbatches=program.microbatches,
+        microbatches=program.job.microbatches,
         precision=program.job.precision,
     )
 

@@ -63,3 +63,26 @@ def test_a_rewrite_is_refused_and_names_what_to_use_by_hand():
         JComposerError, match=r"methods\.blurpool: cannot rewrite a Linen module. Use jcomposer\.functional\.blur_2d"
     ):
         jcomposer.train(tiny(model=Net(), train_dataset=images(), methods=["blurpool"]))
+
+
+def test_sown_values_training_only_layers_and_other_statistics_survive():
+    class Odd(nn.Module):
+        @nn.compact
+        def __call__(self, x, is_train=False):
+            x = nn.SpectralNorm(nn.Dense(4))(x.mean((1, 2)), update_stats=is_train)
+            self.sow("losses", "size", x.sum())
+            return x + nn.Dense(4)(x) if is_train else x
+
+    step, state = make_step(Odd(), Classification(), optax.sgd(0.1), sample=images(8))
+    state, _ = step(state, images(8))
+    assert_same_bits(step.with_fresh_statistics(state, [images(8)]).buffers, state.buffers)
+
+
+def test_a_mode_flag_under_an_unknown_name_warns():
+    class Flagged(nn.Module):
+        @nn.compact
+        def __call__(self, x, learning=False):
+            return nn.Dense(4)(x.mean((1, 2)))
+
+    with pytest.warns(jcomposer.JComposerWarning, match="whether it is training"):
+        make_step(Flagged(), Classification(), optax.sgd(0.1), sample=images(8))

@@ -4,13 +4,14 @@ import itertools
 import random
 
 import numpy as np
+import optax
 import pytest
 
 import jcomposer
-from jcomposer import JComposerError
+from jcomposer import JComposerError, Task, Timeline, methods
 from jcomposer.models import CifarResNet
-from tests.methods.contract import all_methods, contract_of
-from tests.support import ONE_DEVICE, assert_same_bits, images, losses
+from tests.methods.contract import Contract, all_methods, contract_of
+from tests.support import ONE_DEVICE, ConvNet, assert_same_bits, images, losses
 
 
 def resizing(initial, delay):
@@ -84,3 +85,38 @@ def test_a_pair_trains_or_is_refused_at_the_start_with_a_reason(first, second):
 @pytest.mark.parametrize("pair", [("label_smoothing", "mixup"), ("blurpool", "weight_standardization")])
 def test_the_order_of_the_list_does_not_matter(pair):
     assert_same_bits(*(jcomposer.train(pair_config(*order), max_duration="2ba").state for order in (pair, pair[::-1])))
+
+
+class Patches(ConvNet):
+    def __call__(self, x):
+        return super().__call__(x.reshape(len(x), x.shape[1] // 8 * 8, -1, 3))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"model": Patches(), "methods": [{"progressive_resizing": {"size_increment": 2}}]},
+            "progressive_resizing: comes to 7/8 at step",
+        ),
+        ({"model": "mnist_classifier", "train_dataset": "digits", "methods": ["progressive_resizing"]}, "too small"),
+        ({"optimizer": "schedule_free_adamw", "methods": ["swa"]}, "swa: averages weights"),
+        (
+            {"task": Task(criterion=optax.softmax_cross_entropy_with_integer_labels), "methods": ["mixup"]},
+            "interpolate_loss: true",
+        ),
+    ],
+)
+def test_what_would_fail_or_mislead_later_is_refused_at_the_start(changes, message):
+    with pytest.raises(JComposerError, match=message):
+        jcomposer.Trainer(Contract().config(max_duration="40ba", val_dataset=None, **changes))
+
+
+def test_old_names_of_arguments_work_from_python_too():
+    assert methods.LabelSmoothing(alpha=0.3) == methods.LabelSmoothing(0.3)
+    assert methods.SWA(swa_start=0.8, anneal_epochs=5, swa_lr=0.05).schedule_swa_lr
+
+
+def test_swa_keeps_to_the_ends_of_epochs_after_a_batch_size_ramp():
+    timeline = methods.BatchSizeWarmup("1ba").timeline(Timeline.of(8, 5).lasting("10ep"))
+    assert methods.SWA().window(timeline).first == timeline.steps("7ep") != 35

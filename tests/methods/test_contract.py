@@ -79,7 +79,7 @@ def test_its_state_keeps_shapes_and_types_under_bf16(name):
         def init(self, run):
             step, job = run.train_step, run.train_step.program.job
             expected = jax.tree.map(lambda like: (like.shape, like.dtype), step.abstract_state)
-            for done in {step.phase_at(done): done for done in range(run.last_step)}.values():
+            for done in step.phases().values():
                 rows = step.batch_size(done)
                 batch = jax.tree.map(
                     lambda x, rows=rows: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), job.batch

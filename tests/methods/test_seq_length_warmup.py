@@ -1,15 +1,16 @@
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 from jcomposer import JComposerError, JComposerWarning, Timeline
 from jcomposer.core.components import Registry
 from jcomposer.core.step import Step
 from jcomposer.methods.seq_length_warmup import SeqLengthWarmup, apply_seq_length_warmup, set_batch_sequence_length
-from jcomposer.models import LanguageModeling
+from jcomposer.models import LanguageModeling, MultiLabel
 from jcomposer.models.gpt2 import GPT2
 from tests.methods.contract import TOKENS, Contract, language
-from tests.methods.probes import flops
+from tests.methods.probes import batch_after, flops
 from tests.reference import cases
 from tests.support import assert_same_bits
 
@@ -107,3 +108,16 @@ def test_a_ramp_that_does_not_fit_the_run_warns(settings, message):
 def test_refusals(settings, batch, message):
     with pytest.raises(JComposerError, match=message):
         step_with(SeqLengthWarmup(**settings), batch)
+
+
+def test_labels_that_are_as_many_as_the_tokens_are_not_cut():
+    class Tagger(nnx.Module):
+        def __init__(self):
+            self.embed = nnx.Embed(4, 16, rngs=nnx.Rngs(0))
+
+        def __call__(self, ids):
+            return self.embed(ids).mean(1)
+
+    batch = {"input_ids": np.zeros((2, 16), int), "labels": np.ones((2, 16), np.float32)}
+    seen, _ = batch_after([SeqLengthWarmup()], Tagger(), batch, MultiLabel(), max_duration="10ba")
+    assert (seen["input_ids"].shape, seen["labels"].shape) == ((2, 8), (2, 16))
