@@ -3,8 +3,9 @@
 from ..core.components import Registry
 from .callback import EVENTS, Callback
 from .run import Run
+from .run_directory_uploader import RunDirectoryUploader
 from .speed_monitor import SpeedMonitor
 
-__all__ = ["CALLBACKS", "EVENTS", "Callback", "Run", "SpeedMonitor"]
+__all__ = ["CALLBACKS", "EVENTS", "Callback", "Run", "RunDirectoryUploader", "SpeedMonitor"]
 
-CALLBACKS = Registry("callback", {"speed_monitor": SpeedMonitor})
+CALLBACKS = Registry("callback", {"speed_monitor": SpeedMonitor, "run_directory_uploader": RunDirectoryUploader})

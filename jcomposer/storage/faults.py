@@ -9,9 +9,11 @@ __all__ = ["Fault", "causes", "diagnose", "http_status"]
 
 _FULL = re.compile(r"No space left on device|Disk quota exceeded|RESOURCE_EXHAUSTED")
 _UNSTEADY = re.compile(r"Input/output error|Stale file handle")
-_THROTTLED = re.compile(r"SlowDown|Throttl|TooManyRequests|RequestTimeout\b|reduce your request rate|too many \d{3} ")
+_BUSY = re.compile(r"\b(SlowDown|Throttling|RequestTimeout|TooManyRequests|InternalError|TemporarilyUnavailable)\b")
+_GAVE_UP = re.compile(r"Max retries exceeded|failed with timeout")  # MLflow keeps only the text of its failures
+_FORBIDDEN = re.compile(r"^Forbidden|PERMISSION_DENIED|UNAUTHENTICATED")  # gcsfs and MLflow keep no status
 # Class names, which the standard library, aiohttp, requests, botocore and the Azure SDK choose much alike.
-_NETWORK = re.compile(r"Connect|Timeout|Incomplete|Payload|Chunked|Protocol|ServiceRe|gaierror|SSLEOF|Checksum")
+_NETWORK = re.compile(r"Connect|Timeout|Incomplete|Payload|Chunked|Protocol|ServiceRe|gaierror|SSLEOF|HTTPClient")
 _DENIED = re.compile(r"Permission|Credential|Authenticat|Unauth|RefreshError|ConfigFileNotFound")
 _NETWORK_ERRNOS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
@@ -31,17 +33,17 @@ def diagnose(error: BaseException) -> Fault:
     numbers = {each.errno for each in chain if isinstance(each, OSError)}
     status = http_status(error) or 0
 
-    if status in (401, 403):
+    if status in (401, 403) or _FORBIDDEN.search(text):
         return Fault(cause, "Check the credentials, and what they may do there.")
     if numbers & {errno.ENOSPC, errno.EDQUOT} or _FULL.search(text):
         return Fault(cause, "Free some space, or choose another place.", transient=True)
-    if status in (408, 429) or (status >= 500 and status != 501) or _THROTTLED.search(text):
+    if status in (408, 429) or (status >= 500 and status != 501) or _BUSY.search(f"{kinds} {text}"):
         return Fault(cause, "The server is failing or busy. Try again later.", transient=True)
     if status >= 400:  # before the error numbers, since s3fs gives EIO to whatever it does not know
         return Fault(cause, "Check the address and the store's settings.")
     if "CERTIFICATE_VERIFY_FAILED" in text:
         return Fault(cause, "Check the address, or name its authority's certificate in SSL_CERT_FILE.")
-    if _NETWORK.search(kinds) or numbers & {*_NETWORK_ERRNOS}:
+    if _NETWORK.search(kinds) or _GAVE_UP.search(text) or numbers & {*_NETWORK_ERRNOS}:
         return Fault(cause, "Check the address and the network.", transient=True)
     if numbers & {errno.EIO, errno.ESTALE, errno.EBUSY, errno.EAGAIN} or _UNSTEADY.search(text):
         return Fault(cause, "Check the disk or its mount.", transient=True)

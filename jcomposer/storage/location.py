@@ -40,7 +40,7 @@ class Location:
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self._path)
+        return self._store.unquote(posixpath.basename(self._path))
 
     @property
     def parent(self) -> "Location":
@@ -49,7 +49,7 @@ class Location:
 
     def __truediv__(self, name: str) -> "Location":
         """Always lies below this one, so that a name from a downloaded file cannot lead elsewhere."""
-        names = [part for part in f"{self._path}/{name}".split("/") if part not in ("", ".")]
+        names = [part for part in f"{self._path}/{self._store.quote(name)}".split("/") if part not in ("", ".")]
         if ".." in names:
             raise StorageError(printable(f"'{name}' leads out of {self}. Use a name without '..'."))
         return Location(self._store, "/".join(names))
@@ -116,7 +116,7 @@ class Location:
 
         Args:
             exclusive: Raise `FileExistsError` rather than replace a file. Of several writers at once only one wins on
-                a disk, S3, GCS and Azure. Other stores look first and then write.
+                a disk, S3, GCS, Azure, OCI and Databricks volumes. The others look first and then write.
         """
         repeated = False
 
@@ -126,6 +126,8 @@ class Location:
             try:
                 self._store.write(self._path, data, exclusive)
             except FileExistsError:
+                if not exclusive:
+                    raise NotADirectoryError("one of its folders is a file") from None
                 if not (may_be_ours and self.read() == data):
                     raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(self)) from None
 

@@ -1,8 +1,8 @@
 """Tries again when a fault may pass, and words the failure when it does not."""
 
 import random
-import time
 from collections.abc import Callable
+from time import sleep
 from typing import TypeVar
 
 from ..core.errors import JComposerError, printable
@@ -42,7 +42,7 @@ def retrying(action: Callable[[], T], what: str) -> T:
             fault = diagnose(error)
         if not (fault.transient and delays):
             break
-        time.sleep(delays.pop(0) * random.SystemRandom().uniform(1, 1.25))  # so that processes do not return in step
+        sleep(delays.pop(0) * random.SystemRandom().uniform(1, 1.25))  # so that processes do not return in step
     # Raised out here, with no context, since a client's own error may quote a signed URL.
     tried = f" in {attempts} attempts" if attempts > 1 else ""
     cause = " ".join(redact(redact_environment(fault.cause)).split())

@@ -45,8 +45,15 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def delete(self, path: str) -> None: ...
 
+    def quote(self, name: str) -> str:
+        """How paths spell `name`."""
+        return name
+
+    def unquote(self, name: str) -> str:
+        return name
+
     def files(self, path: str) -> dict[str, int]:
-        found = {}
+        found: dict[str, int] = {}
         for name, size in self.children(path).items():
             if size is None:
                 found |= {f"{name}/{below}": size for below, size in self.files(posixpath.join(path, name)).items()}
