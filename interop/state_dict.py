@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jcomposer.checkpoint import Checkpoint
+from jcomposer.checkpoint import open_checkpoint
 from jcomposer.core.errors import JComposerError, warn
 from jcomposer.core.variables import split
 from jcomposer.layers.description import describe_layers
@@ -28,7 +28,7 @@ def to_numpy(source: Any) -> dict[str, np.ndarray]:
 
 def _weights_and_layers(source: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if isinstance(source, str | os.PathLike):
-        checkpoint = Checkpoint.open(source)
+        checkpoint = open_checkpoint(source)
         return checkpoint.weights(), checkpoint.manifest.layers
     model = source if isinstance(source, nnx.Module) else getattr(source, "model", None)
     if not isinstance(model, nnx.Module):

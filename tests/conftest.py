@@ -12,7 +12,7 @@ HAS_GPU = Path("/dev/nvidiactl").exists() and importlib.util.find_spec("jax_plug
 
 # Tests run on simulated devices, also beside a GPU. Those marked `gpu` ask for it by name.
 jax.config.update("jax_platforms", "cpu,cuda" if HAS_GPU else "cpu")
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 os.environ.update(
     XDG_CACHE_HOME=str(ROOT / ".pytest_cache" / "home"),
     XLA_PYTHON_CLIENT_PREALLOCATE="false",

@@ -11,6 +11,8 @@ from flax import nnx
 
 import jcomposer
 from jcomposer import layers
+from jcomposer.checkpoint.finding import find_shelf
+from jcomposer.storage import locate
 
 ONE_DEVICE = {"fsdp": 1}
 
@@ -69,6 +71,11 @@ class StopAt(jcomposer.Callback):
             run.pause()
 
 
+def saved_steps(run):
+    shelf = find_shelf(locate(run, "run"))
+    return shelf.steps() if shelf else []
+
+
 def losses(result):
     return [value for _, value in result.history["loss/train/total"]]
 
@@ -97,9 +104,9 @@ def counting_compiles():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def python(*args, devices=1, **options):
+def python(*args, devices=1, variables=None, **options):
     """Starts another Python on the CPU."""
-    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)} | (variables or {})
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *map(str, args)], env=env, **streams | options)
 

@@ -1,5 +1,6 @@
 """The events of a run."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -116,7 +117,11 @@ class Events:
             handler(self._run)
 
     def state_dicts(self) -> dict[str, Any]:
-        return {name: state for name, callback in self._named.items() if (state := callback.state_dict())}
+        states = {name: state for name, callback in self._named.items() if (state := callback.state_dict())}
+        try:
+            return json.loads(json.dumps(states))  # a copy, since it is saved while the callbacks go on
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"a state_dict must fit in JSON: {error}.", ("callbacks",)) from None
 
     def load_state_dicts(self, states: dict[str, Any]) -> None:
         for name in states.keys() & self._named.keys():

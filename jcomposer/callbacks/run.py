@@ -26,7 +26,7 @@ class Run:
         last_step: The step that it will end on, unless it reads a stream for a number of epochs.
         metrics: The latest logged value of every key. Reading it never waits for a device.
         log: Adds `{key: number}` to the current step's record.
-        batch: The current batch, on the devices.
+        batch: The current batch, on the devices. With several processes, each holds its share.
         evaluator: The label of the evaluator at work.
     """
 
@@ -60,12 +60,14 @@ class Run:
 
     @state.setter
     def state(self, state: TrainState) -> None:
-        def placed(leaf: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+        def sharding(leaf: Any, like: jax.ShapeDtypeStruct) -> Any:
             if (leaf.shape, leaf.dtype) != (like.shape, like.dtype):
                 raise JComposerError(f"A new state must keep shapes and types, but {like} became {jax.typeof(leaf)}.")
-            return jax.device_put(leaf, like.sharding, may_alias=False)  # the caller's arrays are not ours to donate
+            return like.sharding
 
-        self._state = jax.tree.map(placed, state, self.train_step.abstract_state)
+        # A copy, since the caller's arrays are not ours to donate.
+        step = self.train_step
+        self._state = step.program.layout.distribute(state, jax.tree.map(sharding, state, step.abstract_state))
 
     @property
     def model(self) -> nnx.Module:
@@ -86,6 +88,6 @@ class Run:
     def request_save(self) -> None:
         self.requests.add("save")
 
-    def adopt(self, state: TrainState) -> None:
+    def adopt(self, state: TrainState | None) -> None:
         """Takes a state that the step or a checkpoint made, with no check and no copy."""
         self._state = state

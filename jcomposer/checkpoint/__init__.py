@@ -1,7 +1,9 @@
-"""Checkpoints: Orbax arrays by name, and a manifest that says what they are."""
+"""Checkpoints: Orbax arrays, and a manifest that says what they are."""
 
-from .manifest import FORMAT_VERSION, Manifest
-from .reader import Checkpoint, saved_steps
-from .writer import Writer
+from .finding import open_checkpoint
+from .manifest import FORMAT_VERSION, DamageError, Manifest
+from .reader import Checkpoint
+from .retention import Best
+from .shelf import Shelf
 
-__all__ = ["FORMAT_VERSION", "Checkpoint", "Manifest", "Writer", "saved_steps"]
+__all__ = ["FORMAT_VERSION", "Best", "Checkpoint", "DamageError", "Manifest", "Shelf", "open_checkpoint"]

@@ -1,84 +1,152 @@
-"""Finding a checkpoint, and reading it onto any layout."""
+"""Reading a checkpoint onto any layout. Every file is checked against its checksum before it is used."""
 
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+import collections
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ..core.errors import JComposerError
-from ..core.state import TrainState
-from ..core.validation import expand_path
 from ..core.variables import Variables
-from .arrays import named_leaves, read_arrays, signature
-from .manifest import MANIFEST, Manifest
+from ..data.download import showing_progress
+from ..storage import Location, retrying
+from .arrays import read_arrays
+from .manifest import DamageError, Manifest, describe_file
+from .pieces import Assembly, Piece
+from .selection import Selection
 
-__all__ = ["ARRAYS", "POINTER", "Checkpoint", "saved_steps"]
+__all__ = ["HISTORY", "Checkpoint"]
 
-ARRAYS = "arrays"
-POINTER = "save_folder.txt"  # in a run folder whose checkpoints lie elsewhere
+HISTORY = "metrics.jsonl"
 
-
-def saved_steps(folder: Path) -> list[Path]:
-    """The checkpoints in a folder, oldest first. One gets its number only when it is complete."""
-    numbered = (path for path in folder.glob("[0-9]*") if path.name.isascii() and path.name.isdigit())
-    ours = (path for path in numbered if (path / MANIFEST).exists() or (path / ARRAYS).exists())
-    return sorted(ours, key=lambda path: int(path.name))
+Progress = Callable[[int], None] | None
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    """`open_checkpoint` finds these.
+
+    Attributes:
+        folder: Where its files are.
+        source: What the user knows it as: the folder, or the archive that was unpacked there.
+    """
+
+    folder: Location
     manifest: Manifest
+    source: Location
+    scratch: Any = field(default=None, compare=False, repr=False)  # keeps an unpacked archive on the disk
 
     @classmethod
-    def open(cls, source: str | os.PathLike[str]) -> "Checkpoint":
-        """A checkpoint's own folder, or the newest one of a run or of a folder of checkpoints."""
-        path = expand_path(source, "checkpoint")
-        if (path / POINTER).is_file():
-            path = path / (path / POINTER).read_text(encoding="utf-8")
-        found = [path] if (path / MANIFEST).exists() else saved_steps(path / "checkpoints") or saved_steps(path)
-        if not found:
-            problem = "holds no checkpoint" if path.exists() else "does not exist"
-            raise JComposerError(f"{path} {problem}. Give a run's folder, or one of its checkpoints/<step>.")
-        return cls(found[-1], Manifest.read(found[-1]))
+    def at(cls, folder: Location) -> "Checkpoint":
+        return cls(folder, Manifest.read(folder), folder)
 
-    def state(self, like: TrainState) -> TrainState:
-        """The whole state, sharded as `like` is."""
-        wanted = named_leaves(like)
-        stored = {name: name for name in self.manifest.arrays if not name.startswith("eval.")}
-        return jax.tree.unflatten(jax.tree.structure(like), list(self._read(wanted, stored).values()))
-
-    def variables(self, like: Variables) -> Variables:
+    def variables(self, like: Variables, selection: Selection = Selection()) -> Variables:  # noqa: B008
         """The weights to evaluate, sharded as `like` is."""
-        arrays = self._read(like.params | like.buffers, self.manifest.weights)
-        return Variables(*({name: arrays[name] for name in group} for group in like))
+        wanted = like.params | like.buffers
+        saved = {name: self.manifest.arrays[stored] for name, stored in self.manifest.weights.items()}
+        chosen = {name: self.manifest.weights[name] for name in selection.choose(saved, wanted, self.source)}
+        arrays = self.read({stored: wanted[name] for name, stored in chosen.items()})
+        return Variables(*({name: arrays[chosen[name]] for name in group if name in chosen} for group in like))
 
     def weights(self) -> dict[str, np.ndarray]:
         """The weights to evaluate, in NumPy, with no model needed."""
-        arrays = read_arrays(self.folder / ARRAYS, dict.fromkeys(self.manifest.weights.values()))
+        arrays = self.read({stored: self.shape_of(stored) for stored in self.manifest.weights.values()})
         return {name: arrays[stored] for name, stored in self.manifest.weights.items()}
 
-    def _read(self, wanted: Mapping[str, Any], stored: Mapping[str, str]) -> dict[str, jax.Array]:
-        """Strict, since Orbax would cast another type without a word."""
-        saved = {name: self.manifest.arrays[array] for name, array in stored.items()}
-        problems = {
-            "Missing from it": [name for name in wanted if name not in saved],
-            "Only in it": [name for name in saved if name not in wanted],
-            "Different": [
-                f"{name} ({saved[name]} there, {signature(like)} here)"
-                for name, like in wanted.items()
-                if saved.get(name, signature(like)) != signature(like)
-            ],
+    def shape_of(self, array: str) -> jax.ShapeDtypeStruct:
+        dtype, _, sizes = self.manifest.arrays[array].removesuffix("]").partition("[")
+        like = tuple(int(size) for size in sizes.split(",") if size)
+        is_key = dtype.startswith("key<")
+        return jax.ShapeDtypeStruct(like, jax.eval_shape(jax.random.key, 0).dtype if is_key else jnp.dtype(dtype))
+
+    def read(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        """Arrays by their stored names, each in its sharding or else in NumPy. Other parts stay unread."""
+        homes = {
+            Piece(array, tuple(map(tuple, region)), key): part
+            for part, pieces in self.manifest.parts.items()
+            for array, region, key in pieces
+            if array in wanted
         }
-        if lines := [f"  {kind}: {_some(names)}" for kind, names in problems.items() if names]:
-            raise JComposerError("\n".join([f"{self.folder} does not fit this model and optimizer.", *lines]))
-        arrays = read_arrays(self.folder / ARRAYS, {stored[name]: like for name, like in wanted.items()})
-        return {name: arrays[stored[name]] for name in wanted}
+        pieces = collections.defaultdict(list)
+        for piece in homes:
+            pieces[piece.array].append(piece)
+        assemblies = {name: Assembly(like, pieces[name]) for name, like in wanted.items()}
+        needed = collections.defaultdict(list)
+        for piece in (piece for piece in homes if piece in assemblies[piece.array].missing):
+            needed[homes[piece]].append(piece)
+
+        arrays = {}
+        with self._progress([name for part in needed for name in self._files_of(part)]) as progress:
+            for part, own in needed.items():
+                with self._fetched(self._files_of(part), progress) as contents:
+                    found = self._read_part(contents / part, own)
+                for piece in own:
+                    assemblies[piece.array].add(piece, found.pop(piece.key))
+                    if not assemblies[piece.array].missing:
+                        arrays[piece.array] = assemblies.pop(piece.array).finish()
+        return arrays | {name: empty.finish() for name, empty in assemblies.items()}
+
+    def history(self) -> bytes:
+        """The run's `metrics.jsonl` as it was at this step."""
+        with self._fetched([HISTORY]) as contents:
+            return (contents / HISTORY).read_bytes()
+
+    def verify(self) -> None:
+        """Reads every file, and raises `DamageError` for the first that has changed."""
+        with self._progress(list(self.manifest.files)) as progress:
+            collections.deque(self.files(progress), maxlen=0)
+
+    def files(self, progress: Progress = None) -> Iterator[tuple[str, Path]]:
+        """Each file of the contents, checked, and on the local disk until the next is asked for."""
+        for name in self.manifest.files:
+            with self._fetched([name], progress) as contents:
+                yield name, contents / name
+
+    def _read_part(self, folder: Path, pieces: list[Piece]) -> dict[str, np.ndarray]:
+        return retrying(lambda: read_arrays(folder, [piece.key for piece in pieces]), f"read {self.source}")
+
+    def _files_of(self, part: str) -> list[str]:
+        return [name for name in self.manifest.files if name.startswith(f"{part}/")]
+
+    def _progress(self, names: list[str]) -> contextlib.AbstractContextManager[Progress]:
+        total = sum(self.manifest.files[name][0] for name in names)
+        is_quick = self.folder.local and total < 2**30
+        return (
+            contextlib.nullcontext()
+            if is_quick or jax.process_index()
+            else showing_progress(f"Loading {self.source}", total)
+        )
+
+    @contextlib.contextmanager
+    def _fetched(self, names: list[str], progress: Progress = None) -> Iterator[Path]:
+        """A local folder that holds these files of the contents."""
+        contents = self.folder / self.manifest.contents
+
+        def fetch(name: str, path: Path) -> list[int] | None:
+            try:
+                if not contents.local:
+                    (contents / name).download(path, progress)
+                return describe_file(path)
+            except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                return None
+
+        with contextlib.nullcontext(contents.local) if contents.local else tempfile.TemporaryDirectory() as folder:
+            for name in names:
+                path, expected = Path(folder, name), self.manifest.files[name]
+                found = retrying(lambda: fetch(name, path), f"read {contents / name}")  # noqa: B023
+                if found != expected:
+                    raise DamageError(self.source, f"{self.manifest.contents}/{name} {_difference(found, expected)}")
+                if progress and contents.local:
+                    progress(expected[0])
+            yield Path(folder)
 
 
-def _some(names: list[str], most: int = 6) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def _difference(found: list[int] | None, expected: list[int]) -> str:
+    if found is None:
+        return "is missing"
+    return "does not match its checksum" if found[0] == expected[0] else f"has {found[0]} of its {expected[0]} bytes"

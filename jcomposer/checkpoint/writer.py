@@ -1,86 +1,194 @@
-"""Saving in the background. A checkpoint appears under its number whole, or not at all."""
+"""Saving in the background. Each process writes its own shards, and the first commits once all are safe."""
 
+import contextlib
 import dataclasses
-import os
+import functools
 import shutil
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from ..core.errors import JComposerError
+import numpy as np
+
+from ..core.errors import JComposerError, RunError
 from ..core.state import TrainState
 from ..core.variables import Variables
-from .arrays import begin_writing, named_leaves, signature
-from .manifest import MANIFEST, Manifest
-from .reader import ARRAYS, saved_steps
+from ..parallel import World
+from ..storage import Location, retrying
+from .archives import pack
+from .arrays import write_arrays
+from .manifest import MANIFEST, Manifest, describe_file
+from .pieces import Piece, copy_to_host, in_parts, named_leaves, signature
+from .reader import HISTORY, Checkpoint
+from .retention import Retention
+from .shelf import Shelf, sync
 
 __all__ = ["Writer"]
 
-_UNFINISHED = ".unfinished-"
+_SECONDS_FOR_A_PEER = 6 * 3600  # its upload may be slow; a dead one is found by its missing heartbeat
 
 
 class Writer:
-    """Writes `<folder>/<step>/`, and keeps the last `keep_last` of them, or all if that is None."""
+    """One save at a time, so that the host holds at most one copy of the state.
 
-    def __init__(self, folder: Path, keep_last: int | None) -> None:
-        self._folder, self._keep_last = folder, keep_last
-        self._pending: Future[None] | None = None
+    Args:
+        scratch: A local folder for the part that is being uploaded.
+        check_lease: Raises if the folder is no longer this run's.
+        committed: The step that the run goes on from, if that is on the shelf.
+    """
 
-    def save(self, state: TrainState, weights: Variables, manifest: Manifest) -> Path:
+    def __init__(
+        self,
+        shelf: Shelf,
+        retention: Retention,
+        world: World,
+        scratch: Path,
+        check_lease: Callable[[], None],
+        committed: int | None = None,
+    ) -> None:
+        self.committed = committed
+        self._shelf, self._retention, self._scratch, self._check_lease = shelf, retention, scratch, check_lease
+        self._world = dataclasses.replace(world, channel="save", timeout=_SECONDS_FOR_A_PEER)
+        self._known: dict[int, Manifest] = {}
+        self._thread: threading.Thread | None = None
+        self.failure: RunError | None = None
+
+    def save(self, state: TrainState, weights: Variables, manifest: Manifest, history: bytes) -> None:
         """Returns once the arrays are on the host. `weights` that the state holds are not stored twice."""
         self.wait()
-        arrays = named_leaves(state)
+        arrays = {} if manifest.weights_only else named_leaves(state)
         names = {id(array): name for name, array in arrays.items()}
         stored = {name: names.get(id(x), f"eval.{name}") for name, x in (weights.params | weights.buffers).items()}
         arrays |= {stored[name]: x for name, x in (weights.params | weights.buffers).items()}
-        signatures = {name: signature(array) for name, array in arrays.items()}
-        text = dataclasses.replace(manifest, arrays=signatures, weights=stored).dumps()
+        manifest = dataclasses.replace(
+            manifest, arrays={name: signature(x) for name, x in arrays.items()}, weights=stored
+        )
+        self._start(
+            functools.partial(self._save, copy_to_host(arrays), manifest, history), f"Saving step {manifest.step}"
+        )
 
-        target = self._folder / str(manifest.clock["batch"])
-        staging = self._folder / f"{_UNFINISHED}{target.name}"
-        try:
-            for leftover in self._folder.glob(f"{_UNFINISHED}*"):
-                shutil.rmtree(leftover)
-            staging.mkdir(parents=True)
-            written = begin_writing(staging / ARRAYS, arrays)
-        except OSError as error:
-            raise self._failure(error) from error
-        executor = ThreadPoolExecutor(1, "checkpoint")
-        self._pending = executor.submit(self._commit, written, text, staging, target)
-        executor.shutdown(wait=False)
-        return target
+    def tidy(self, checkpoint: Checkpoint) -> None:
+        """Does what follows a commit, in case the run that made `checkpoint` was killed before it could."""
+        self._start(
+            lambda: self._world.first(lambda: self._tidy(checkpoint)),
+            f"Clearing up after step {checkpoint.manifest.step}",
+        )
 
-    def wait(self) -> None:
-        """Waits for the save in progress, and raises its failure."""
-        pending, self._pending = self._pending, None
-        if pending and (error := pending.exception()):
-            raise self._failure(error) from error
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether the work in the background has ended by then. Raises its failure."""
+        if self._thread:
+            self._thread.join(seconds)
+        failure, self.failure = self.failure, None
+        if failure:
+            raise failure
+        return not (self._thread and self._thread.is_alive())
 
-    def _commit(self, written: Callable[[], None], manifest: str, staging: Path, target: Path) -> None:
-        written()
-        (staging / MANIFEST).write_text(manifest, encoding="utf-8")
-        # Orbax syncs the arrays but not their metadata, and older checkpoints are about to go.
-        for path in [*staging.rglob("*"), staging]:
-            _sync(path)
-        if target in saved_steps(self._folder):
-            self._discard(target)
-        staging.rename(target)
-        _sync(self._folder)
-        for old in saved_steps(self._folder)[: -self._keep_last] if self._keep_last else []:
-            self._discard(old)
+    def _start(self, work: Callable[[], object], what: str) -> None:
+        def run() -> None:
+            try:
+                with self._world.failing_together():
+                    work()
+            except Exception as error:
+                with contextlib.suppress(JComposerError):  # on a full disk, the room matters
+                    if self._world.rank == 0 and self._shelf.folder.local:
+                        self._check_lease()
+                        self._shelf.clear_unfinished()
+                last = "There is no checkpoint" if self.committed is None else f"Step {self.committed} is safe"
+                failure = RunError(f"{what} in {self._shelf.folder} failed. {str(error)[:400].rstrip('.')}. {last}.")
+                failure.__cause__ = error
+                self.failure = failure
+            finally:
+                shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _discard(self, checkpoint: Path) -> None:
-        """Renamed first, so that a kill cannot leave half a checkpoint under a number."""
-        shutil.rmtree(checkpoint.rename(self._folder / f"{_UNFINISHED}old-{checkpoint.name}"))
+        # A daemon, so that a run can give up on an upload. Whoever saves also waits.
+        self._thread = threading.Thread(target=run, name="checkpoint", daemon=True)
+        self._thread.start()
 
-    def _failure(self, error: BaseException) -> JComposerError:
-        return JComposerError(f"Saving to {self._folder} failed: {str(error)[:300]}. Earlier checkpoints are intact.")
+    def _save(self, pieces: dict[Piece, np.ndarray], manifest: Manifest, history: bytes) -> None:
+        world = self._world
+        draft, contents = world.first(lambda: self._begin(manifest.step))
+        folder = self._shelf.folder / draft / contents
+        parts: dict[str, list[Any]] = {}
+        files: dict[str, list[int]] = {}
+        for index, part in enumerate(in_parts(pieces)):
+            name = f"{index:02}-{world.rank}"  # sorted, these bring the pieces of one array together
+            parts[name] = list(part)
+            files |= self._write_part(folder, name, {piece.key: data for piece, data in part.items()})
+        for other_parts, other_files in world.exchange([parts, files]):
+            parts, files = parts | other_parts, files | other_files
 
+        files[HISTORY] = [len(history), zlib.crc32(history)]
+        manifest = dataclasses.replace(manifest, contents=contents, parts=dict(sorted(parts.items())), files=files)
+        if world.rank == 0:
+            (folder / HISTORY).write(history)
+            self._check_lease()
+            checkpoint = self._shelf.commit(draft, manifest)
+        world.exchange()
+        self.committed = manifest.step
+        world.first(lambda: self._tidy(checkpoint, is_new=True))
 
-def _sync(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    def _begin(self, step: int) -> tuple[str, str]:
+        self._check_lease()
+        return self._shelf.begin(step)
+
+    def _write_part(self, folder: Location, name: str, arrays: Mapping[str, np.ndarray]) -> dict[str, list[int]]:
+        """Returns each file's size and checksum."""
+        root = folder.local or self._scratch
+
+        def write() -> dict[str, list[int]]:
+            root.mkdir(parents=True, exist_ok=True)
+            write_arrays(root / name, arrays)
+            paths = sorted((root / name).rglob("*"))
+            for path in [*paths, root / name, root] if folder.local else []:  # Orbax leaves its metadata unsynced
+                sync(path)
+            return {path.relative_to(root).as_posix(): describe_file(path) for path in paths if path.is_file()}
+
+        files = retrying(write, f"write {root / name}")
+        if not folder.local:
+            for file in files:
+                (folder / file).upload(root / file)
+            shutil.rmtree(root / name)
+        return files
+
+    def _tidy(self, newest: Checkpoint, *, is_new: bool = False) -> None:
+        shelf, manifest = self._shelf, newest.manifest
+        shelf.clear_unfinished()
+        if manifest.archive and (is_new or not (shelf.folder / manifest.archive).exists()):
+            self._pack(newest, shelf.folder / manifest.archive)
+        if self._retention.keep_last is None:
+            return
+        steps = [step for step in shelf.steps() if step < manifest.step]
+        self._known |= shelf.manifests(set(steps) - self._known.keys()) | {manifest.step: manifest}
+        own = {
+            s: m
+            for s, m in self._known.items()
+            if s in (*steps, manifest.step) and m.step == s and m.start["id"] == manifest.start["id"]
+        }
+        for step in self._retention.expired(own):
+            expired = own.pop(step)
+            if expired.archive and all(other.archive != expired.archive for other in own.values()):
+                (shelf.folder / expired.archive).delete()
+            shelf.delete(self._known.pop(step))
+
+    def _pack(self, checkpoint: Checkpoint, target: Location) -> None:
+        manifest, text = checkpoint.manifest, checkpoint.manifest.dumps()
+        sizes = {MANIFEST: len(text)} | {
+            f"{manifest.contents}/{name}": size for name, (size, _) in manifest.files.items()
+        }
+        file = target.local or self._scratch / "packed" / target.name
+
+        def members() -> Iterator[tuple[str, Any]]:
+            (self._scratch / MANIFEST).write_bytes(text)
+            yield MANIFEST, self._scratch / MANIFEST
+            yield from ((f"{manifest.contents}/{name}", path) for name, path in checkpoint.files())
+
+        def write() -> None:
+            for folder in (self._scratch, file.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+            pack(members(), sizes, file)
+
+        retrying(write, f"write {file}")
+        if not target.local:
+            target.upload(file)

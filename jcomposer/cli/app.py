@@ -11,14 +11,20 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from ..core.errors import DivergenceError, JComposerError, JComposerWarning, printable
+from ..core.errors import JComposerError, JComposerWarning, RunError, printable
+from .launch import LAUNCH_SETTINGS, launch
 
 __all__ = ["main"]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Changes to the config.")]
-Source = Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run's folder, or a checkpoint's.")]
+Source = Annotated[str, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run's folder, a checkpoint, or its URL.")]
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a recipe's name.")]
+Methods = Annotated[
+    list[str] | None, typer.Option("--methods", "--algorithms", metavar="NAME...", help="Use exactly these methods.")
+]
+Datadir = Annotated[str | None, typer.Option(metavar="DIR", help="Where the data sets are.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -32,28 +38,59 @@ def options(version: Annotated[bool, typer.Option("--version", help="Print the v
 
 @app.command()
 def train(
-    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a recipe's name.")],
+    config: ConfigName,
     overrides: Overrides = None,
-    methods: Annotated[
-        list[str] | None,
-        typer.Option("--methods", "--algorithms", metavar="NAME...", help="Use exactly these methods."),
-    ] = None,
-    datadir: Annotated[str | None, typer.Option(metavar="DIR", help="Where the data sets are.")] = None,
+    methods: Methods = None,
+    datadir: Datadir = None,
     restart: Annotated[bool, typer.Option("--restart", help="Set an earlier run aside, and start afresh.")] = False,
 ) -> None:
     """Train, or go on with a run that was cut short."""
-    from .. import config as configs
     from .. import trainer
 
-    settings = configs.load(config)
-    if methods is not None:
-        settings = configs.with_methods(settings, methods)
-    settings = configs.with_overrides(settings, map(configs.parse_override, overrides or []))
-    if datadir is not None:
-        settings = configs.with_datadir(settings, datadir)
-    result = trainer.train(settings, restart=restart)
-    _print_metrics({key: value for key, value in result.metrics.items() if key.startswith(("loss/", "metrics/"))})
-    print(printable(f"The run is in {result.run_dir}"))
+    result = trainer.train(_load(config, overrides, methods, datadir), restart=restart)
+    if _is_first_process():
+        _print_metrics({key: value for key, value in result.metrics.items() if key.startswith(("loss/", "metrics/"))})
+        print(printable(f"The run is in {result.run_dir}"))
+
+
+app.command(context_settings=LAUNCH_SETTINGS)(launch)
+
+
+@app.command()
+def plan(
+    config: ConfigName,
+    overrides: Overrides = None,
+    devices: Annotated[int, typer.Option(min=1, max=2048, metavar="N", help="How many devices to plan for.")] = 1,
+    methods: Methods = None,
+    datadir: Datadir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's memory, collectives and compiles on N devices, from shapes alone."""
+    import jax
+
+    from ..trainer.forecast import forecast
+    from .reports import render_forecast
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", devices)
+    figures = forecast(_load(config, overrides, methods, datadir))
+    print(json.dumps(figures, indent=2) if as_json else printable(render_forecast(figures)))
+
+
+@app.command()
+def inspect(
+    run: Source,
+    verify: Annotated[bool, typer.Option(help="Read every file, and compare it with its checksum.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a checkpoint holds, and whether it is sound. Exits with 1 if one is damaged."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    from ..checkpoint.summary import summarize
+    from .reports import render_summary
+
+    summary = summarize(run, verify=verify)
+    print(json.dumps(summary, indent=2) if as_json else printable(render_summary(summary)))
+    raise typer.Exit(int(summary["sound"] is False))
 
 
 @app.command("eval")
@@ -70,6 +107,8 @@ def evaluate(
     from ..loggers.journal import finite_or_none
 
     results = trainer.evaluate(run, map(config.parse_override, overrides or []), allow_imports=allow_imports)
+    if not _is_first_process():
+        return
     if as_json:
         print(json.dumps(finite_or_none(results), indent=2))
     else:
@@ -99,7 +138,7 @@ def list_components(
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Exits with 0 for a finished job, 2 for bad input, 1 for a run that diverged, 128 + a signal."""
+    """Exits with 0 for a finished job, 2 for bad input, 1 for a run that failed, 128 + a signal."""
     with warnings.catch_warnings():
         default = warnings.showwarning
 
@@ -114,11 +153,29 @@ def main(args: Sequence[str] | None = None) -> None:
             app(_repeat_variadic(sys.argv[1:] if args is None else args), prog_name="jcomposer")
         except JComposerError as error:
             print(printable(f"Error: {error}"), file=sys.stderr)
-            sys.exit(1 if isinstance(error, DivergenceError) else 2)
+            sys.exit(1 if isinstance(error, RunError) else 2)
+
+
+def _load(name: str, overrides: list[str] | None, methods: list[str] | None, datadir: str | None) -> Any:
+    from .. import config as configs
+
+    config = configs.load(name)
+    if methods is not None:
+        config = configs.with_methods(config, methods)
+    config = configs.with_overrides(config, map(configs.parse_override, overrides or []))
+    return config if datadir is None else configs.with_datadir(config, datadir)
+
+
+def _is_first_process() -> bool:
+    import jax
+
+    return jax.process_index() == 0
 
 
 def _repeat_variadic(args: Sequence[str]) -> list[str]:
     """`--methods a b` as `--methods a --methods b`, which is the form that Typer reads."""
+    if args and args[0] == "launch":  # the rest belongs to another program
+        return list(args)
     repeated: list[str] = []
     for arg in args:
         if len(repeated) > 1 and repeated[-2] in ("--methods", "--algorithms") and arg[:1] != "-" and "=" not in arg:

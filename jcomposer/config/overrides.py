@@ -14,7 +14,7 @@ from .schema import Config, Evaluator, canonical_key
 
 __all__ = ["parse_override", "with_datadir", "with_methods", "with_overrides"]
 
-_TEXT_KEYS = {"run_name", "run_dir", "save_folder", "load_path", "datadir", "label"}
+_TEXT_KEYS = {"run_name", "run_dir", "save_folder", "save_filename", "load_path", "datadir", "label"}
 
 
 def parse_override(text: str) -> tuple[str, Any]:

@@ -8,6 +8,8 @@ from typing import Any
 import optax
 
 from ..callbacks import CALLBACKS, Callback
+from ..checkpoint import Best
+from ..checkpoint.filenames import check_filename
 from ..core.components import as_list
 from ..core.errors import ConfigError, at, require
 from ..core.method import Method
@@ -19,14 +21,17 @@ from ..loggers import LOGGERS, Logger
 from ..methods import METHODS
 from ..models import MODELS, TASKS
 from ..optim import OPTIMIZERS, SCHEDULERS, Optimizer, Scheduler
-from ..parallel import Parallelism
+from ..parallel import Checkpointing, Parallelism
+from ..parallel.memory import parse_bytes
+from ..storage import is_url, redact
+from .composer_parallelism import COMPOSER_KEYS, with_native_parallelism
 from .kinds import LISTS, SINGLES
 from .schema import KEYS, Config, Evaluator
 
 __all__ = ["Resolved", "resolve", "times"]
 
 _REQUIRED = {"model": "mlp", "train_dataset": "digits", "batch_size": "128", "max_duration": "10ep"}
-_POSITIVE = ("batch_size", "eval_batch_size", "microbatch_size", "microbatches", "scale_schedule_ratio")
+_POSITIVE = ("batch_size", "eval_batch_size", "microbatch_size", "microbatches", "scale_schedule_ratio", "dist_timeout")
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Resolved:
     Attributes:
         config: Every key holds its built component, or its value in its type. The model is still a
             `Component`, since the data may fill in its sizes.
-        written: The same as plain data with all defaults spelled out, for `config.yaml`.
+        written: The same as plain data with all defaults spelled out and no credentials, for `config.yaml`.
     """
 
     config: Config
@@ -46,11 +51,13 @@ class Resolved:
 def resolve(config: Config, keys: tuple[str, ...] = KEYS) -> Resolved:
     """Checks these keys, and reports the errors of them all at once."""
     values, written, errors = {}, {}, []
-    for key in keys:
+    with config.locating_errors():
+        config = with_native_parallelism(config)
+    for key in (key for key in keys if key not in COMPOSER_KEYS):
         try:
             with config.locating_errors(), at(key):
                 values[key] = _resolve_key(key, getattr(config, key))
-                written[key] = _write_key(key, getattr(config, key), values[key])
+                written[key] = _redacted(_write_key(key, getattr(config, key), values[key]))
         except ConfigError as error:
             errors.append(error)
     if errors:
@@ -59,7 +66,9 @@ def resolve(config: Config, keys: tuple[str, ...] = KEYS) -> Resolved:
     with config.locating_errors():
         one_way = config.microbatches is None or config.microbatch_size == "auto"
         require(one_way, "microbatches", "and microbatch_size say the same. Give one.")
-        require(config.load_path or not config.load_weights_only, "load_weights_only", "needs a load_path.")
+        loading = {"load_weights_only": config.load_weights_only, "load_ignore_keys": config.load_ignore_keys}
+        for key, is_set in (loading | {"load_strict_model_weights": not config.load_strict_model_weights}).items():
+            require(config.load_path or not is_set, key, "needs a load_path.")
     return Resolved(dataclasses.replace(config, **values), written)
 
 
@@ -87,6 +96,40 @@ def _parallelism(value: Any) -> Parallelism:
     if isinstance(value, Parallelism):
         return value
     return Parallelism(**validate_arguments(Parallelism, {} if value is None else value))
+
+
+def _checkpointing(value: Any) -> Checkpointing | None:
+    if not value or isinstance(value, Checkpointing):
+        return value or None
+    settings = {} if value is True else {"policy": value} if isinstance(value, str) else value
+    if isinstance(settings, Mapping) and "blocks" in settings:
+        settings = {**settings, "blocks": as_list(settings["blocks"])}
+    return Checkpointing(**validate_arguments(Checkpointing, settings))
+
+
+def _best(value: Any) -> Best | None:
+    if value is None or isinstance(value, Best):
+        return value
+    settings = validate_arguments(Best, {"metric": value} if isinstance(value, str) else value)
+    require("metric" in settings, "metric", "is required. For example, keep_best: accuracy")
+    return Best(**settings)
+
+
+def _every(value: Any) -> int | Time | None:
+    if type(value) is int and value < 1:
+        raise ConfigError("must be 1 or more, or a time such as 10ep.")
+    return value if value is None or type(value) is int else Time.parse(value)
+
+
+def _wall_clock(value: Any) -> Time:
+    time = Time(value, "sec") if type(value) is int else Time.parse(value)
+    if time.unit != "sec":
+        raise ConfigError("is a wall-clock time, such as 90s or 2m.")
+    return time
+
+
+def _globs(value: Any) -> list[str]:
+    return validate(list[str], as_list(value))
 
 
 def _evaluators(value: Any) -> list[Evaluator]:
@@ -138,6 +181,14 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "callbacks": lambda value: CALLBACKS.build_all(value, Callback),
     "loggers": lambda value: LOGGERS.build_all(value, Logger),
     "parallelism": _parallelism,
+    "activation_checkpointing": _checkpointing,
+    "memory_limit": lambda value: None if value is None else parse_bytes(value),
+    "save_filename": lambda value: None if value is None else check_filename(validate(str, value)),
+    "save_grace_period": _wall_clock,
+    "keep_best": _best,
+    "keep_every": _every,
+    "allow_changes": lambda value: ["*"] if value is True else _globs(value or None),
+    "load_ignore_keys": _globs,
     "eval_interval": times,
     "log_interval": times,
     "save_interval": times,
@@ -153,7 +204,17 @@ def _write_key(key: str, spec: Any, value: Any) -> Any:
         return [LISTS[key].plain(entry) for entry in as_list(spec)]
     if key in SINGLES:
         return SINGLES[key].plain(spec)
-    return dataclasses.asdict(value) if key == "parallelism" else plain(value)
+    if key == "memory_limit":
+        return spec
+    return plain(dataclasses.asdict(value) if isinstance(value, Parallelism | Checkpointing | Best) else value)
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return redact(value) if isinstance(value, str) and is_url(value) else value
 
 
 def _write_dataset(spec: Any, dataset: Dataset) -> Any:

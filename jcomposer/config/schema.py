@@ -61,6 +61,13 @@ class Config:
 
     precision: Literal["auto", "fp32", "bf16", "fp16", "amp", "amp_bf16", "amp_fp16"] = "auto"
     parallelism: Any = field(default_factory=dict)
+    parallelism_config: Any = None
+    fsdp_config: Any = None
+    tp_config: Any = None
+    activation_checkpointing: Any = False
+    scan_layers: bool | Literal["auto"] = "auto"
+    memory_limit: str | int | None = None
+    dist_timeout: int = 300
     deterministic: bool = False
     fast_paths: bool = True
     tune_allocator: bool = True
@@ -69,10 +76,18 @@ class Config:
     run_dir: str | Path | None = None
     save_folder: str | Path | None = None
     save_interval: Any = field(default_factory=lambda: ["1ep", "30m"])
+    save_filename: str | None = None
+    save_weights_only: bool = False
+    save_grace_period: Any = "2m"
     keep_last: int | None = 2
+    keep_best: Any = None
+    keep_every: Any = None
     autoresume: bool = True
+    allow_changes: Any = False
     load_path: str | Path | None = None
     load_weights_only: bool = False
+    load_strict_model_weights: bool = True
+    load_ignore_keys: Any = field(default_factory=list)
 
     callbacks: Any = field(default_factory=list)
     loggers: Any = field(default_factory=lambda: ["progress_bar"])

@@ -11,6 +11,8 @@ __all__ = [
     "JComposerError",
     "JComposerWarning",
     "KeyPath",
+    "PeerError",
+    "RunError",
     "at",
     "printable",
     "require",
@@ -37,8 +39,16 @@ class ConfigError(JComposerError, ValueError):
         return ": ".join(part for part in (self.origin, key, self.problem) if part)
 
 
-class DivergenceError(JComposerError):
+class RunError(JComposerError):
+    """A run that was set up well has failed on its way."""
+
+
+class DivergenceError(RunError):
     """A loss or gradient was not finite."""
+
+
+class PeerError(RunError):
+    """Another process of the run failed, or fell silent."""
 
 
 class JComposerWarning(UserWarning):
@@ -68,7 +78,9 @@ def warn(message: str) -> None:
 def suggest(word: object, choices: Iterable[str]) -> str:
     """The nearest valid spelling of `word`, or else the choices, as a sentence."""
     names = sorted(choices)
-    if nearest := difflib.get_close_matches(str(word).lower(), names, n=1):
+    if nearest := difflib.get_close_matches(str(word).lower(), names, n=1) or difflib.get_close_matches(
+        str(word), names, n=1
+    ):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(names)}." if names else "There is nothing to choose from."
 

@@ -31,13 +31,17 @@ class Evaluation:
     def __init__(self, program: Program, label: str, metrics: Mapping[str, Metric | Callable[..., Any]]) -> None:
         self._program, self._label = program, label
         self._metrics = {f"metrics/{label}/{name}": metric for name, metric in metrics.items()}
-        self._observe = jax.jit(self._observations)
-        self._predict = jax.jit(self._outputs)
+        layout = program.layout
+        # Every process accumulates the metrics, so each needs all that was observed.
+        outputs: Any = {"out_shardings": layout.replicated} if layout.mesh.is_multi_process else {}
+        self._observe = jax.jit(self._observations, **outputs, compiler_options=dict(layout.compiler_options))
+        self._predict = jax.jit(self._outputs, **outputs, compiler_options=dict(layout.compiler_options))
 
-    def check(self, batch: Batch) -> None:
-        """Traces a pass, so that a broken metric fails now and not after the training."""
-        scalar = jax.ShapeDtypeStruct((), jnp.uint32)
-        jax.eval_shape(self._observe, self._program.job.variables, scalar, scalar, batch)
+    def trace(self, batch: Batch) -> jax.stages.Traced:
+        """The program for such a batch, from shapes alone. A broken metric fails here, and not after the training."""
+        layout = self._program.layout
+        scalar = jax.ShapeDtypeStruct((), jnp.uint32, sharding=layout.replicated)
+        return self._observe.trace(layout.abstract(self._program.job.variables), scalar, scalar, layout.as_put(batch))
 
     def __call__(self, variables: Variables, seed: jax.Array, batches: Iterable[Batch]) -> dict[str, float]:
         states: dict[str, Any] = {}
@@ -53,6 +57,10 @@ class Evaluation:
             warn(f"Every label of the evaluator '{self._label}' is ignored, so its results mean nothing.")
         return {key: float(np.asarray(value).item()) for key, value in results.items()}
 
+    def try_out(self, variables: Variables, seed: jax.Array, batch: Batch) -> None:
+        """Runs one batch, to see that it fits in memory."""
+        list(self._map(self._observe, variables, seed, [batch]))
+
     def functions(self) -> dict[str, Callable[..., jax.Array]]:
         """The metrics that are plain functions, all taking a key."""
         plain = {name: metric for name, metric in self._metrics.items() if not hasattr(metric, "update")}
@@ -66,7 +74,7 @@ class Evaluation:
         layout = self._program.layout
         in_flight: InFlight[Any] = InFlight()
         for index, batch in enumerate(batches):
-            counter = jax.device_put(np.uint32(index), layout.replicated)
+            counter = layout.distribute(np.uint32(index))
             with layout.reading_batches():
                 result = function(variables, seed, counter, batch)
             yield from jax.device_get(in_flight.add(result))
@@ -83,6 +91,7 @@ class Evaluation:
         key = jax.random.fold_in(named_key(jax.random.key(seed), "eval"), index)
         batch = program.layout.split_rows(batch)
         batch = program.prepare(batch, None) if program.prepare else batch
+        batch = program.layout.split_inputs(batch)
         return program.private_model(variables, key, train=False), batch, named_key(key, "loss")
 
     def _outputs(self, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch) -> Any:

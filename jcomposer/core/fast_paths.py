@@ -15,11 +15,13 @@ __all__ = ["fits_cudnn", "use_fast_paths"]
 def use_fast_paths(model: nnx.Module, layout: Layout) -> None:
     """Changes `model` in place. A kernel that the user chose themselves is left alone."""
     on_cpu, cudnn = layout.device.platform == "cpu", _has_fused_attention(layout.device)
+    flat = on_cpu and layout.shards("length") == 1  # merging two sharded axes would gather one of them
+    conv = functools.partial(cpu_conv.conv_general_dilated, sharded=layout.mesh.size > 1)  # one, so layers stay alike
     layer: Any
     for _, layer in nnx.iter_modules(model):
         if on_cpu and isinstance(layer, nnx.Conv) and layer.conv_general_dilated is jax.lax.conv_general_dilated:
-            layer.conv_general_dilated = functools.partial(cpu_conv.conv_general_dilated, sharded=layout.mesh.size > 1)
-        if on_cpu and getattr(layer, "dot_general", None) is jax.lax.dot_general:
+            layer.conv_general_dilated = conv
+        if flat and getattr(layer, "dot_general", None) is jax.lax.dot_general:
             layer.dot_general = _flat_dot_general
         if cudnn and getattr(layer, "attention_fn", None) is nnx.dot_product_attention:
             layer.attention_fn = _fused_attention

@@ -32,7 +32,7 @@ def accumulate(
     """
 
     def differentiate(buffers: Arrays, microbatch: Batch, index: jax.Array) -> tuple[Forward, Arrays]:
-        grads, forward = jax.grad(objective, has_aux=True)(params, buffers, layout.split_rows(microbatch), index)
+        grads, forward = jax.grad(objective, has_aux=True)(params, buffers, layout.split_inputs(microbatch), index)
         return forward, layout.scatter(grads)
 
     def add(carry: tuple[Arrays, Arrays], inputs: Any) -> tuple[tuple[Arrays, Arrays], Arrays]:

@@ -14,6 +14,7 @@ from .errors import ConfigError, at
 from .job import Job
 from .linen import LinenModel
 from .method import Method
+from .modules import tensor_plan_of
 from .random import named_key
 from .task import Task
 from .timeline import Timeline
@@ -31,6 +32,7 @@ class Origin:
     job: Job
     given: Variables | None  # the weights of a model that came ready-made
     make: Callable[[Variables | None, jax.Array], Variables]  # from `given` and the seed
+    tensor_plan: dict[str, str]  # what its layers say about the tensor axis
 
     @classmethod
     def trace(
@@ -44,7 +46,7 @@ class Origin:
     ) -> "Origin":
         """`facts` are further fields of the `Job`."""
         skeleton, given = split(model) if isinstance(model, nnx.Module) else (None, None)
-        jobs: list[Job] = []
+        traced: list[tuple[Job, dict[str, str]]] = []
 
         def describe(built: nnx.Module) -> Job:
             skeleton, variables = split(built)
@@ -62,11 +64,12 @@ class Origin:
                                 f"cannot rewrite a Linen module. Use {method.by_hand} in it, or an nnx model."
                             )
                         built = method.rewrite(built, named_key(key, method.name), describe(built))
-            jobs.append(describe(built))
+            traced.append((describe(built), tensor_plan_of(built)))
             return split(built)[1]
 
         jax.eval_shape(make, shapes_of(given), jax.ShapeDtypeStruct((), jnp.uint32))
-        return cls(jobs[0], given, make)
+        job, tensor_plan = traced[0]
+        return cls(job, given, make, tensor_plan)
 
 
 def _build(factory: Any, key: jax.Array, task: Task, sample: Batch | None) -> nnx.Module:

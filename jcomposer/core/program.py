@@ -1,7 +1,7 @@
 """The pure function that a training step compiles: every hook of every method, in order."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,10 +11,11 @@ import optax
 from flax import nnx
 
 from .batch import Batch, count_rows, split_microbatches
+from .blocks import Blocks
 from .errors import JComposerError
 from .fast_paths import use_fast_paths
 from .job import Job
-from .layout import Layout
+from .layout import Layout, Sharded
 from .method import Context, Gradient, Method
 from .microbatches import Forward, accumulate
 from .precision import compute_in
@@ -42,16 +43,28 @@ class Program:
     layout: Layout
     prepare: Prepare | None
     fast_paths: bool
+    blocks: Blocks = Blocks()
 
     def private_model(
-        self, variables: Variables, key: jax.Array, step: jax.typing.ArrayLike = 0, *, train: bool
+        self,
+        variables: Variables,
+        key: jax.Array,
+        step: jax.typing.ArrayLike = 0,
+        *,
+        train: bool,
+        frozen: Collection[str] = (),
     ) -> nnx.Module:
         """The model as compiled code runs it: weights gathered, precision set, fast paths in."""
-        model = self.job.skeleton.merge(self.layout.gather(variables), named_key(key, "model"), step)
+        layout = self.layout
+        model = self.job.skeleton.merge(self.blocks.gather_rest(variables, layout), named_key(key, "model"), step)
         (model.train if train else model.eval)()
         compute_in(model, self.job.precision)
         if self.fast_paths:
-            use_fast_paths(model, self.layout)
+            use_fast_paths(model, layout)
+        for _, layer in nnx.iter_modules(model):
+            if isinstance(layer, Sharded):
+                layer.layout = layout
+        self.blocks.arrange(model, variables.params, layout, frozen)
         return model
 
     def train(self, state: TrainState, batch: Batch, phase: Phase) -> tuple[TrainState, Arrays]:
@@ -95,7 +108,8 @@ class Program:
             own_key = jax.random.fold_in(key, index)
             logged: Arrays = {}
             loss = self._loss([(m, _for_microbatch(context, index, logged)) for m, context in hooks])
-            model = self.private_model(Variables(state.params | params, buffers), own_key, state.step, train=True)
+            variables, frozen = Variables(state.params | params, buffers), state.params.keys() - params.keys()
+            model = self.private_model(variables, own_key, state.step, train=True, frozen=frozen)
             sums = weighted_sums(loss(model, microbatch, named_key(own_key, "loss")), task.loss_weights(microbatch))
             metrics = {f"loss/train/{name}": total / weight for name, total in sums.items()}
             metrics |= {name: value * count_rows(microbatch) / rows for name, value in logged.items()}
@@ -104,7 +118,8 @@ class Program:
             return scale * metrics["loss/train/total"], Forward(metrics, buffers)
 
         def gradient(params: Arrays) -> tuple[Forward, Arrays]:
-            forward, grads = accumulate(objective, params, state.buffers, batch, self.job.microbatches, self.layout)
+            resharded, count = self.blocks.resharding(objective), self.job.microbatches
+            forward, grads = accumulate(resharded, params, state.buffers, batch, count, self.layout)
             if state.loss_scale is not None:
                 grads = {name: (grad / scale).astype(grad.dtype) for name, grad in grads.items()}
             return forward, grads
@@ -122,7 +137,7 @@ class Program:
         task = self.job.task
 
         def score(rows: Batch) -> jax.Array:
-            rows = self.layout.split_rows(rows)
+            rows = self.layout.split_inputs(rows)
             losses = task.losses(self.private_model(variables, key, train=False), rows, named_key(key, "loss"))
             if not all(jnp.ndim(part) for part in jax.tree.leaves(losses)):
                 raise JComposerError("A method selects rows by their loss. Return one loss an example, not a scalar.")

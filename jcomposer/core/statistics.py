@@ -25,7 +25,7 @@ def measure_statistics(program: Program, variables: Variables, seed: jax.Array, 
     def updated(variables: Variables, start: float, microbatch: Batch, key: jax.Array) -> Arrays:
         buffers = variables.buffers | {name: jnp.full_like(variables.buffers[name], start) for name in names}
         model = program.private_model(variables._replace(buffers=buffers), key, train=True)
-        job.task.losses(model, layout.split_rows(microbatch), named_key(key, "loss"))
+        job.task.losses(model, layout.split_inputs(microbatch), named_key(key, "loss"))
         written = split(model)[1].buffers
         return {name: written[name] for name in names}
 
@@ -48,10 +48,10 @@ def measure_statistics(program: Program, variables: Variables, seed: jax.Array, 
         return buffers | {n: jnp.where(weights[n] > 1e-6, totals[n] / weights[n], buffers[n]) for n in names}
 
     zeros = {name: np.zeros(job.variables.buffers[name].shape, job.variables.buffers[name].dtype) for name in names}
-    sums = jax.device_put((zeros, zeros), layout.replicated)
+    sums = layout.distribute((zeros, zeros))
     in_flight: InFlight[Sums] = InFlight()
     for index, batch in enumerate(batches):
-        counter = jax.device_put(np.uint32(index), layout.replicated)
+        counter = layout.distribute(np.uint32(index))
         with layout.reading_batches():
             in_flight.add(sums := include(sums, variables, seed, counter, batch))
     return jax.jit(finish, out_shardings=layout.shardings(variables.buffers))(variables.buffers, sums)

@@ -12,6 +12,7 @@ import optax
 from flax import nnx
 
 from .batch import Batch
+from .blocks import Blocks, Checkpointing
 from .errors import ConfigError, at, require, warn
 from .flight import InFlight
 from .job import Job
@@ -26,7 +27,7 @@ from .task import Task
 from .time import Time
 from .timeline import Timeline
 from .update import averaged_params, is_schedule_free
-from .variables import Arrays, Variables
+from .variables import Arrays, Variables, copy_of
 
 __all__ = ["Step", "make_step"]
 
@@ -77,6 +78,8 @@ class Step:
         microbatches: How many parts the batch is split into.
         precision: `fp32`, `bf16`, `fp16` or `auto`.
         layout: From `jcomposer.parallel.make_layout`. By default, one device.
+        activation_checkpointing: Which blocks the backward pass computes again, and what they keep.
+        scan_layers: Whether each `Stack` scans its blocks. By default, one of more than 12 does.
         prepare: `(batch, key) -> batch`, run on the device before the methods.
         fast_paths: Whether to swap in the platform's faster kernels.
         deterministic: Whether a GPU may use only kernels that give the same bits every time.
@@ -94,6 +97,8 @@ class Step:
         microbatches: int = 1,
         precision: str = "auto",
         layout: Layout | None = None,
+        activation_checkpointing: Checkpointing | None = None,
+        scan_layers: bool | None = None,
         prepare: Prepare | None = None,
         fast_paths: bool = True,
         deterministic: bool = False,
@@ -115,8 +120,12 @@ class Step:
         for method in methods:
             with at("methods", method.name):
                 transformation = method.optimizer(transformation, job)
-        self.program = Program(job, transformation, methods, layout, prepare, fast_paths)
-        self._compiler_options = {"xla_gpu_deterministic_ops": True} if deterministic else None
+        with at("parallelism"):
+            layout = layout.fitted(job.variables, self.origin.tensor_plan)
+        blocks = self.inspect(lambda model: Blocks.find(model, layout, activation_checkpointing, scan_layers))
+        self.program = Program(job, transformation, methods, layout, prepare, fast_paths, blocks)
+        self._compiler_options = {**layout.compiler_options, **blocks.compiler_options(layout)}
+        self._compiler_options |= {"xla_gpu_deterministic_ops": True} if deterministic else {}
         self._has_phases = any(method.overrides("phase") for method in methods)
         for method in methods:
             if method.stage == Stage.AVERAGE and is_schedule_free(self.abstract_state):
@@ -141,21 +150,16 @@ class Step:
         return state, metrics
 
     def init(self, seed: int, weights: Variables | None = None) -> TrainState:
-        """The state before the first update, created already sharded. `weights` replace the model's own."""
+        """The state before the first update, created already sharded. `weights` replace some or all of its own."""
         require(0 <= seed < 2**32, "seed", "must lie between 0 and 2**32 - 1.")
-        inputs = (None if weights else self.origin.given, np.uint32(seed), weights)
-        inputs = jax.device_put(inputs, self.program.layout.shardings(inputs))
-        return jax.jit(self._initial_state, out_shardings=self._shardings)(*inputs)
+        layout, own = self.program.layout, (self.origin.given, np.uint32(seed))
+        return self._init(*layout.distribute(own, layout.shardings(own)), weights)
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
         """The shapes, types and shardings of the state."""
         shapes = jax.eval_shape(self._initial_state, shapes_of(self.origin.given), np.uint32(0))
-        return jax.tree.map(
-            lambda like, sharding: jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding),
-            shapes,
-            self.program.layout.shardings(shapes),
-        )
+        return self.program.layout.abstract(shapes)
 
     def phase_at(self, step: int) -> Phase:
         """What fixes the program that runs after `step` updates."""
@@ -177,7 +181,7 @@ class Step:
 
     def inspect(self, look: Callable[[nnx.Module], T]) -> T:
         """`look(model)`, for a model whose variables have shapes but no values."""
-        job, seen = self.program.job, []
+        job, seen = self.origin.job, []
         jax.eval_shape(
             lambda variables: seen.append(look(job.skeleton.merge(variables, jax.random.key(0)))), job.variables
         )
@@ -187,6 +191,11 @@ class Step:
         """The program that runs after `step` updates, from shapes alone, to lower or inspect."""
         self._meet(batch)
         return self._train.trace(self.abstract_state, batch, self.phase_at(step))
+
+    def try_out(self, batch: Batch, step: int = 0) -> None:
+        """Runs the program for after `step` updates once, on a state of its own, to see that it fits in memory."""
+        with self.program.layout.reading_batches():
+            jax.block_until_ready(self._train(self.init(0), batch, self.phase_at(step)))
 
     def eval_variables(self, state: TrainState) -> Variables:
         """The weights to evaluate and export: the averaged ones, where a method keeps an average."""
@@ -208,7 +217,7 @@ class Step:
 
     def model(self, state: TrainState) -> nnx.Module:
         """A model in eval mode with a copy of `eval_variables`, which outlives further steps."""
-        variables = jax.device_put(self.eval_variables(state), may_alias=False)
+        variables = copy_of(self.eval_variables(state))
         with jax.transfer_guard("allow"):
             model = self.program.job.skeleton.merge(variables, jax.random.key(int(state.seed)))
         model.eval()
@@ -217,6 +226,10 @@ class Step:
     @functools.cached_property
     def _shardings(self) -> TrainState:
         return jax.tree.map(lambda like: like.sharding, self.abstract_state)
+
+    @functools.cached_property
+    def _init(self) -> Any:
+        return jax.jit(self._initial_state, out_shardings=self._shardings)
 
     @functools.cached_property
     def _train(self) -> Any:
@@ -234,7 +247,10 @@ class Step:
 
     def _initial_state(self, given: Variables | None, seed: jax.Array, weights: Variables | None = None) -> TrainState:
         program = self.program
-        variables = weights or self.origin.make(given, seed)
+        variables = self.origin.make(given, seed)
+        if weights:  # XLA drops the drawing of those that are replaced
+            variables = Variables(variables.params | weights.params, variables.buffers | weights.buffers)
+        variables = program.layout.scatter(variables)
         with at("optimizer"):
             opt_state = program.optimizer.init(variables.params)
         state = TrainState(

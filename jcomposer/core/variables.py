@@ -11,7 +11,7 @@ from flax import nnx
 from .paths import path_name
 from .random import named_key
 
-__all__ = ["Arrays", "Skeleton", "StepCounter", "Variables", "split"]
+__all__ = ["Arrays", "Skeleton", "StepCounter", "Variables", "copy_of", "split"]
 
 Arrays = dict[str, jax.Array]
 
@@ -73,6 +73,11 @@ def split(model: nnx.Module) -> tuple[Skeleton, Variables]:
     treedef = jax.tree.structure([held for _, held in flat])
     paths = tuple(path for path, _ in flat)
     return Skeleton(graphdef, paths, treedef, tuple(names), streams, tuple(counters), tuple(statistics)), variables
+
+
+def copy_of(tree: Any) -> Any:
+    """Arrays that outlive the next step, which donates its own."""
+    return jax.device_put(tree, jax.tree.map(lambda x: x.sharding, tree), may_alias=False)
 
 
 def _start(like: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:

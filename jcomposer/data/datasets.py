@@ -65,13 +65,21 @@ class Dataset:
 
 @dataclass(frozen=True, eq=False)
 class Examples(Dataset):
-    """Your own examples, as they are: a dict or tuple of arrays, or a Grain dataset that is not batched."""
+    """Your own examples, as they are: a dict or tuple of arrays, or a Grain dataset that is not batched.
+
+    Attributes:
+        per_process: Whether this is a stream of which every process was given a part of its own.
+    """
 
     data: Any = dataclasses.field(repr=False)
+    per_process: bool | None = None
 
     def read(self, train: bool) -> Source:
         require(self.split is None, "split", "has no meaning for your own examples. Pass each part separately.")
-        return source_of(self.data, self.limit)
+        source = source_of(self.data, self.limit, per_process=self.per_process)
+        problem = "is for streams. Give every process all of this data set: each reads only its share."
+        require(isinstance(source, StreamSource) or not self.per_process, "per_process", problem)
+        return source
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """Batches in an order that depends on the seed and the position alone."""
 
-import itertools
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,9 +12,12 @@ import numpy as np
 from ..core.batch import Batch, count_rows
 from ..core.batch_plan import BatchPlan
 from ..core.clock import Clock
-from ..core.errors import JComposerError
+from ..core.errors import JComposerError, warn
+from ..core.layout import Layout
 from ..core.timeline import Timeline
-from .source import ArraySource, RecordSource, Source, collate, count_tokens
+from ..parallel import World
+from .source import ArraySource, RecordSource, Source, StreamSource, count_tokens
+from .streams import Reading, StreamReader
 
 __all__ = ["Item", "Loader", "prefetch"]
 
@@ -24,7 +27,7 @@ _READER_THREADS = 4
 class Item(NamedTuple):
     """A batch, with what the host needs to know of it."""
 
-    batch: Batch
+    batch: Batch  # this process's share of it
     samples: int
     tokens: int
     ends_epoch: bool
@@ -37,6 +40,8 @@ class Loader:
 
     Attributes:
         check: Called with each batch and its row numbers, unless the source is in memory.
+        share: Which of a global batch's rows this process reads.
+        content: A fingerprint of the examples, once the loader is `spread`.
     """
 
     source: Source
@@ -44,15 +49,38 @@ class Loader:
     shuffle: bool
     seed: int
     check: Callable[[Batch, np.ndarray], None] | None = None
+    share: Callable[[int], slice] = slice
+    world: World = World()
+    content: str = ""
 
     def __post_init__(self) -> None:
         if self.plan.samples_per_epoch == 0:
             raise self._too_small(self.source.size)
 
+    def spread(self, layout: Layout, world: World) -> "Loader":
+        """For one of the processes of a run. They must have the same examples, or each its part of a stream."""
+        source, contents = self.source, world.exchange(self.source.fingerprint())
+        differ = len(set(contents)) > 1
+        if differ and (source.per_process is False or not isinstance(source, StreamSource)):
+            raise JComposerError(
+                f"The processes have different examples ({'; '.join(dict.fromkeys(contents))}). "
+                "Give each the whole data set, from the same seed: it reads only its share."
+            )
+        if differ and source.per_process is None:
+            warn(
+                "The processes' streams differ, so each is taken to be a part of its own. If so, pass "
+                "jcomposer.data.Examples(stream, per_process=True). If not, seed the stream, or examples count twice."
+            )
+        per_process = world.size > 1 and (differ or bool(source.per_process))
+        source = dataclasses.replace(source, per_process=per_process)
+        content = " + ".join(contents) if per_process else contents[0]
+        return dataclasses.replace(self, source=source, share=layout.share, world=world, content=content)
+
     def timeline(self) -> Timeline:
         """The sizes that turn durations into steps."""
         known = self.source.known()
-        return Timeline(None, self.plan.batches_per_epoch, self.plan, count_tokens(known) / count_rows(known) or None)
+        tokens = self.world.first(lambda: count_tokens(known) / count_rows(known) or None)
+        return Timeline(None, self.plan.batches_per_epoch, self.plan, tokens)
 
     def sample(self, step: int | None = None) -> Batch:
         """The shapes and types of a full batch, or of that step's."""
@@ -73,8 +101,10 @@ class Loader:
     def epoch(self, clock: Clock = Clock(), cursor: Any = None) -> Iterator[Item]:  # noqa: B008
         """The rest of the clock's epoch."""
         if isinstance(self.source, ArraySource | RecordSource):
-            return self._looked_up(self.source, clock)
-        return self._streamed(clock, cursor)
+            items = self._looked_up(self.source, clock)
+        else:
+            items = self._streamed(clock, cursor)
+        return items if self.world.size == 1 else map(self._with_all_tokens, items)
 
     def _looked_up(self, source: ArraySource | RecordSource, clock: Clock) -> Iterator[Item]:
         import grain
@@ -90,37 +120,44 @@ class Loader:
         def read(index: int) -> Item:
             start, stop = starts[index : index + 2]
             rows = np.arange(start, stop) if order is None else order[start:stop]
-            return self._item(source.take(rows, clock.epoch), rows, ends_epoch=stop == starts[-1])
+            batch = source.take(rows[self.share(len(rows))], clock.epoch)
+            return self._item(batch, rows, ends_epoch=stop == starts[-1])
 
         threads = 0 if isinstance(source, ArraySource) else _READER_THREADS
         options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
         return iter(grain.MapDataset.range(len(starts) - 1).map(read).to_iter_dataset(options))
 
     def _streamed(self, clock: Clock, cursor: Any) -> Iterator[Item]:
-        examples, step, done = iter(self.source.data), clock.batch, clock.sample_in_epoch
-        if cursor is not None:
-            examples.set_state(cursor)
+        reader = StreamReader(self.source, self.world, bool(self.source.per_process), cursor)
+        step, done = clock.batch, clock.sample_in_epoch
 
-        def read() -> tuple[list[Any], bool]:
+        def read() -> tuple[Reading, int, bool]:
             wanted, is_last = self.plan.batch(step, done)
-            rows = list(itertools.islice(examples, wanted))
-            if self.plan.examples and len(rows) < wanted:
-                raise JComposerError(f"The stream ended after {done + len(rows)} examples. Lower its limit to that.")
-            return [] if self.plan.drop_last and len(rows) < wanted else rows, is_last
+            reading = reader.read(wanted, only_whole=self.plan.drop_last and not self.plan.examples)
+            rows = sum(reading.counts)
+            if self.plan.examples and rows < wanted:
+                raise JComposerError(f"The stream ended after {done + rows} examples. Lower its limit to that.")
+            return reading, rows, is_last
 
-        rows, is_last = read()
+        reading, rows, is_last = read()
         if not rows:
             raise self._too_small("too few")
         while rows:  # reads one batch ahead, to know which is the epoch's last
-            batch, numbers, cursor = collate(rows), np.arange(done, done + len(rows)), examples.get_state()
-            step, done = step + 1, done + len(rows)
-            rows, is_last = ([], True) if is_last else read()
+            batch, numbers, cursor = reader.share(reading, self.share), np.arange(done, done + rows), reading.cursor
+            step, done = step + 1, done + rows
+            reading, rows, is_last = (reading, 0, True) if is_last else read()
             yield self._item(batch, numbers, ends_epoch=not rows, cursor=cursor if rows else None)
 
     def _item(self, batch: Batch, rows: np.ndarray, ends_epoch: bool, cursor: Any = None) -> Item:
         if self.check and not isinstance(self.source, ArraySource):
-            self.check(batch, rows)
+            self.check(batch, rows[self.share(len(rows))])
         return Item(batch, len(rows), count_tokens(batch), ends_epoch, cursor)
+
+    def _with_all_tokens(self, item: Item) -> Item:
+        if "input_ids" not in (item.batch if isinstance(item.batch, dict) else ()):
+            return item
+        shares = self.world.exchange([self.share(item.samples).start, item.tokens])
+        return item._replace(tokens=sum(dict(shares).values()))  # processes that hold the same rows count once
 
     def _too_small(self, size: object) -> JComposerError:
         return JComposerError(
@@ -129,11 +166,11 @@ class Loader:
         )
 
 
-def prefetch(items: Iterable[Item], put: Callable[[Batch], Batch], ahead: int = 2) -> Iterator[Item]:
+def prefetch(items: Iterable[Item], put: Callable[[Batch, int], Batch], ahead: int = 2) -> Iterator[Item]:
     """Starts each batch's copy to the devices `ahead` steps before it is needed."""
     queue: deque[Item] = deque()
     for item in items:
-        queue.append(item._replace(batch=put(item.batch)))
+        queue.append(item._replace(batch=put(item.batch, item.samples)))
         if len(queue) > ahead:
             yield queue.popleft()
     yield from queue

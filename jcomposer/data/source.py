@@ -28,6 +28,7 @@ class Source:
         prepare: What the device does to each batch, such as augmenting and normalising it.
         facts: Sizes that a model can take as defaults, such as `num_classes`.
         endless: Whether it is a stream that is known never to end.
+        per_process: Whether it is only this process's part of a stream. None leaves that to be told from its content.
     """
 
     data: Any
@@ -35,6 +36,7 @@ class Source:
     prepare: Prepare | None = None
     facts: Mapping[str, int] = field(default_factory=dict)
     endless: bool = False
+    per_process: bool | None = None
 
     def known(self) -> Batch:
         """The examples that are cheap to look at: all of them in memory, and otherwise the first few."""

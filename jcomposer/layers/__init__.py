@@ -1,5 +1,7 @@
 """What models and methods share. Use these in your own model where a method must find a layer."""
 
+from ..core.blocks import Stack
+from ..core.layout import Sharded
 from .attention import Attention
 from .dropout import Dropout
 from .feed_forward import FeedForward
@@ -16,6 +18,8 @@ __all__ = [
     "FeedForward",
     "MaxPool",
     "Residual",
+    "Sharded",
+    "Stack",
     "adaptive_average_pool",
     "call_order",
     "mark_positions",

@@ -1,6 +1,7 @@
 """A transformer's feed-forward block, as a layer that methods can find."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 from flax import nnx
@@ -12,6 +13,8 @@ Activation = Callable[[jax.Array], jax.Array]
 
 class FeedForward(nnx.Module):
     """`c_proj(dropout(act_fn(c_fc(x))))`, under GPT-2's names. The norm and the residual stay outside."""
+
+    tensor_plan: ClassVar[dict[str, str]] = {"c_fc": "colwise", "c_proj": "rowwise"}
 
     def __init__(
         self, c_fc: nnx.Linear, c_proj: nnx.Linear, act_fn: Activation = nnx.gelu, dropout: nnx.Module | None = None

@@ -1,5 +1,6 @@
 """A run's record: `metrics.jsonl`, the history in memory, and the loggers behind them."""
 
+import contextlib
 import json
 import math
 import sys
@@ -12,6 +13,7 @@ import jax
 import numpy as np
 
 from ..core.errors import JComposerError, printable
+from ..storage import retrying
 from .logger import Logger
 
 __all__ = ["METRICS", "Journal", "finite_or_none"]
@@ -20,14 +22,14 @@ METRICS = "metrics.jsonl"
 
 
 class Journal:
-    """Gathers what is logged during a step into one line."""
+    """Gathers what is logged during a step into one line. With no folder, it neither writes nor speaks."""
 
-    def __init__(self, folder: Path, loggers: Sequence[Logger]) -> None:
+    def __init__(self, folder: Path | None, loggers: Sequence[Logger]) -> None:
         self.latest: dict[str, float] = {}
         self.history: dict[str, list[tuple[int, float]]] = {}
         self._folder, self._loggers = folder, loggers
         self._row: dict[str, float] = {}
-        self._bytes = self.lines = 0
+        self._text = bytearray()
 
     def log(self, metrics: Mapping[str, Any], step: int) -> None:
         values = {key: _number(key, value) for key, value in jax.device_get(dict(metrics)).items()}
@@ -43,31 +45,43 @@ class Journal:
         if not self._row:
             return
         line = json.dumps(finite_or_none(self._row)).encode() + b"\n"
-        with (self._folder / METRICS).open("ab") as file:
-            file.truncate(self._bytes)
-            file.write(line)
-        self._row, self._bytes, self.lines = {}, self._bytes + len(line), self.lines + 1
+        self._write(len(self._text), line)
+        self._row = {}
+        self._text += line
 
-    def restore(self, lines: int, step: int, latest: Mapping[str, float | None]) -> None:
-        """Takes back the history up to a checkpoint. What a killed run logged after it will be logged again."""
-        path = self._folder / METRICS
-        for line in (path.read_bytes() if path.exists() else b"").splitlines(keepends=True)[:lines]:
-            try:
-                row = json.loads(line)
-                logged_at = row.pop("step")
-            except (ValueError, KeyError, AttributeError, TypeError):
-                break  # the machine went down before this line reached its disk
-            if logged_at > step or not line.endswith(b"\n"):
-                break
-            self._remember(_with_nans(row), logged_at)
-            self._bytes, self.lines = self._bytes + len(line), self.lines + 1
+    @property
+    def text(self) -> bytes:
+        """The lines so far."""
+        return bytes(self._text)
+
+    def restore(self, text: bytes, latest: Mapping[str, float | None]) -> None:
+        """Goes back to a checkpoint's history. What a killed run logged after it will be logged again."""
+        self.latest.clear()
+        self.history.clear()
+        self._row, self._text = {}, bytearray(text)
+        for row in map(json.loads, text.splitlines()):
+            step = row.pop("step")
+            self._remember(_with_nans(row), step)
         self.latest.update(_with_nans(latest))
+        path = self._folder and self._folder / METRICS
+        if path and text and not (path.exists() and path.read_bytes().startswith(text)):
+            self._write(0, text)
 
     def note(self, text: str) -> None:
-        """Tells the user, and keeps a copy in `logs/`."""
-        print(printable(text), file=sys.stderr)
-        with (self._folder / "logs" / "run.log").open("a", encoding="utf-8") as file:
-            file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {printable(text)}\n")
+        """Tells the user, and keeps a copy in `logs/` if the disk allows."""
+        if self._folder:
+            print(printable(text), file=sys.stderr)
+            with contextlib.suppress(OSError), (self._folder / "logs" / "run.log").open("a", encoding="utf-8") as file:
+                file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S} {printable(text)}\n")
+
+    def _write(self, offset: int, text: bytes) -> None:
+        def write(path: Path) -> None:
+            with path.open("ab") as file:
+                file.truncate(offset)
+                file.write(text)
+
+        if path := self._folder and self._folder / METRICS:
+            retrying(lambda: write(path), f"write {path}")
 
     def _remember(self, values: Mapping[str, float], step: int) -> None:
         self.latest.update(values)

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,8 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 class GatedFeedForward(nnx.Module):
     """`wo(dropout(act_fn(gated_layer(x)) * non_gated_layer(x)))`. The norm and the residual stay outside."""
+
+    tensor_plan: ClassVar[dict[str, str]] = {"gated_layer": "colwise", "non_gated_layer": "colwise", "wo": "rowwise"}
 
     def __init__(
         self,

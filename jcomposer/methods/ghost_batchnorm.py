@@ -13,7 +13,7 @@ from ..core.batch import count_rows
 from ..core.errors import require, warn
 from ..core.job import Job
 from ..core.method import Method, Stage
-from ..layers.rewriting import extend
+from ..core.modules import extend
 from ..layers.surgery import replace_layers, returns_copy
 
 __all__ = ["ChunkedBatchNorm", "GhostBatchNorm", "apply_ghost_batchnorm"]

@@ -64,7 +64,11 @@ class GradientClipping(Method):
         require(self.clipping_threshold > 0, "clipping_threshold", "must be above 0.")
 
     def optimizer(self, optimizer: optax.GradientTransformation, job: Job) -> optax.GradientTransformation:
-        def clip(grads: Any, params: Any) -> Any:
-            return apply_gradient_clipping(grads, self.clipping_type, self.clipping_threshold, params=params)
+        inner = optax.with_extra_args_support(optimizer)
 
-        return optax.chain(optax.stateless(clip), optimizer)
+        def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+            clipped = apply_gradient_clipping(grads, self.clipping_type, self.clipping_threshold, params=params)
+            return inner.update(clipped, state, params, **extra)
+
+        # No chain, which would rename the moments: clipping may then join a run in its middle.
+        return optax.GradientTransformationExtraArgs(inner.init, update)

@@ -12,12 +12,13 @@ from flax import nnx
 from ..core.errors import ConfigError, at, require, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
+from ..core.modules import extend, layers_by_path
 from ..core.random import named_key
 from ..core.state import TrainState
 from ..core.time import Time
 from ..core.variables import StepCounter
 from ..layers.residual import Residual
-from ..layers.rewriting import extend, in_call_order, layers_by_path, trace_order
+from ..layers.rewriting import in_call_order, trace_order
 from ..layers.surgery import returns_copy
 
 __all__ = ["BranchDrop", "StochasticDepth", "StochasticResidual", "apply_stochastic_depth"]

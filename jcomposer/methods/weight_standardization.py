@@ -11,7 +11,8 @@ from flax import nnx
 from ..core.errors import ConfigError, require, warn
 from ..core.job import Job
 from ..core.method import Method, Stage
-from ..layers.rewriting import extend, in_call_order, layers_by_path, trace_order
+from ..core.modules import extend, layers_by_path
+from ..layers.rewriting import in_call_order, trace_order
 from ..layers.surgery import returns_copy
 
 __all__ = ["StandardizedConv", "WeightStandardization", "apply_weight_standardization", "standardize_kernel"]

@@ -1,6 +1,7 @@
 """The ResNets for CIFAR-10 (He et al. 2015, arXiv:1512.03385), with projection shortcuts."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
 from flax import nnx
@@ -13,6 +14,8 @@ __all__ = ["CifarResNet", "resnet20_cifar10", "resnet56_cifar10"]
 
 
 class Block(Residual):
+    tensor_plan: ClassVar[dict[str, str]] = {"conv1": "colwise", "bn1": "colwise", "conv2": "rowwise"}
+
     def __init__(self, inputs: int, outputs: int, parts: Parts) -> None:
         stride = 1 if inputs == outputs else 2
         self.conv1, self.bn1 = parts.conv(inputs, outputs, 3, stride), parts.batch_norm(outputs)

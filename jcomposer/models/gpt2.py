@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..core.errors import ConfigError, require
-from ..layers import Attention, Dropout
+from ..layers import Attention, Dropout, Sharded, Stack
 from ..layers.feed_forward import FeedForward
 from ..layers.positions import mark_positions
 
@@ -24,6 +24,8 @@ class Conv1D(nnx.Linear):
 
 
 class SelfAttention(nnx.Module):
+    tensor_plan: ClassVar[dict[str, str]] = {"c_attn": "colwise", "c_proj": "rowwise"}
+
     def __init__(self, width: int, heads: int, dropout: float, out_std: float, rngs: nnx.Rngs) -> None:
         self.heads = heads
         self.c_attn = Conv1D(width, 3 * width, _STD, rngs)
@@ -35,25 +37,27 @@ class SelfAttention(nnx.Module):
         return self.c_proj(self.attention(query, key, value, attention_mask).reshape(x.shape))
 
 
-class Block(nnx.Module):
+class Block(Sharded):
     def __init__(self, attn: SelfAttention, mlp: FeedForward, width: int, dropout: float, rngs: nnx.Rngs) -> None:
         self.ln_1, self.attn = _layer_norm(width, rngs), attn
         self.ln_2, self.mlp = _layer_norm(width, rngs), mlp
         self.dropout = Dropout(dropout, rngs=rngs)
 
     def __call__(self, x: jax.Array, attention_mask: jax.Array | None) -> jax.Array:
-        x = x + self.dropout(self.attn(self.ln_1(x), attention_mask))
-        return x + self.dropout(self.mlp(self.ln_2(x)))
+        x = self.shard(x + self.dropout(self.attn(self.ln_1(x), attention_mask)), "batch", "length")
+        return self.shard(x + self.dropout(self.mlp(self.ln_2(x))), "batch", "length")
 
 
-class Transformer(nnx.Module):
+class Transformer(Sharded):
+    tensor_plan: ClassVar[dict[str, str]] = {"wte": "rowwise"}
+
     def __init__(
         self, blocks: list[Block], vocab_size: int, positions: int, width: int, dropout: float, rngs: nnx.Rngs
     ) -> None:
         self.wte = nnx.Embed(vocab_size, width, embedding_init=nnx.initializers.normal(_STD), rngs=rngs)
         self.wpe = mark_positions(nnx.Embed(positions, width, embedding_init=nnx.initializers.normal(_STD), rngs=rngs))
         self.dropout = Dropout(dropout, rngs=rngs)
-        self.h = nnx.List(blocks)
+        self.h = Stack(blocks)
         self.ln_f = _layer_norm(width, rngs)
 
     def __call__(self, input_ids: jax.Array, attention_mask: jax.Array | None) -> jax.Array:
@@ -63,12 +67,10 @@ class Transformer(nnx.Module):
             setting = ("methods", "alibi", "max_sequence_length")
             raise ConfigError(problem, ("model", "gpt2", "n_positions") if isinstance(self.wpe, nnx.Embed) else setting)
         x = self.dropout(self.wte(input_ids) + self.wpe.embedding[:length])
-        for block in self.h:
-            x = block(x, attention_mask)
-        return self.ln_f(x)
+        return self.ln_f(self.h(self.shard(x, "batch", "length"), attention_mask))
 
 
-class GPT2(nnx.Module):
+class GPT2(Sharded):
     """A pre-norm decoder whose head is tied to its embedding. The defaults are the 124M model."""
 
     default_task: ClassVar[str] = "language_modeling"
@@ -116,7 +118,8 @@ class GPT2(nnx.Module):
     def head(self, hidden: jax.Array) -> jax.Array:
         dtype = self.dtype or hidden.dtype
         kernel = self.transformer.wte.embedding[...].astype(dtype).T
-        return self.dot_general(hidden.astype(dtype), kernel, (((hidden.ndim - 1,), (0,)), ((), ())))
+        logits = self.dot_general(hidden.astype(dtype), kernel, (((hidden.ndim - 1,), (0,)), ((), ())))
+        return self.shard(logits, *("batch", "length")[: hidden.ndim - 1], "features")
 
 
 def _layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:

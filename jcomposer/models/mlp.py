@@ -31,6 +31,14 @@ class MLP(nnx.Module):
         for index, widths in enumerate(itertools.pairwise([in_features, *hidden, num_classes]), 1):
             setattr(self, f"fc{index}", parts.linear(*widths))
 
+    @property
+    def tensor_plan(self) -> dict[str, str]:
+        """In pairs, each of which needs one all-reduce. A last layer without a partner stays whole, if it can."""
+        paired = self.depth - self.depth % 2
+        return {f"fc{index + 1}": "rowwise" if index % 2 else "colwise" for index in range(paired)} or {
+            "fc1": "rowwise"
+        }
+
     def __call__(self, inputs: jax.Array) -> jax.Array:
         *hidden, head = (getattr(self, f"fc{index + 1}") for index in range(self.depth))
         x = flatten_channels_first(inputs)

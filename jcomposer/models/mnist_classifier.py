@@ -1,6 +1,7 @@
 """Composer's small convolutional network for MNIST."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
 from flax import nnx
@@ -14,6 +15,8 @@ __all__ = ["MnistClassifier"]
 
 class MnistClassifier(nnx.Module):
     """Two convolutions and two linear layers: 21,610 parameters."""
+
+    tensor_plan: ClassVar[dict[str, str]] = {"conv2": "colwise", "bn": "colwise", "fc1": "rowwise"}
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """Builds a run from a config, and drives it."""
 
 from .loading import evaluate, load_model
-from .loop import Terminated
+from .process import Terminated
 from .trainer import Result, Trainer, train
 
 __all__ = ["Result", "Terminated", "Trainer", "evaluate", "load_model", "train"]

@@ -13,7 +13,7 @@ from ..checkpoint import Manifest
 from ..config import Config
 from ..core.batch import count_rows, find_input, find_target
 from ..core.components import Component
-from ..core.errors import ConfigError, JComposerError, require, warn
+from ..core.errors import ConfigError, JComposerError, require
 from ..core.job import Job
 from ..core.layout import Layout
 from ..core.origin import ModelSource
@@ -89,6 +89,4 @@ def count_microbatches(config: Config, layout: Layout, saved: Manifest | None) -
     needed = 1 if size == "auto" else math.ceil(batch_size / (size * layout.batch_shards))
     count = config.microbatches or max(needed, saved.microbatches if saved else 1)
     require(count <= batch_size, "microbatches", f"is more than the {batch_size} examples of a batch.")
-    if saved and count != saved.microbatches:
-        warn(f"The run had {saved.microbatches} microbatches, and now {count}. Batch norm and dropout will differ.")
     return count

@@ -6,6 +6,7 @@ import json
 import re
 import secrets
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import flax
@@ -13,36 +14,112 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, Manifest, open_checkpoint
+from ..checkpoint.archives import is_archive
 from ..config import Config
-from ..core.errors import ConfigError, JComposerError, warn
+from ..core.batch_plan import BatchPlan
+from ..core.clock import Clock
+from ..core.errors import ConfigError, JComposerError, require, warn
 from ..core.fingerprint import fingerprint, fingerprint_program
+from ..core.paths import matches
 from ..core.program import Program
+from ..core.time import Time
 from ..core.timeline import Timeline
 from ..core.validation import PYTHON_OBJECT
 from ..core.variables import Variables
 from ..data import Loader
 from ..optim import plan_schedule
+from ..parallel import World
+from ..storage import Location
 
-__all__ = ["check_same_run", "code_fingerprint", "continued_timeline", "has_own_code", "identity_of", "start_of"]
+__all__ = ["Continuation", "check_same_everywhere", "code_fingerprint", "has_own_code", "identity_of", "start_of"]
 
 _SETTINGS = ("seed", "batch_size", "task", "optimizer", "schedulers", "step_schedulers_every_batch")
 _LOCATIONS = ("datadir", "download", "files")  # the data may move, since its content is compared
 _ADVICE = "Change that back, choose another run_name or run_dir, or pass --restart (restart=True in Python)."
+_MOST_LINES = 8
+
+# The arrays that may come, go or change shape with a setting.
+_ARRAYS = {"optimizer": ["opt_state"], "schedulers": ["opt_state"], "methods": ["methods"], "precision": ["loss_scale"]}
 
 
-def identity_of(written: Mapping[str, Any], model: Any, loader: Loader) -> dict[str, Any]:
+def identity_of(written: Mapping[str, Any], model: Any, loader: Loader, precision: str) -> dict[str, Any]:
     """What decides the course of the training, apart from its length."""
     dataset = written["train_dataset"]
     settings = next(iter(dataset.values())) if isinstance(dataset, dict) else {}
-    settings = {key: value for key, value in settings.items() if key not in _LOCATIONS}
-    order = {"shuffle": loader.shuffle, "drop_last": loader.plan.drop_last, "content": loader.source.fingerprint()}
+    settings = {key: value for key, value in settings.items() if key not in (*_LOCATIONS, "per_process")}
+    order = {"shuffle": loader.shuffle, "drop_last": loader.plan.drop_last, "content": loader.content}
     methods: list[Any] = [{spec: {}} if isinstance(spec, str) else spec for spec in written["methods"]]
     return {key: written[key] for key in _SETTINGS} | {
         "model": model,
         "methods": {name: args for spec in methods for name, args in spec.items()},
         "train_dataset": settings | order,
+        "precision": precision,
     }
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """How a run goes on from a checkpoint.
+
+    Attributes:
+        changes: What the user allowed to differ, by key path, each with both values.
+        timeline: The one that schedules and methods follow.
+        batches: The sizes to read from now on.
+        last_step: Where the run ends, which may lie beyond the timeline.
+    """
+
+    checkpoint: Checkpoint
+    changes: dict[str, str]
+    clock: Clock
+    cursor: Any
+    stopped: bool
+    timeline: Timeline
+    batches: BatchPlan | None
+    last_step: int | None
+
+    @classmethod
+    def of(
+        cls, checkpoint: Checkpoint, config: Config, identity: Mapping[str, Any], planned: Timeline, *, is_own: bool
+    ) -> "Continuation":
+        """Of another run's checkpoint, only the clock and the place in the data must keep their meaning."""
+        manifest, keys = checkpoint.manifest, identity if is_own else ("batch_size", "train_dataset", "precision")
+        current = _through_json(identity)
+        changes = {path: line for key in keys for path, line in _differences(key, manifest.identity[key], current[key])}
+        _refuse(checkpoint, changes, config)
+
+        clock, cursor = Clock(**manifest.clock), manifest.cursor
+        if any(path.startswith("train_dataset") for path in changes) and clock.batch_in_epoch:
+            clock, cursor = clock.after_epoch(), None  # a place in other data means nothing
+        saved = Timeline.from_dict(manifest.timeline)
+        is_resized = _steady(saved.batches) != _steady(planned.batches)
+        problem = f"must be in batches once the batch or the data has another size. It was {saved.planned_steps}ba."
+        require(not is_resized or Time.parse(config.max_duration or 0).unit == "ba", "max_duration", problem)
+        timeline, ending = _continued_timeline(checkpoint, planned, config) if is_own else (planned, planned)
+        batches = _steady(planned.batches) if is_resized else timeline.batches
+        stopped = is_own and manifest.stopped and manifest.config["max_duration"] == str(config.max_duration)
+        return cls(checkpoint, changes, clock, cursor, stopped, timeline, batches, ending.planned_steps)
+
+    @property
+    def optional_arrays(self) -> list[str]:
+        """Globs over what starts afresh if an allowed change has left the checkpoint without it."""
+        return [glob for path in self.changes for glob in _ARRAYS.get(path.partition(".")[0], [])]
+
+    def check_code(self, code: Mapping[str, str], config: Config) -> None:
+        """Where the settings are the same, the user's own code may still have changed."""
+        manifest = self.checkpoint.manifest
+        is_comparable = not self.changes and self.timeline == Timeline.from_dict(manifest.timeline)
+        if is_comparable and any(manifest.identity["code"].get(versions, own) != own for versions, own in code.items()):
+            self.changes["code"] = "code: the model, loss or optimizer from Python now computes something else"
+            if not any(matches(key, config.allow_changes) for key in ("model", "task", "optimizer")):
+                _refuse(self.checkpoint, self.changes, config)
+
+    def describe(self, now: Manifest) -> list[str]:
+        """Every setting that differs from the run's own checkpoint, the harmless ones too."""
+        saved, current = self.checkpoint.manifest, _through_json(now.config)
+        keys = (key for key in current if key not in {*now.identity, "run_name", "allow_changes"} - {"val_dataset"})
+        harmless = [line for key in keys for _, line in _differences(key, saved.config.get(key), current[key])]
+        return [*self.changes.values(), *harmless, *(line for _, line in _differences("devices", saved.mesh, now.mesh))]
 
 
 def has_own_code(settings: Any) -> bool:
@@ -64,66 +141,86 @@ def code_fingerprint(program: Program) -> dict[str, str]:
 
 
 def start_of(
-    given: Variables | None, load_path: str | None, own: Checkpoint | None, *, finished: bool
+    given: Variables | None,
+    load_path: Location | None,
+    own: Checkpoint | None,
+    loaded: Checkpoint | None,
+    *,
+    finished: bool,
 ) -> dict[str, Any]:
     """Where the run's first weights come from. A run that has begun keeps its own, and says if they differ."""
-    source = None
-    if load_path:
+    if load_path and own and not is_archive(load_path.name):
         with contextlib.suppress(JComposerError):  # it may be gone by now
-            manifest = Checkpoint.open(load_path).manifest
-            source = f"step {manifest.clock['batch']} of the run {manifest.start['id']}"
+            loaded = open_checkpoint(load_path)
+    source = loaded and f"step {loaded.manifest.step} of the run {loaded.manifest.start['id']}"
     weights = fingerprint(given) if given and not load_path else None
-    start = {"id": secrets.token_hex(6), "weights": weights, "load_path": load_path, "source": source}
+    path = load_path and str(load_path)
     if own is None:
-        return start
+        return {"id": secrets.token_hex(6), "weights": weights, "load_path": path, "source": source}
     saved = own.manifest.start
-    if load_path and load_path != saved["load_path"]:
+    if path and path != saved["load_path"]:
         warn("load_path is not used, since this run has a checkpoint of its own. Pass --restart to start from it.")
     elif (source and source != saved["source"]) or (weights and saved["weights"] not in (None, weights)):
-        problem = f"{own.folder} started from other weights than {load_path or 'the model'} holds now."
+        problem = f"{own.source} started from other weights than {path or 'the model'} holds now."
         if finished:
             raise JComposerError(f"{problem} {_ADVICE}")
         warn(f"{problem} It goes on from its own.")
     return saved
 
 
-def check_same_run(checkpoint: Checkpoint, identity: Mapping[str, Any], keys: tuple[str, ...]) -> None:
-    """Refuses to go on from a checkpoint whose run differs in one of `keys`."""
-    saved, current = checkpoint.manifest.identity, json.loads(json.dumps(identity))
-    changes = [line for key in keys if key != "code" for line in _differences(key, saved[key], current[key])]
-    if "code" in keys and not changes and any(saved["code"].get(v, own) != own for v, own in current["code"].items()):
-        changes = ["  The model, loss or optimizer from Python now computes something else."]
-    if changes:
-        raise JComposerError(
-            "\n".join([f"{checkpoint.folder} is from a run with other settings.", *changes[:8], _ADVICE])
-        )
+def check_same_everywhere(world: World, identity: Mapping[str, Any], start: dict[str, Any]) -> dict[str, Any]:
+    """Processes that were given different jobs would mix them without an error. Returns the first one's `start`."""
+    own = {key: identity[key] for key in identity if key != "code"} | {"model weights": start["weights"]}
+    first, start = world.first(lambda: [own, start])
+    if world.rank and (
+        lines := [f"  {line}" for key in own for _, line in _differences(key, first[key], _through_json(own[key]))]
+    ):
+        problem = f"Process {world.rank} has another job than process 0. Give all one config, and seed your model."
+        raise JComposerError("\n".join([problem, *lines[:_MOST_LINES]]))
+    return start
 
 
-def _differences(path: str, saved: Any, current: Any) -> Iterator[str]:
+def _refuse(checkpoint: Checkpoint, changes: Mapping[str, str], config: Config) -> None:
+    if refused := {path: line for path, line in changes.items() if not matches(path, config.allow_changes)}:
+        keys = ", ".join(dict.fromkeys(path.partition(".")[0] for path in refused))
+        lines = [f"  {line}" for line in refused.values()][:_MOST_LINES]
+        advice = f"{_ADVICE} To go on with the change, set allow_changes: [{keys}]."
+        raise JComposerError("\n".join([f"{checkpoint.source} is from a run with other settings.", *lines, advice]))
+
+
+def _differences(path: str, saved: Any, current: Any) -> Iterator[tuple[str, str]]:
     if isinstance(saved, dict) and isinstance(current, dict) and saved.keys() == current.keys():
         for key in saved:
             yield from _differences(f"{path}.{key}", saved[key], current[key])
-    elif isinstance(saved, list) and isinstance(current, list) and len(saved) == len(current):
+    elif isinstance(saved, list) and isinstance(current, list) and len(saved) == len(current) > 1:
         for index, pair in enumerate(zip(saved, current, strict=True)):
             yield from _differences(f"{path}.{index}", *pair)
+    elif isinstance(saved, list) and isinstance(current, list) and len(saved) == len(current) == 1:
+        yield from _differences(path, saved[0], current[0])
     elif saved != current:
         saved, current = (list(value) if isinstance(value, dict) else value for value in (saved, current))
-        yield f"  {path}: {saved} there, {current} here"
+        yield path, f"{path}: {saved} there, {current} here"
 
 
-def continued_timeline(checkpoint: Checkpoint, planned: Timeline, config: Config) -> tuple[Timeline, Timeline]:
+def _through_json(value: Any) -> Any:
+    return json.loads(json.dumps(value))
+
+
+def _steady(batches: BatchPlan | None) -> BatchPlan | None:
+    return batches and dataclasses.replace(batches, ramp=())
+
+
+def _continued_timeline(checkpoint: Checkpoint, planned: Timeline, config: Config) -> tuple[Timeline, Timeline]:
     """The timeline that schedules and methods follow, and the one that says when the run ends.
 
     A longer run goes on along the saved one, so that its rate and its methods do not jump back.
     """
-    saved, done = Timeline.from_dict(checkpoint.manifest.timeline), checkpoint.manifest.clock["batch"]
-    # The batches so far had the saved sizes, whatever a ramp would be now.
-    planned = dataclasses.replace(planned, batches=saved.batches).lasting(
-        planned.max_duration, planned.scale_schedule_ratio
-    )
+    saved, done = Timeline.from_dict(checkpoint.manifest.timeline), checkpoint.manifest.step
+    # The batches so far had the saved sizes, whatever they would be now.
+    planned = saved.lasting(planned.max_duration, planned.scale_schedule_ratio)
     old, new = saved.planned_steps, planned.planned_steps
     if new is not None and new < done:
-        raise ConfigError(f"is {new} steps, but {checkpoint.folder} is past that. {_ADVICE}", ("max_duration",))
+        raise ConfigError(f"is {new} steps, but {checkpoint.source} is past that. {_ADVICE}", ("max_duration",))
     if config.replan or saved == planned or old is None or new is None:
         return planned, planned
     at_end, replanned = (

@@ -8,15 +8,16 @@ from typing import Any
 
 import jax
 
-from ..checkpoint.arrays import signature
+from ..checkpoint.pieces import signature
 from ..core.batch import Batch, count_rows
 from ..core.errors import ConfigError, JComposerError, warn
 from ..core.job import Job
+from ..core.layout import Layout
 from ..core.paths import path_name
 from ..core.step import Step
 from ..data import Loader
 
-__all__ = ["explaining_mismatches", "trace_phases", "warn_of_pairs"]
+__all__ = ["explaining_mismatches", "trace_phases", "warn_of_pairs", "warn_of_unsplit_inputs"]
 
 _LIBRARIES = {"jcomposer", "jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names}
 
@@ -42,13 +43,17 @@ def explaining_mismatches(key: str, batch: Batch) -> Iterator[None]:
         ) from error
 
 
-def trace_phases(step: Step, loader: Loader, start: int) -> None:
-    """Traces each phase now, so that none fails in mid-run. Where the last one works, a fault is a method's."""
+def trace_phases(step: Step, loader: Loader, start: int) -> list[str]:
+    """Traces each phase now, so that none fails in mid-run. Returns the keys that the step logs."""
+
+    def logged(done: int) -> list[str]:
+        return list(step.trace(step.program.layout.as_put(loader.sample(done)), done).out_info[1])
+
     (last, done), *earlier = step.phases(start).items()
-    step.trace(step.program.layout.as_put(loader.sample(done)), done)
+    keys = logged(done)  # where the last one works, a fault is a method's
     for phase, done in earlier:
         try:
-            step.trace(step.program.layout.as_put(loader.sample(done)), done)
+            keys += logged(done)
         except (TypeError, ValueError, JComposerError) as error:
             name, value = next(
                 (m.name, own) for m, own, end in zip(step.program.methods, phase, last, strict=True) if own != end
@@ -56,6 +61,12 @@ def trace_phases(step: Step, loader: Loader, start: int) -> None:
             cause = str(error).partition("\n")[0].rstrip(".")[:200]
             problem = f"comes to {value} at step {done}, which the model or its loss does not take: {cause}."
             raise ConfigError(f"{problem} Choose sizes or increments that it does.", ("methods", name)) from error
+    return list(dict.fromkeys(keys))
+
+
+def warn_of_unsplit_inputs(job: Job, layout: Layout) -> None:
+    if (shards := layout.shards("length")) > 1 and not any(map(layout.has_length, jax.tree.leaves(job.batch))):
+        warn(f"sequence: {shards} divides the length of no input, so its devices may all do the same work.")
 
 
 def warn_of_pairs(name: str, function: Callable[[Any, Batch, jax.Array], Any], job: Job) -> None:

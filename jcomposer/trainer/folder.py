@@ -1,25 +1,28 @@
-"""The run folder: its name, its files, and setting an old run aside."""
+"""The run folder: its name, its files, who holds it, and setting an old run aside."""
 
+import contextlib
 import hashlib
 import itertools
 import json
-import os
 import re
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint import Checkpoint, saved_steps
-from ..checkpoint.reader import POINTER
+from ..checkpoint import Checkpoint, DamageError, Shelf
+from ..checkpoint.finding import POINTER
+from ..checkpoint.lease import Lease
 from ..config import Config
 from ..config.files import dump_yaml
-from ..core.errors import ConfigError, require
+from ..core.errors import ConfigError, JComposerError, require
 from ..core.validation import PYTHON_OBJECT, expand_path
 from ..loggers.journal import METRICS
+from ..parallel import World
+from ..storage import StorageError, is_url, locate
 
 __all__ = ["RunFolder"]
 
@@ -28,85 +31,148 @@ _HEADER = "# The resolved config of this run, written by jcomposer.\n"
 
 # These change how a run is watched, stored or placed, but not what it computes.
 _NOT_IN_THE_NAME = {
-    *("run_name", "run_dir", "save_folder", "save_interval", "keep_last", "autoresume", "replan"),
-    *("log_interval", "loggers", "parallelism", "tune_allocator", "compile_cache"),
-    *("eval_interval", "eval_first", "eval_batch_size"),
+    *("run_name", "run_dir", "autoresume", "allow_changes", "replan", "keep_last", "keep_best", "keep_every"),
+    *("save_folder", "save_interval", "save_filename", "save_weights_only", "save_grace_period"),
+    *("parallelism", "activation_checkpointing", "scan_layers", "memory_limit", "dist_timeout"),
+    *("log_interval", "loggers", "tune_allocator", "compile_cache", "eval_interval", "eval_first", "eval_batch_size"),
 }
+_WATCHERS = {"speed_monitor", "run_directory_uploader"}  # other callbacks may steer
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Only the first process writes to `path`. All write their shards to the shelf."""
+
     name: str
     path: Path
-    checkpoints: Path
+    shelf: Shelf
+    world: World
 
     @classmethod
-    def of(cls, config: Config, written: Mapping[str, Any]) -> "RunFolder":
+    def of(cls, config: Config, written: Mapping[str, Any], world: World) -> "RunFolder":
         """Where the run lives. Nothing is created yet."""
-        name = _default_name(config.provenance.stem, written) if config.run_name is None else config.run_name
-        safe = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name)
+        name = world.first(
+            lambda: _default_name(config.provenance.stem, written) if config.run_name is None else config.run_name
+        )
+        safe = _as_file_name(name)
         require(safe.strip(". ") and len(safe.encode()) < 240, "run_name", "cannot name a folder. Choose another.")
+        problem = "must be local. Give the URL as save_folder, and mirror the rest with run_directory_uploader."
+        require(not is_url(str(config.run_dir)), "run_dir", problem)
         path = expand_path(config.run_dir or "runs/{run_name}", "run_dir", run_name=safe)
-        save_folder = config.save_folder and expand_path(config.save_folder, "save_folder", run_name=safe)
-        return cls(name, path, save_folder or path / "checkpoints")
+        own = locate(path.parent, "run_dir") / path.name / "checkpoints"
+        return cls(
+            name,
+            path,
+            Shelf(locate(config.save_folder, "save_folder", run_name=safe) if config.save_folder else own),
+            world,
+        )
 
-    def latest(self, *, resuming: bool, named: bool) -> Checkpoint | None:
-        """The checkpoint to go on from. A shared `save_folder` may hold another run's, which is not ours to take."""
-        steps, is_shared = saved_steps(self.checkpoints), not self.checkpoints.is_relative_to(self.path)
-        latest = Checkpoint.open(steps[-1]) if steps and (resuming or is_shared) else None
-        if latest and is_shared and (owner := latest.manifest.config["run_name"]) != self.name:
+    @property
+    def file_name(self) -> str:
+        return _as_file_name(self.name)
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[list[Lease]]:
+        """Keeps other runs out, and so also shows that this one may write."""
+        places = {"run_dir": locate(self.path.parent, "run_dir") / self.path.name, "save_folder": self.shelf.folder}
+        with contextlib.ExitStack() as stack:
+            leases = []
+            for key, place in places.items() if self.world.rank == 0 else ():
+                try:
+                    leases.append(stack.enter_context(Lease(place)))
+                except StorageError as error:
+                    raise ConfigError(f"cannot write there. {error}", (key,)) from None
+            self._check_shared()
+            yield leases
+
+    def newest(self, damaged: dict[int, DamageError], *, resuming: bool, named: bool) -> Checkpoint | None:
+        """The checkpoint to go on from, apart from those in `damaged`, to which it adds.
+
+        A shared `save_folder` may hold another run's, which is not ours to take.
+        """
+        steps, newest = self.world.first(self.shelf.steps), None
+        for step in (step for step in reversed(steps) if step not in damaged):
+            try:
+                newest = self.shelf.open(step) if resuming or not self._holds_shelf else None
+                break
+            except DamageError as error:
+                damaged[step] = error
+        if newest and not self._holds_shelf and (owner := newest.manifest.config["run_name"]) != self.name:
             problem = f"holds the checkpoints of the run {owner}. End it in /{{run_name}}, or choose another."
             require(resuming and not named, "save_folder", problem)
-        return latest if resuming else None
+        if steps and not resuming:
+            problem = "holds an earlier run, which a store cannot set aside. Delete it, or choose another run_name."
+            require(self.shelf.folder.local, "save_folder", problem)
+        if steps and resuming and not newest:
+            lines = [f"  {error.summary}" for error in damaged.values()]
+            advice = "Restore one from a backup, or pass --restart (restart=True in Python) to train afresh."
+            raise JComposerError("\n".join(["No checkpoint of this run is sound.", *lines[:8], advice]))
+        return newest if resuming else None
 
     def create(self, written: Mapping[str, Any], *, resuming: bool) -> Path | None:
         """Makes the folder ready. Returns where an earlier run's files went, if they were in the way."""
         text, file = _HEADER + dump_yaml(written), self.path / _CONFIG
         try:
             old = file.read_text(encoding="utf-8", errors="replace") if file.exists() else None
-            if (old is None and (self.path / METRICS).exists() and not resuming) or not (old or text).startswith(
-                _HEADER
-            ):
+            has_metrics = (self.path / METRICS).exists()
+            if (old is None and has_metrics and not resuming) or not (old or text).startswith(_HEADER):
                 raise ConfigError(f"{self.path} has files that the run would overwrite. Choose another.", ("run_dir",))
-            has_results = saved_steps(self.checkpoints) or ((self.path / METRICS).exists() and old != text)
-            aside = self._set_aside() if has_results and not resuming else None
-            for folder in (self.path / "logs", self.checkpoints):
+            aside = (
+                self._set_aside() if not resuming and (self.shelf.steps() or (has_metrics and old != text)) else None
+            )
+            for folder in filter(None, (self.path / "logs", self.shelf.folder.local)):
                 folder.mkdir(parents=True, exist_ok=True)
-                require(os.access(folder, os.W_OK), "run_dir", f"{folder} is not writable. Choose another.")
             (draft := self.path / f".{_CONFIG}").write_text(text, encoding="utf-8")
             draft.replace(file)
             (self.path / POINTER).unlink(missing_ok=True)
-            if self.checkpoints != self.path / "checkpoints":
-                inside = self.checkpoints.is_relative_to(self.path)
-                target = self.checkpoints.relative_to(self.path) if inside else self.checkpoints
+            if (local := self.shelf.folder.local) != self.path / "checkpoints":
+                target = local.relative_to(self.path) if local and self._holds_shelf else self.shelf.folder
                 (self.path / POINTER).write_text(str(target), encoding="utf-8")
         except OSError as error:
-            key = (
-                "run_dir"
-                if self.path.is_relative_to(error.filename or "") or not written["save_folder"]
-                else "save_folder"
-            )
-            raise ConfigError(f"cannot write to {error.filename}: {error.strerror}.", (key,)) from None
+            raise ConfigError(f"cannot write to {error.filename}: {error.strerror}.", ("run_dir",)) from None
         return aside
+
+    @property
+    def _holds_shelf(self) -> bool:
+        return bool((local := self.shelf.folder.local) and local.is_relative_to(self.path))
+
+    def _check_shared(self) -> None:
+        """Every process must be able to write to the shelf, and the first must see what they wrote."""
+        if self.world.size == 1:
+            return
+        token = self.world.first(lambda: secrets.token_hex(4))
+        probes = [self.shelf.folder / f".probe-{token}-{rank}" for rank in range(self.world.size)]
+        probes[self.world.rank].write(b"")
+        self.world.exchange()
+        unseen = self.world.first(lambda: [rank for rank, probe in enumerate(probes) if not probe.exists()])
+        probes[self.world.rank].delete()
+        problem = f"{self.shelf.folder} is another folder for the processes {unseen}."
+        require(not unseen, "save_folder", f"{problem} Choose one on a shared file system, or in an object store.")
 
     def _set_aside(self) -> Path:
         """Moves only what a run writes, since the folder may hold the user's files too."""
         names = (self.path.with_name(f"{self.path.name}.old{count}") for count in itertools.count(1))
         aside = next(path for path in names if not path.exists())
-        for folder in ("checkpoints", "logs"):
-            (aside / folder).mkdir(parents=True)
-        for checkpoint in saved_steps(self.checkpoints):
-            shutil.move(checkpoint, aside / "checkpoints")
-        for name in (_CONFIG, METRICS, "logs/run.log"):
-            if (self.path / name).exists():
-                shutil.move(self.path / name, aside / name)
+        steps, checkpoints = self.shelf.steps(), Path(self.shelf.folder.local or "")
+        archives = {manifest.archive for manifest in self.shelf.manifests(steps).values() if manifest.archive}
+        moves = {checkpoints / name: aside / "checkpoints" / name for name in [*map(str, steps), *archives]}
+        for source, target in (
+            moves | {self.path / name: aside / name for name in (_CONFIG, METRICS, "logs/run.log")}
+        ).items():
+            if source.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(source, target)
         return aside
+
+
+def _as_file_name(name: str) -> str:
+    return re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name)
 
 
 def _default_name(stem: str, written: Mapping[str, Any]) -> str:
     """The same for the same settings. Python objects cannot be compared, so with one it is new each time."""
     kept = {key: value for key, value in written.items() if key not in _NOT_IN_THE_NAME}
-    kept["callbacks"] = [spec for spec in kept["callbacks"] if "speed_monitor" not in spec]  # others may steer
+    kept["callbacks"] = [spec for spec in kept["callbacks"] if not _WATCHERS & set(spec)]
     settings = json.dumps(kept, sort_keys=True)
     if PYTHON_OBJECT in settings:
         return f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"

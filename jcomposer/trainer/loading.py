@@ -1,15 +1,16 @@
 """Models and evaluations from a checkpoint alone. It imports no code that it names, unless asked to."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from flax import nnx
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, open_checkpoint
+from ..checkpoint.finding import Source
 from ..config import load, with_overrides
 from ..config.resolve import resolve
 from ..core.errors import ConfigError, JComposerError, at
@@ -22,7 +23,7 @@ from ..core.validation import PYTHON_OBJECT
 from ..core.variables import Variables
 from ..methods import METHODS
 from ..models import MODELS, TASKS
-from ..parallel import make_layout
+from ..parallel import initialize, make_layout
 from .assembly import model_source, task_for
 from .evaluators import examiner_for
 from .process import use_compile_cache
@@ -42,7 +43,7 @@ _EVAL_KEYS = (
 
 
 def load_model(
-    source: str | os.PathLike[str],
+    source: Source,
     model: Any = None,
     *,
     methods: Iterable[Method] | None = None,
@@ -52,13 +53,13 @@ def load_model(
     """The trained model in eval mode, with its rewrites applied and its weights to evaluate.
 
     Args:
-        source: A run's folder, for its newest checkpoint, or a checkpoint's.
+        source: A run's folder, for its newest checkpoint, or a checkpoint's, or an archive. Each may be a URL.
         model: Your own model as it was passed to `train`. It is left as it is.
         methods: The run's methods, if one of your own rewrote the model.
         task: The run's task, if a rewrite needs it to call the model.
         allow_imports: Whether to import the `module:attribute` names that the checkpoint holds.
     """
-    checkpoint = Checkpoint.open(getattr(source, "run_dir", source))
+    checkpoint = open_checkpoint(getattr(source, "run_dir", source))
     named_task = checkpoint.manifest.config["task"]
     if task is None and named_task and not _foreign(named_task):
         task = TASKS.build(named_task, Task)
@@ -69,10 +70,11 @@ def load_model(
 
 
 def evaluate(
-    source: str | os.PathLike[str], overrides: Iterable[tuple[str, Any]] = (), *, allow_imports: bool = False
+    source: Source, overrides: Iterable[tuple[str, Any]] = (), *, allow_imports: bool = False
 ) -> dict[str, float]:
     """A checkpoint's results on its run's evaluators, or those that `overrides` set. It writes nothing."""
-    checkpoint, overrides = Checkpoint.open(source), list(overrides)
+    world = initialize()
+    checkpoint, overrides = open_checkpoint(source), list(overrides)
     manifest = checkpoint.manifest
     saved = manifest.config | {"parallelism": {}, "precision": manifest.precision}
     config = with_overrides(load(saved), overrides)
@@ -94,10 +96,10 @@ def evaluate(
         "microbatches": manifest.microbatches,
     }
     step, variables = _rebuild(checkpoint, None, None, config.task, allow_imports, layout=layout, **options)
-    seed = jax.device_put(jax.numpy.uint32(config.seed), layout.replicated)
+    seed: Any = layout.distribute(np.uint32(config.seed))
     results: dict[str, float] = {}
     for evaluator in config.val_dataset:
-        results |= examiner_for(evaluator, config, step.program)(variables, seed)
+        results |= examiner_for(evaluator, config, step.program, world)(variables, seed)
     return results
 
 

@@ -1,34 +1,37 @@
 """A whole run, worked out and checked from shapes alone. Nothing is compiled or written here."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import optax
 
-from ..checkpoint import Checkpoint, Manifest
+from ..checkpoint import Best, Checkpoint, Manifest, open_checkpoint
 from ..checkpoint.manifest import describe_shapes
 from ..config import Config
 from ..config.resolve import Resolved
 from ..core.clock import Clock, Interval
 from ..core.components import Component
-from ..core.errors import at, require, warn
+from ..core.errors import ConfigError, at, require, warn
 from ..core.job import Job
+from ..core.layout import Layout
 from ..core.method import plan_timeline
 from ..core.precision import resolve_precision
 from ..core.step import Step
 from ..core.time import Time
 from ..core.timeline import Timeline
-from ..core.validation import expand_path, plain
+from ..core.validation import plain
 from ..data import LM, Loader
 from ..layers.description import describe_layers
 from ..optim import make_optimizer, plan_schedule
-from ..parallel import make_layout
+from ..parallel import World, make_layout
+from ..storage import locate
 from .assembly import checked, count_microbatches, model_source, sized, task_for
-from .continuity import check_same_run, code_fingerprint, continued_timeline, has_own_code, identity_of, start_of
-from .diagnosis import explaining_mismatches, trace_phases, warn_of_pairs
+from .continuity import Continuation, check_same_everywhere, code_fingerprint, has_own_code, identity_of, start_of
+from .diagnosis import explaining_mismatches, trace_phases, warn_of_pairs, warn_of_unsplit_inputs
 from .evaluators import Examiner, examiner_for
-from .folder import RunFolder
 
 __all__ = ["Plan", "plan_run"]
 
@@ -36,87 +39,130 @@ __all__ = ["Plan", "plan_run"]
 @dataclass(frozen=True, eq=False)
 class Plan:
     config: Config
-    folder: RunFolder
     loader: Loader
     step: Step
+    step_with: Callable[[int], Step]  # the same step in another number of microbatches
     examiners: list[Examiner]
     log_interval: Interval
     save_interval: Interval
+    keep_interval: Interval  # of the checkpoints that stay for good
+    best: Best | None
     last_step: int | None  # None where a stream is read for a number of epochs
     manifest: Manifest  # the part that all its checkpoints share
     own: Checkpoint | None  # the run's own newest checkpoint, to resume from
     loaded: Checkpoint | None  # or else the one that `load_path` names
+    continuation: Continuation | None  # of either, if the run takes over its clock
 
     @property
-    def continued(self) -> Checkpoint | None:
-        """The checkpoint whose clock the run takes over."""
-        return self.own or (None if self.config.load_weights_only else self.loaded)
+    def first_step(self) -> int:
+        return self.continuation.clock.batch if self.continuation else 0
 
     def is_over(self, clock: Clock) -> bool:
         return _is_over(clock, self.last_step, self.config)
 
 
-def plan_run(resolved: Resolved, *, restart: bool) -> Plan:
+def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world: World = World()) -> Plan:  # noqa: B008
     config = resolved.config
-    folder = RunFolder.of(config, resolved.written)
-    own = folder.latest(resuming=config.autoresume and not restart, named=config.run_name is not None)
-    loaded = Checkpoint.open(config.load_path) if config.load_path and not own else None
+    load_path = locate(config.load_path, "load_path") if config.load_path else None
+    loaded = open_checkpoint(load_path) if load_path and not own else None
     continued = own or (None if config.load_weights_only else loaded)
-    load_path = str(expand_path(config.load_path, "load_path")) if config.load_path else None
-    written: dict[str, Any] = resolved.written | {"run_name": folder.name, "load_path": load_path}
+    written: dict[str, Any] = resolved.written | {"run_name": name, "load_path": load_path and str(load_path)}
 
+    with at("parallelism"):
+        layout = make_layout(config.parallelism)
     with at("train_dataset"):
-        loader = config.train_dataset.loader(config.batch_size, config.seed, training=True)
+        loader = config.train_dataset.loader(config.batch_size, config.seed, training=True).spread(layout, world)
     model = sized(config.model, config.task, loader)
-    identity = identity_of(written, model.plain() if isinstance(model, Component) else plain(model), loader)
-    if continued:  # from load_path, only its clock and its place in the data must keep their meaning
-        check_same_run(continued, identity, tuple(identity) if own else ("batch_size", "train_dataset"))
-    timeline, last_step = _timeline(config, loader, own)
-    finished = bool(continued and _is_over(Clock(**continued.manifest.clock), last_step, config))
-    problem = "is at or past max_duration. Set load_weights_only: true to fine-tune it, or train for longer."
-    require(own or not finished, "load_path", problem)
+    precision = continued.manifest.precision if continued and config.precision == "auto" else config.precision
+    precision = resolve_precision(precision, layout.device)
+    identity = identity_of(written, model.plain() if isinstance(model, Component) else plain(model), loader, precision)
+    timeline = _timeline(config, loader)
+    continuation = Continuation.of(continued, config, identity, timeline, is_own=bool(own)) if continued else None
+    batches, last_step = timeline.batches, timeline.planned_steps
+    if continuation:
+        timeline, batches, last_step = continuation.timeline, continuation.batches, continuation.last_step
+    finished = bool(continuation and (continuation.stopped or _is_over(continuation.clock, last_step, config)))
+    _check_resumable(continued, is_own=bool(own), finished=finished)
 
-    loader = dataclasses.replace(loader, plan=timeline.batches or loader.plan)
+    loader = dataclasses.replace(loader, plan=batches or loader.plan)
+    step_with = functools.partial(_step, config, model, loader, timeline, layout, precision)
     with explaining_mismatches("train_dataset", loader.sample()):
-        step = _step(config, model, loader, timeline, continued.manifest if continued else None)
+        step = step_with(count_microbatches(config, layout, continued.manifest if continued else None))
         job = step.program.job
         loader = checked(loader, job, "train_dataset")
-        trace_phases(step, loader, continued.manifest.clock["batch"] if continued else 0)
+        keys = trace_phases(step, loader, continuation.clock.batch if continuation else 0)
+        warn_of_unsplit_inputs(job, layout)
         if job.task.loss:
             warn_of_pairs("The loss", job.task.loss, job)
-    examiners = [examiner_for(evaluator, config, step.program) for evaluator in config.val_dataset]
-    held_out = [examiner.loader.source.fingerprint() for examiner in examiners]
-    if isinstance(config.train_dataset, LM) and identity["train_dataset"]["content"] in held_out:
+    examiners = [examiner_for(evaluator, config, step.program, world) for evaluator in config.val_dataset]
+    held_out = [examiner.loader.content for examiner in examiners]
+    if isinstance(config.train_dataset, LM) and loader.content in held_out:
         warn("The text for evaluation is the training text. Set val_fraction on both data sets to hold some out.")
+    best = _best(config, [*keys, *(key for examiner in examiners for key in examiner.keys)])
 
     identity["code"] = code_fingerprint(step.program) if has_own_code(identity) else {}
     identity["val_dataset"] = [written["val_dataset"], held_out]
-    if own and timeline == Timeline.from_dict(own.manifest.timeline):
-        check_same_run(own, identity, ("code",))
-    start = start_of(step.origin.given, load_path, own, finished=finished)
-    manifest = _manifest(config, written | {"load_path": start["load_path"]}, identity, start, step)
-    log_interval, save_interval = (_interval(config, key, timeline) for key in ("log_interval", "save_interval"))
-    return Plan(config, folder, loader, step, examiners, log_interval, save_interval, last_step, manifest, own, loaded)
+    if continuation and own:
+        continuation.check_code(identity["code"], config)
+    start = start_of(step.origin.given, load_path, own, loaded, finished=finished)
+    start = check_same_everywhere(world, identity | {"max_duration": written["max_duration"]}, start)
+    written |= {"load_path": start["load_path"], "keep_best": best and dataclasses.asdict(best)}
+    return Plan(
+        config=config,
+        loader=loader,
+        step=step,
+        step_with=step_with,
+        examiners=examiners,
+        log_interval=_interval("log_interval", config.log_interval, timeline),
+        save_interval=_interval("save_interval", config.save_interval, timeline),
+        keep_interval=_interval("keep_every", [config.keep_every] * isinstance(config.keep_every, Time), timeline),
+        best=best,
+        last_step=last_step,
+        manifest=_manifest(config, written, identity, start, step),
+        own=own,
+        loaded=loaded,
+        continuation=continuation,
+    )
 
 
 def _is_over(clock: Clock, last_step: int | None, config: Config) -> bool:
     return clock.epoch >= Time.parse(config.max_duration or 0).value if last_step is None else clock.batch >= last_step
 
 
-def _timeline(config: Config, loader: Loader, own: Checkpoint | None) -> tuple[Timeline, int | None]:
-    """The timeline that schedules and methods follow, and the step that the run ends on."""
+def _check_resumable(continued: Checkpoint | None, *, is_own: bool, finished: bool) -> None:
+    if continued and not is_own:
+        require(not continued.manifest.weights_only, "load_path", "holds only weights. Set load_weights_only: true.")
+        problem = "is at or past max_duration. Set load_weights_only: true to fine-tune it, or train for longer."
+        require(not finished, "load_path", problem)
+    elif continued and continued.manifest.weights_only and not finished:
+        raise ConfigError(
+            f"left no optimizer state in {continued.source}, so the run cannot go on. Pass --restart, "
+            "or start a new run from that with load_path and load_weights_only.",
+            ("save_weights_only",),
+        )
+
+
+def _timeline(config: Config, loader: Loader) -> Timeline:
     sizes = loader.timeline().lasting(config.max_duration, config.scale_schedule_ratio)
-    timeline = planned = plan_timeline(sizes, config.methods)
+    timeline = plan_timeline(sizes, config.methods)
     problem = "is in epochs, but train_dataset repeats for ever. Drop its .repeat(), or give it a limit."
-    require(planned.planned_steps or not loader.source.endless, "max_duration", problem)
-    if own:
-        timeline, planned = continued_timeline(own, planned, config)
-    return timeline, planned.planned_steps
+    require(timeline.planned_steps or not loader.source.endless, "max_duration", problem)
+    return timeline
 
 
-def _interval(config: Config, key: str, timeline: Timeline) -> Interval:
+def _interval(key: str, times: list[Time], timeline: Timeline) -> Interval:
     with at(key):
-        return Interval.plan(getattr(config, key), timeline)
+        return Interval.plan(times, timeline)
+
+
+def _best(config: Config, keys: list[str]) -> Best | None:
+    """A key that only a callback of the user's can log is looked for again once the run logs."""
+    try:
+        return config.keep_best and config.keep_best.among(keys)
+    except ConfigError:
+        if all(type(callback).__module__.startswith("jcomposer.") for callback in config.callbacks):
+            raise
+        return config.keep_best.among([config.keep_best.metric])
 
 
 def _manifest(
@@ -135,18 +181,16 @@ def _manifest(
         timeline=dataclasses.asdict(program.job.timeline),
         microbatches=program.job.microbatches,
         precision=program.job.precision,
+        mesh=dict(program.layout.mesh.shape),
+        weights_only=config.save_weights_only,
     )
 
 
-def _step(config: Config, model: Any, loader: Loader, timeline: Timeline, saved: Manifest | None) -> Step:
-    with at("parallelism"):
-        layout = make_layout(config.parallelism)
+def _step(
+    config: Config, model: Any, loader: Loader, timeline: Timeline, layout: Layout, precision: str, microbatches: int
+) -> Step:
     with at("schedulers"):
         schedule = plan_schedule(config.schedulers, timeline, every_batch=config.step_schedulers_every_batch)
-    wanted = saved.precision if saved and config.precision == "auto" else config.precision
-    precision = resolve_precision(wanted, layout.device)
-    if saved:
-        require(precision == saved.precision, "precision", f"is {precision}, but the saved run's is {saved.precision}.")
 
     def optimizer(job: Job) -> optax.GradientTransformation:
         spec = config.optimizer.for_model(job.layers) if hasattr(config.optimizer, "for_model") else config.optimizer
@@ -160,9 +204,11 @@ def _step(config: Config, model: Any, loader: Loader, timeline: Timeline, saved:
         config.methods,
         timeline,
         sample=loader.sample(),
-        microbatches=count_microbatches(config, layout, saved),
+        microbatches=microbatches,
         precision=precision,
         layout=layout,
+        activation_checkpointing=config.activation_checkpointing,
+        scan_layers=None if config.scan_layers == "auto" else config.scan_layers,
         prepare=loader.source.prepare,
         fast_paths=config.fast_paths,
         deterministic=config.deterministic,

@@ -12,9 +12,28 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-__all__ = ["catching_signals", "keep_freed_memory", "use_compile_cache"]
+from ..config import Config
+from ..config.resolve import resolve
+from ..parallel import World, initialize
+
+__all__ = ["Terminated", "catching_signals", "keep_freed_memory", "set_up_process", "use_compile_cache"]
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+class Terminated(SystemExit):
+    """The run saved and stopped on SIGTERM. Left uncaught, it ends the process with status 143."""
+
+
+def set_up_process(config: Config) -> World:
+    """Before the rest of the config is resolved, which imports the user's modules and so may start JAX."""
+    config = resolve(config, ("tune_allocator", "compile_cache", "dist_timeout")).config
+    if config.tune_allocator:
+        keep_freed_memory()
+    world = initialize(config.dist_timeout)
+    if config.compile_cache:
+        use_compile_cache()
+    return world
 
 
 def keep_freed_memory() -> None:
@@ -46,22 +65,23 @@ def use_compile_cache() -> None:
 
 @contextlib.contextmanager
 def catching_signals() -> Iterator[list[signal.Signals]]:
-    """Notes the first SIGINT or SIGTERM in the list that it yields. A second one acts as usual."""
+    """Notes the first SIGINT or SIGTERM in the list that it yields.
+
+    A further SIGINT interrupts at once. A further SIGTERM does not, since a scheduler and a launcher may each send one.
+    """
     caught: list[signal.Signals] = []
     is_main = threading.current_thread() is threading.main_thread()
     previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
 
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
     def note(number: int, frame: object) -> None:
-        caught.append(signal.Signals(number))
-        restore()
+        if caught and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        caught[:] = caught or [signal.Signals(number)]
 
     for number in previous:
         signal.signal(number, note)
     try:
         yield caught
     finally:
-        restore()
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

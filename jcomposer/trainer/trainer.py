@@ -1,37 +1,50 @@
 """`train` and `Trainer`."""
 
+import contextlib
+import copy
 import dataclasses
+import gc
 import json
 import os
-from collections.abc import Mapping
+import signal
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.experimental import multihost_utils
 
 from ..callbacks import Run
 from ..callbacks.callback import Events
+from ..checkpoint.lease import Lease
 from ..config import Config, Evaluator, load, with_overrides
 from ..config.resolve import resolve
 from ..core.batch import Batch, find_input
 from ..core.clock import Clock
-from ..core.errors import ConfigError, JComposerError
+from ..core.errors import ConfigError, JComposerError, RunError, warn
 from ..core.state import TrainState
-from ..core.variables import Variables
+from ..core.variables import copy_of
 from ..data import as_dataset
 from ..loggers.journal import Journal
+from ..parallel.memory import is_out_of_memory
 from .continuity import has_own_code
 from .evaluators import examiner_for
+from .folder import RunFolder
 from .loop import Loop
-from .plan import plan_run
-from .process import keep_freed_memory, use_compile_cache
+from .plan import Plan
+from .process import Terminated, catching_signals, set_up_process
+from .saver import GraceExpired, Saver
+from .sizing import is_automatic, microbatch_size
+from .startup import Startup
 
 __all__ = ["Result", "Trainer", "train"]
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+_MOST_BYTES_GATHERED = 2**30
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +52,8 @@ class Result:
     """A finished run.
 
     Attributes:
-        model: The model in eval mode, with the weights to evaluate: the averaged ones under EMA.
+        model: The model in eval mode, with the weights to evaluate: the averaged ones under EMA. With several
+            processes each gets a whole copy, unless it is over 1 GiB: then its arrays stay sharded.
         metrics: The last value of every key.
         history: Every key's `(step, value)` pairs, from the run's first step, across resumes.
     """
@@ -67,25 +81,28 @@ class Trainer:
 
     def __init__(self, config: ConfigLike | None = None, *, restart: bool = False, **overrides: Any) -> None:
         self.config = with_overrides(load({} if config is None else config), overrides)
-        resolved = resolve(self.config)
-        if resolved.config.tune_allocator:
-            keep_freed_memory()
-        if resolved.config.compile_cache:
-            use_compile_cache()
-        with self.config.locating_errors():
-            self._plan = plan = plan_run(resolved, restart=restart)
-            self._journal = journal = Journal(plan.folder.path, plan.config.loggers)
-            self._run = run = Run(
-                plan.folder.name,
-                plan.folder.path,
-                plan.step,
-                plan.last_step,
-                journal.latest,
-                log=lambda metrics: journal.log(metrics, run.step),
-            )
-            self._events = Events([*plan.config.callbacks, *plan.config.loggers], run)
-            self._loop = Loop(plan, run, journal, self._events)
-            self._start()
+        self._world = world = set_up_process(self.config)
+        with self._reporting():
+            resolved = resolve(self.config)
+            config = resolved.config
+            self._folder = folder = RunFolder.of(config, resolved.written, world)
+            self._startup = Startup(resolved, folder, resuming=config.autoresume and not restart)
+            loggers = config.loggers if world.rank == 0 else []
+            self._journal = journal = Journal(folder.path if world.rank == 0 else None, loggers)
+            with folder.claimed():
+                plan = self._startup.plan()
+                self._run = run = Run(
+                    folder.name,
+                    folder.path,
+                    plan.step,
+                    plan.last_step,
+                    journal.latest,
+                    log=lambda metrics: journal.log(metrics, run.step),
+                )
+                self._events = Events([*config.callbacks, *loggers], run)
+                self._events.fire("init")
+                self._fresh_callbacks = self._events.state_dicts()
+                self._load(plan)
 
     @property
     def state(self) -> TrainState:
@@ -103,24 +120,30 @@ class Trainer:
     def fit(self) -> Result:
         """Trains to `max_duration`, or until a callback stops the run."""
         journal = self._journal
-        with self.config.locating_errors():
+        with self._reporting(), self._folder.claimed() as leases:
             if self._loop.is_over:
+                self._loop.saver.begin(leases)
+                self._loop.saver.wait()
                 self._report_finished()
             else:
-                self._loop.fit()
+                self._fit(leases)
         history = {key: list(series) for key, series in journal.history.items()}
-        state = self.state if self._loop.is_over else jax.device_put(self.state, may_alias=False)  # or it is donated
-        return Result(self.model, dict(journal.latest), history, state, self.run_dir)
+        state = self.state if self._loop.is_over else copy_of(self.state)
+        return Result(_whole_here(self.model), dict(journal.latest), history, state, self.run_dir)
 
     def eval(self, dataset: Any = None) -> dict[str, float]:
         """The results of the run's evaluators, or on another data set, which stay out of the run's record."""
         examiners = self._plan.examiners
         if dataset is not None:
             config = resolve(dataclasses.replace(self.config, val_dataset=dataset), ("val_dataset",)).config
-            examiners = [examiner_for(each, self._plan.config, self._plan.step.program) for each in config.val_dataset]
+            examiners = [
+                examiner_for(each, self._plan.config, self._plan.step.program, self._world)
+                for each in config.val_dataset
+            ]
         if not examiners:
             raise ConfigError("is not set, so there is nothing to evaluate on.", ("val_dataset",))
-        results = self._loop.evaluate(examiners, standalone=True, logged=dataset is None)
+        with self._reporting():
+            results = self._loop.evaluate(examiners, standalone=True, logged=dataset is None)
         self._journal.commit()
         return results
 
@@ -132,7 +155,7 @@ class Trainer:
         if hasattr(dataset, "__array__"):
             dataset = self._as_inputs(dataset)
         evaluator = plan.config.val_dataset[0] if dataset is None else Evaluator(as_dataset(dataset))
-        examiner = examiner_for(evaluator, plan.config, plan.step.program, scored=False)
+        examiner = examiner_for(evaluator, plan.config, plan.step.program, self._world, scored=False)
         self._events.fire("predict_start")
         batches = self._loop.announced(examiner.batches(), "predict")
         outputs = list(examiner.evaluation.predict(plan.step.eval_variables(self.state), self.state.seed, batches))
@@ -146,36 +169,88 @@ class Trainer:
             raise JComposerError(f"The model takes images scaled to [0, 1], then normalised by {job.normalization}.")
         return {key: array} if isinstance(job.batch, Mapping) else (array,) * len(job.batch)
 
-    def _start(self) -> None:
-        plan, run, journal = self._plan, self._run, self._journal
-        self._events.fire("init")
-        self._events.fire("before_load")
-        run.adopt(self._first_state())  # before the folder changes, since load_path may lie in it
-        if aside := plan.folder.create(plan.manifest.config, resuming=plan.own is not None):
-            journal.note(f"Moved the earlier run to {aside}.")
-        for notice in filter(None, (method.notice for method in plan.config.methods)):
-            journal.note(notice)
-        if continued := plan.continued:
-            saved = continued.manifest
-            run.clock, self._loop.cursor = Clock(**saved.clock), saved.cursor
-            self._events.load_state_dicts(saved.callbacks)
-            if plan.own:
-                journal.restore(saved.logged_lines, run.step, saved.metrics)
-                same_length = saved.config["max_duration"] == plan.manifest.config["max_duration"]
-                self._loop.stopped = saved.stopped and same_length
-            if not self._loop.is_over:
-                journal.note(f"Resuming from {continued.folder}.")
-        self._events.fire("after_load")
+    @property
+    def _plan(self) -> Plan:
+        return self._loop.plan
 
-    def _first_state(self) -> TrainState:
-        plan, like = self._plan, self._plan.step.abstract_state
-        if plan.own:
-            return plan.own.state(like)
-        if plan.loaded and not plan.config.load_weights_only:
-            seed = jax.device_put(np.uint32(plan.config.seed), like.seed.sharding)
-            return plan.loaded.state(like).replace(seed=seed)
-        weights: Variables | None = plan.loaded.variables(like.variables) if plan.loaded else None
-        return plan.step.init(plan.config.seed, weights)
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        with self._world.failing_together(), self.config.locating_errors():
+            yield
+
+    def _load(self, plan: Plan) -> None:
+        run, journal, events, folder = self._run, self._journal, self._events, self._folder
+        plan = self._startup.fitted(plan)
+        events.fire("before_load")
+        plan, state, history = self._startup.load(plan)  # before the folder changes, since load_path may lie in it
+        run.train_step, run.last_step = plan.step, plan.last_step
+        run.adopt(state)
+        if self._world.rank == 0 and (aside := folder.create(plan.manifest.config, resuming=plan.own is not None)):
+            journal.note(f"Moved the earlier run to {aside}.")
+        continuation = plan.continuation
+        run.clock = continuation.clock if continuation else Clock()
+        events.load_state_dicts(continuation.checkpoint.manifest.callbacks if continuation else {})
+        journal.restore(history, plan.own.manifest.metrics if plan.own else {})
+        self._loop = Loop(plan, run, journal, events, Saver(plan, run, journal, events, folder))
+        for note in [] if self._loop.is_over else _opening_notes(plan):
+            journal.note(note)
+        events.fire("after_load")
+
+    def _fit(self, leases: Sequence[Lease]) -> None:
+        run, fire = self._run, self._events.fire
+        run.requests.clear()
+        try:
+            with catching_signals() as caught:
+                fire("fit_start")
+                while problem := self._train_until_out_of_memory(leases, caught):
+                    self._go_on_with_more_microbatches(problem)
+            if (number := self._loop.stop_signal) and not self._loop.is_over:
+                saver = self._loop.saver
+                self._stop(
+                    number,
+                    "Saved it; the same command goes on."
+                    if saver.committed == run.step
+                    else saver.describe_committed(),
+                )
+            fire("fit_end")
+        except GraceExpired:
+            outcome = f"Its upload outlasted save_grace_period. {self._loop.saver.describe_committed()}"
+            self._stop(self._loop.stop_signal or signal.SIGTERM, outcome)
+        finally:
+            self._journal.commit()
+            fire("close")
+
+    def _train_until_out_of_memory(self, leases: Sequence[Lease], caught: Sequence[signal.Signals]) -> str | None:
+        """Returns only the error's text, since its traceback holds on to the arrays."""
+        loop = self._loop
+        loop.saver.begin(leases, lambda: loop.stop_signal is not None)
+        try:
+            loop.train(caught)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = str(error).splitlines()[0][:150].rstrip(".")
+            return f"A device ran out of memory near step {self._run.step} ({cause})."
+        return None
+
+    def _go_on_with_more_microbatches(self, problem: str) -> None:
+        if not is_automatic(self._plan.config):
+            raise RunError(f"{problem} Make the microbatches smaller, or set microbatch_size: auto.")
+        if microbatch_size(self._plan) == 1:
+            raise RunError(f"{problem} It had one example at a time. Try activation_checkpointing, or more devices.")
+        self._startup.remember_out_of_memory(self._plan)
+        if self._world.size > 1:  # its peers may be waiting inside the step, where nothing reaches them
+            raise RunError(f"{problem} The same command goes on from the last checkpoint, with more microbatches.")
+        warn(f"{problem} Going back to step {self._loop.saver.committed or 0}, with more microbatches.")
+        self._run.adopt(None)
+        self._run.batch = None
+        self._events.load_state_dicts(copy.deepcopy(self._fresh_callbacks))
+        gc.collect()
+        self._load(self._startup.plan())
+
+    def _stop(self, number: signal.Signals, outcome: str) -> NoReturn:
+        self._journal.note(f"Stopped by {number.name} at step {self._run.step}. {outcome}")
+        raise (KeyboardInterrupt if number == signal.SIGINT else Terminated(128 + number)) from None
 
     def _report_finished(self) -> None:
         plan, journal = self._plan, self._journal
@@ -200,3 +275,27 @@ class Trainer:
     def _has_final_results(self) -> bool:
         series = (self._journal.history.get(f"loss/{each.label}/total") for each in self._plan.examiners)
         return all(pairs and pairs[-1][0] == self._run.step for pairs in series)
+
+
+def _opening_notes(plan: Plan) -> list[str]:
+    notes = [method.notice for method in plan.config.methods if method.notice]
+    if continuation := plan.continuation:
+        changes = continuation.describe(plan.manifest) if plan.own else list(continuation.changes.values())
+        heading = f"Resuming from {continuation.checkpoint.source}." + " These settings have changed:" * bool(changes)
+        notes.append("\n  ".join([heading, *changes]))
+    if is_automatic(plan.config) and (count := plan.manifest.microbatches) > 1:
+        notes.append(f"A step takes {count} microbatches, of {microbatch_size(plan)} example(s) a device.")
+    return notes
+
+
+def _whole_here(model: nnx.Module) -> nnx.Module:
+    """A model whose arrays span processes works only in programs that all of them call."""
+    state = nnx.state(model, nnx.Not(nnx.RngState))
+    if jax.process_count() > 1 and sum(x.nbytes for x in jax.tree.leaves(state)) <= _MOST_BYTES_GATHERED:
+
+        def whole(x: jax.Array) -> jax.Array:
+            return x if x.is_fully_addressable else jax.numpy.asarray(multihost_utils.process_allgather(x, tiled=True))
+
+        with jax.transfer_guard("allow"):
+            nnx.update(model, jax.tree.map(whole, state))
+    return model

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import jcomposer
-from jcomposer.checkpoint import Checkpoint
+from jcomposer.checkpoint import open_checkpoint
 from tests.support import ConvNet, StopAt, assert_close, assert_same_bits, images, losses, points, tiny
 
 
@@ -33,7 +33,7 @@ def test_swa_resumed_inside_its_window_on_a_batch_norm_model():
     assert (stopped.state.methods["swa"].snapshots, resumed.state.methods["swa"].snapshots) == (2, 4)
     assert_same_bits(resumed.state, unbroken.state)
     assert_same_bits(
-        Checkpoint.open("runs/run").weights(), unbroken.state.methods["swa"].params | unbroken.state.buffers
+        open_checkpoint("runs/run").weights(), unbroken.state.methods["swa"].params | unbroken.state.buffers
     )
 
 
@@ -47,7 +47,7 @@ def test_sam_every_second_step_resumed_on_an_odd_one():
     # With a rate of 0, any trace of the step uphill would show in the saved weights.
     still = jcomposer.Trainer(config, optimizer={"sgd": {"lr": 0}}, max_duration="2ba")
     start = jax.tree.map(np.array, still.state.params)
-    assert_same_bits(Checkpoint.open(still.fit().run_dir).weights(), start)
+    assert_same_bits(open_checkpoint(still.fit().run_dir).weights(), start)
 
 
 def test_layer_freezing_resumed_after_it_has_begun_under_weight_decay():

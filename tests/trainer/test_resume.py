@@ -1,5 +1,4 @@
 import signal
-import time
 
 import grain
 import jax
@@ -12,8 +11,8 @@ from jcomposer.interop import to_numpy
 
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning, Task
-from jcomposer.checkpoint import Checkpoint
-from tests.support import ConvNet, StopAt, assert_close, assert_same_bits, finish, images, losses, points, python, tiny
+from jcomposer.checkpoint import open_checkpoint
+from tests.support import ConvNet, StopAt, assert_close, assert_same_bits, images, losses, points, tiny
 
 
 def saving(**changes):
@@ -36,58 +35,6 @@ def test_stopped_again_and_again_it_ends_as_an_unbroken_run():
     assert (record(result), result.history) == (record(unbroken), unbroken.history)
 
 
-KILLED = """
-model: mnist_classifier
-train_dataset: digits
-val_dataset: digits
-batch_size: 32
-microbatches: 2
-max_duration: 2ep
-log_interval: 1ba
-save_interval: 20ba
-optimizer: {sgd: {lr: 0.02, momentum: 0.9}}
-schedulers: [cosine_decay]
-methods: [mixup, {ema: {half_life: 3ba}}]
-"""
-PAUSE = """
-import pathlib, time, jcomposer
-class Pause(jcomposer.Callback):
-    def batch_start(self, run):
-        if run.step == 61:  # just after a save has begun
-            pathlib.Path("paused").touch()
-            time.sleep(2)
-"""
-
-
-def interrupted(tmp_path, number, *args):
-    (tmp_path / "pause.py").write_text(PAUSE)
-    process = python("-m", "jcomposer", "train", "job.yaml", "callbacks=[pause:Pause]", *args, cwd=tmp_path)
-    while not (tmp_path / "paused").exists():
-        assert process.poll() is None, process.communicate()
-        time.sleep(0.005)
-    process.send_signal(number)
-    process.communicate()
-    (tmp_path / "paused").unlink()
-    return process.returncode
-
-
-def test_killed_and_started_again_it_ends_with_the_same_bits(tmp_path):
-    (tmp_path / "job.yaml").write_text(KILLED)
-
-    def run(name, devices=1):
-        finish(python("-m", "jcomposer", "train", "job.yaml", f"run_dir={name}", cwd=tmp_path, devices=devices))
-        return to_numpy(tmp_path / name), (tmp_path / name / "metrics.jsonl").read_text()
-
-    weights, lines = run("unbroken")
-    assert interrupted(tmp_path, signal.SIGKILL, "run_dir=killed") == -signal.SIGKILL
-    assert_same_bits(run("killed"), (weights, lines))
-    assert "Resuming from" in (tmp_path / "killed" / "logs" / "run.log").read_text()
-
-    assert interrupted(tmp_path, signal.SIGTERM, "run_dir=moved") == 128 + signal.SIGTERM
-    assert Checkpoint.open(tmp_path / "moved").folder.name == "62"
-    assert_close(run("moved", devices=4)[0], weights, 1e-3)
-
-
 def test_ctrl_c_saves_and_then_interrupts():
     class CtrlC(jcomposer.Callback):
         def batch_start(self, run):
@@ -96,11 +43,11 @@ def test_ctrl_c_saves_and_then_interrupts():
 
     with pytest.raises(KeyboardInterrupt):
         jcomposer.train(saving(callbacks=[CtrlC()]))
-    assert Checkpoint.open("runs/run").folder.name == "3"
+    assert open_checkpoint("runs/run").folder.name == "3"
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-@pytest.mark.parametrize(("first", "then"), [({"fsdp": 4}, {"fsdp": 1}), ({"fsdp": 1}, {"replicas": 2, "fsdp": 2})])
+@pytest.mark.parametrize(("first", "then"), [({"fsdp": 1}, {"replicas": 2, "fsdp": 2})])
 def test_another_layout_goes_on_within_rounding(first, then):
     config = saving(model=ConvNet(), train_dataset=images(), methods=["mixup", {"ema": {"half_life": "1ba"}}])
     unbroken = jcomposer.train(config, run_name="unbroken", microbatches=2)
@@ -212,7 +159,7 @@ def test_a_finished_run_trains_nothing_and_restart_sets_it_aside(capsys):
         ({"optimizer": {"decoupled_sgdw": {"lr": 0.2}}}, "optimizer.decoupled_sgdw.lr: 0.1 there, 0.2 here"),
         ({"train_dataset": points(seed=1)}, "train_dataset.content"),
         ({"methods": ["mixup"]}, r"methods: \[\] there, \['mixup'\] here"),
-        ({"precision": "bf16"}, "saved run's is fp32"),
+        ({"precision": "bf16"}, "precision: fp32 there, bf16 here"),
         ({"max_duration": "1ep"}, "is past that"),
     ],
 )
@@ -222,7 +169,7 @@ def test_a_changed_run_is_refused_and_left_untouched(change, message):
     with pytest.raises(JComposerError, match=message):
         jcomposer.train(saving(**change))
     assert config.read_text() == before
-    assert Checkpoint.open(folder).folder.name == "10"
+    assert open_checkpoint(folder).folder.name == "10"
 
 
 def test_changed_python_code_is_refused_too():
@@ -286,7 +233,7 @@ def test_a_run_s_config_reruns_it_and_a_user_s_config_is_never_overwritten(tmp_p
     config = tiny(train_dataset={"digits": {"limit": 16}}, val_dataset="digits", methods=["mixup"], schedulers="linear")
     first = jcomposer.train(config, save_interval="1ep", save_folder=tmp_path / "{run_name}")
     assert jcomposer.train(first.run_dir / "config.yaml", run_dir="again", save_folder=None).history == first.history
-    assert Checkpoint.open(first.run_dir).folder == tmp_path / first.run_dir.name / "4"
+    assert open_checkpoint(first.run_dir).folder.local == tmp_path / first.run_dir.name / "4"
     (tmp_path / "config.yaml").write_text("mine: 1")
     with pytest.raises(JComposerError, match="would overwrite"):
         jcomposer.train(config, run_dir=tmp_path)

@@ -10,7 +10,7 @@ from flax import nnx
 
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning, Task
-from jcomposer.checkpoint import Checkpoint
+from jcomposer.checkpoint import open_checkpoint
 from jcomposer.models import Classification
 from tests.support import StopAt, points, tiny
 
@@ -69,7 +69,7 @@ def test_another_run_s_checkpoints_in_a_shared_folder_are_left_alone(restart):
     jcomposer.train(saving(save_folder="shared"))
     with pytest.raises(JComposerError, match="holds the checkpoints of the run run"):
         jcomposer.train(saving(save_folder="shared", run_name="other"), restart=restart)
-    assert Checkpoint.open("runs/run").folder.name == "10"
+    assert open_checkpoint("runs/run").folder.name == "10"
 
 
 def test_a_copied_run_and_a_renamed_config_leave_the_original_alone():
@@ -77,7 +77,7 @@ def test_a_copied_run_and_a_renamed_config_leave_the_original_alone():
     shutil.copytree("runs/run", "copy")
     assert jcomposer.train("copy", max_duration="3ep").run_dir.name == "copy"
     assert jcomposer.train("runs/run/config.yaml", run_name="other", seed=1).run_dir.name == "other"
-    assert [Checkpoint.open(run).folder.name for run in ("runs/run", "copy")] == ["4", "6"]
+    assert [open_checkpoint(run).folder.name for run in ("runs/run", "copy")] == ["4", "6"]
 
 
 def test_evaluating_other_data_stays_out_of_the_record():
@@ -109,7 +109,7 @@ def test_a_fault_in_the_last_evaluation_does_not_cost_the_training():
         jcomposer.train(
             saving(val_dataset=points(8), eval_interval="1dur", task=Classification(metrics={"wrong": Vector()}))
         )
-    assert Checkpoint.open("runs/run").folder.name == "10"
+    assert open_checkpoint("runs/run").folder.name == "10"
 
 
 def test_a_loss_that_broadcasts_to_every_pair_of_rows_warns():

@@ -1,0 +1,76 @@
+"""From what a user names to the checkpoint that they mean."""
+
+import dataclasses
+import os
+import tempfile
+from pathlib import Path
+
+from ..core.errors import JComposerError
+from ..data.download import showing_progress
+from ..storage import Location, locate
+from .archives import is_archive, unpack
+from .manifest import MANIFEST, DamageError
+from .reader import Checkpoint
+from .retention import Best
+from .shelf import Shelf
+
+__all__ = ["POINTER", "Source", "find_shelf", "open_checkpoint"]
+
+POINTER = "save_folder.txt"  # in a run folder whose checkpoints lie elsewhere
+
+Source = str | os.PathLike[str] | Location
+
+
+def open_checkpoint(source: Source) -> Checkpoint:
+    """A checkpoint's folder or archive; or the newest of a run or a folder of checkpoints, or with `/best` its best."""
+    place = locate(source, "checkpoint")
+    place = place.parent if place.name == MANIFEST else place
+    if not is_archive(place.name) and (place / MANIFEST).exists():
+        return Checkpoint.at(place)
+    if shelf := find_shelf(place):
+        return shelf.open(shelf.steps()[-1])
+    if place.exists():
+        return _unpacked(place)
+    if place.name == "best" and (shelf := find_shelf(place.parent)):
+        return _best(shelf)
+    if (place / MANIFEST).exists() or "state" in place.names():
+        return Checkpoint.at(place)
+    problem = "does not exist" if place.local and not place.local.exists() else "holds no checkpoint"
+    raise JComposerError(
+        f"{place} {problem}. Give a run's folder, one of its checkpoints/<step>, or an archive of one."
+    )
+
+
+def find_shelf(place: Location) -> Shelf | None:
+    """The checkpoints of a run's folder, or in this very folder."""
+    if POINTER in place.names():
+        target = (place / POINTER).read().decode("utf-8-sig").strip()
+        place = locate(target, "save_folder") if ":/" in target or Path(target).is_absolute() else place / target
+    return next((shelf for shelf in (Shelf(place / "checkpoints"), Shelf(place)) if shelf.steps()), None)
+
+
+def _best(shelf: Shelf) -> Checkpoint:
+    newest = shelf.open(shelf.steps()[-1]).manifest
+    if not (settings := newest.config["keep_best"]):
+        raise JComposerError(f"The run in {shelf.folder} has no keep_best, so no checkpoint is its best. Name a step.")
+    if not (ranked := Best(**settings).rank(shelf.manifests(shelf.steps()))):
+        raise JComposerError(f"No checkpoint in {shelf.folder} has a value of {settings['metric']}. Name a step.")
+    return shelf.open(ranked[0])
+
+
+def _unpacked(archive: Location) -> Checkpoint:
+    scratch = tempfile.TemporaryDirectory(prefix="jcomposer-")
+    file, folder = archive.local or Path(scratch.name, "download"), Path(scratch.name, "checkpoint")
+    try:
+        if not archive.local:
+            with showing_progress(f"Loading {archive}", archive.size()) as progress:
+                archive.download(file, progress)
+        unpack(file, folder)
+        if not archive.local:
+            file.unlink()
+        home = min(folder.rglob(MANIFEST), key=lambda path: len(path.parts), default=folder / MANIFEST).parent
+        return dataclasses.replace(Checkpoint.at(locate(home, "checkpoint")), source=archive, scratch=scratch)
+    except DamageError as error:
+        raise DamageError(archive, error.problem) from None
+    except JComposerError as error:
+        raise JComposerError(str(error).replace(str(file), str(archive))) from None

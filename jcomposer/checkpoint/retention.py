@@ -1,0 +1,62 @@
+"""Which checkpoints stay."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ..core.errors import ConfigError, require, suggest
+from .manifest import Manifest
+
+__all__ = ["Best", "Retention"]
+
+_LOWER_IS_BETTER = re.compile(r"loss|error|entropy|perplexity|(^|[/_])(r?mse|mae|wer|cer)($|[/_])")
+
+
+@dataclass(frozen=True)
+class Best:
+    """The `count` best checkpoints by a logged key.
+
+    Attributes:
+        metric: The key, or its end if that is unique, such as `accuracy`.
+        mode: By default `min` for a loss, error, entropy or perplexity, and else `max`.
+    """
+
+    metric: str
+    count: int = 1
+    mode: Literal["min", "max"] | None = None
+
+    def __post_init__(self) -> None:
+        require(self.count >= 1, "count", "must be 1 or more.")
+
+    def among(self, keys: Collection[str]) -> "Best":
+        """With the whole key and the mode spelled out."""
+        found = [self.metric] if self.metric in keys else [key for key in keys if key.endswith(f"/{self.metric}")]
+        if len(found) > 1:
+            raise ConfigError(f"'{self.metric}' could be {' or '.join(found)}. Give the whole key.", ("keep_best",))
+        if not found:
+            names = {*keys, *(key.rpartition("/")[2] for key in keys if key.startswith("metrics/"))}
+            raise ConfigError(f"the run logs no '{self.metric}'. {suggest(self.metric, names)}", ("keep_best",))
+        return Best(found[0], self.count, self.mode or ("min" if _LOWER_IS_BETTER.search(found[0].lower()) else "max"))
+
+    def choose(self, scores: Mapping[int, float | None]) -> list[int]:
+        """The best steps, from the very best down. Of two that tie the earlier wins, and NaN never does."""
+        sign = 1 if self.mode == "min" else -1
+        ranked = sorted((sign * x, step) for step, x in scores.items() if x is not None and math.isfinite(x))
+        return [step for _, step in ranked[: self.count]]
+
+    def rank(self, manifests: Mapping[int, Manifest]) -> list[int]:
+        return self.choose({step: manifest.scores.get(self.metric) for step, manifest in manifests.items()})
+
+
+@dataclass(frozen=True)
+class Retention:
+    keep_last: int | None = None
+    keep_best: Best | None = None
+
+    def expired(self, manifests: Mapping[int, Manifest]) -> list[int]:
+        if self.keep_last is None:
+            return []
+        best = self.keep_best.rank(manifests) if self.keep_best else []
+        return [step for step in sorted(manifests)[: -self.keep_last] if step not in best and not manifests[step].kept]

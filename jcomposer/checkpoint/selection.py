@@ -1,0 +1,81 @@
+"""Which of a checkpoint's arrays a run takes. Nothing is cast, and nothing is left out without a word."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.errors import ConfigError, JComposerError, suggest, warn
+from ..core.paths import matches
+from .pieces import signature
+
+__all__ = ["Selection"]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """By default everything, and strictly.
+
+    Attributes:
+        ignored: Globs over arrays that are left out. One that matches a weight also takes its moments and averages.
+        strict: Whether a weight that only one side has is an error.
+        optional: Globs over arrays that may differ in any way.
+        advice: What an error ends with.
+    """
+
+    ignored: Sequence[str] = ()
+    strict: bool = True
+    optional: Sequence[str] = ()
+    advice: str = ""
+
+    def choose(self, saved: Mapping[str, str], wanted: Mapping[str, Any], source: object) -> list[str]:
+        """The names to load, given each saved one's signature and each wanted one's shape."""
+        ignored = self._ignored([*saved, *wanted])
+        saved = {name: like for name, like in saved.items() if name not in ignored}
+        needed = {name: signature(like) for name, like in wanted.items() if name not in ignored}
+        different = {
+            n: f"{n} ({saved[n]} there, {like} here)" for n, like in needed.items() if saved.get(n, like) != like
+        }
+        problems = {
+            "Missing from it": {name: name for name in needed if name not in saved},
+            "Only in it": {name: name for name in saved if name not in needed},
+            "Different": different,
+        }
+        refused = {
+            kind: [text for name, text in found.items() if not matches(name, self.optional)]
+            for kind, found in problems.items()
+            if self.strict or found is different
+        }
+        if lines := _listed(refused):
+            raise JComposerError(
+                "\n".join([f"{source} does not fit this model and optimizer.", *lines, self.advice]).strip()
+            )
+        chosen = [name for name in needed if name in saved and name not in different]
+        if lines := _listed({kind: found.values() for kind, found in problems.items()}):
+            if not chosen:
+                raise JComposerError("\n".join([f"{source} has no weight of this model.", *lines]))
+            warn("\n".join([f"{source} is loaded in part. What it lacks starts afresh.", *lines]))
+        return chosen
+
+    def _ignored(self, names: Collection[str]) -> set[str]:
+        weights = {name.partition(".")[2] for name in names if name.startswith(("params.", "buffers."))}
+
+        def forms(name: str) -> list[str]:
+            endings = (name[index + 1 :] for index, letter in enumerate(name) if letter == ".")
+            return [name, *[ending for ending in endings if ending in weights][:1]]
+
+        ignored = set()
+        for glob in self.ignored:
+            found = {name for name in names if any(matches(form, [glob]) for form in forms(name))}
+            if not found:
+                layers = {name.rpartition(".")[0] for name in list(weights or names)[:200]}
+                raise ConfigError(f"'{glob}' matches no array. {suggest(glob, layers)}", ("load_ignore_keys",))
+            ignored |= found
+        return ignored
+
+
+def _listed(problems: Mapping[str, Collection[str]], most: int = 6) -> list[str]:
+    return [
+        f"  {kind}: {', '.join(list(names)[:most])}" + (f" and {len(names) - most} more" if len(names) > most else "")
+        for kind, names in problems.items()
+        if names
+    ]

@@ -1,0 +1,72 @@
+"""What a checkpoint holds and whether it is sound, with no model built."""
+
+import collections
+from typing import Any
+
+from ..storage import locate
+from .finding import Source, find_shelf, open_checkpoint
+from .manifest import DamageError
+from .reader import Checkpoint
+
+__all__ = ["summarize"]
+
+_GROUPS = {
+    "params": "parameters",
+    "opt_state": "optimizer_state",
+    "methods": "method_state",
+    "eval": "evaluation_weights",
+}
+
+
+def summarize(source: Source, *, verify: bool = True) -> dict[str, Any]:
+    """Of a run or a folder of checkpoints, it describes the newest that is sound, and lists them all."""
+    shelf = find_shelf(locate(source, "checkpoint"))
+    listed, described = [], None
+    for step in shelf.steps() if shelf else [None]:
+        checkpoint, problem = None, None
+        try:
+            checkpoint = shelf.open(step) if shelf and step is not None else open_checkpoint(source)
+            if verify:
+                checkpoint.verify()
+        except DamageError as error:
+            problem = error.summary
+        described = checkpoint if checkpoint and (not problem or not described) else described
+        manifest = checkpoint and checkpoint.manifest
+        best = manifest and manifest.config["keep_best"]
+        listed.append(
+            {
+                "step": manifest.step if manifest else step,
+                "sound": False if problem else verify or None,
+                "problem": problem,
+                "score": manifest.scores.get(best["metric"]) if manifest and best else None,
+                "kept": bool(manifest and manifest.kept),
+            }
+        )
+    sound = False if any(entry["problem"] for entry in listed) else verify or None
+    return (_describe(described) if described else {}) | {"sound": sound, "checkpoints": listed}
+
+
+def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
+    manifest, sizes = checkpoint.manifest, collections.Counter[str]()
+    shapes = {name: checkpoint.shape_of(name) for name in manifest.arrays}
+    for name, like in shapes.items():
+        sizes[_GROUPS.get(name.partition(".")[0], "buffers_and_counters")] += like.size * like.dtype.itemsize
+    counted = "eval." if manifest.weights_only else "params."
+    return {
+        "path": str(checkpoint.source),
+        "format_version": manifest.format_version,
+        "run_name": manifest.config["run_name"],
+        "step": manifest.step,
+        "planned_steps": manifest.timeline["planned_steps"],
+        "clock": manifest.clock,
+        "model": manifest.model,
+        "parameters": sum(like.size for name, like in shapes.items() if name.startswith(counted)),
+        "methods": list(manifest.identity["methods"]),
+        "precision": manifest.precision,
+        "microbatches": manifest.microbatches,
+        "mesh": manifest.mesh,
+        "weights_only": manifest.weights_only,
+        "metrics": manifest.metrics,
+        "bytes": dict(sizes) | {"on_disk": sum(size for size, _ in manifest.files.values())},
+        "config": manifest.config,
+    }

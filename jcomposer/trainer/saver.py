@@ -1,0 +1,120 @@
+"""When a run saves, what goes into the manifest, and how long a run that must stop waits for its save."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..callbacks import Run
+from ..callbacks.callback import Events
+from ..checkpoint.filenames import format_filename
+from ..checkpoint.lease import Lease
+from ..checkpoint.retention import Retention
+from ..checkpoint.writer import Writer
+from ..core.clock import Clock
+from ..core.errors import JComposerError
+from ..loggers.journal import Journal, finite_or_none
+from .folder import RunFolder
+from .plan import Plan
+
+__all__ = ["GraceExpired", "Saver"]
+
+
+class GraceExpired(Exception):
+    """An upload outlasted `save_grace_period`."""
+
+
+class Saver:
+    def __init__(self, plan: Plan, run: Run, journal: Journal, events: Events, folder: RunFolder) -> None:
+        self._plan, self._run, self._journal, self._events, self._folder = plan, run, journal, events, folder
+        self._leases: Sequence[Lease] = ()
+        self._must_stop: Callable[[], bool] = bool
+        self._deadline: float | None = None
+        own = plan.own and plan.own.manifest
+        self._number = own.number if own else 0
+        self._saved = (own.step, own.stopped) if own else None
+        self._kept_step = own.step if own and own.kept else None
+        retention = Retention(plan.config.keep_last, plan.best)
+        scratch = folder.path / f".uploading-{folder.world.rank}"
+        self._writer = Writer(
+            folder.shelf, retention, folder.world, scratch, self._check_leases, own.step if own else None
+        )
+
+    @property
+    def committed(self) -> int | None:
+        """The last step that is safe."""
+        return self._writer.committed
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether `wait` would raise. It costs nothing."""
+        return self._writer.failure is not None or any(lease.is_lost for lease in self._leases)
+
+    def begin(self, leases: Sequence[Lease], must_stop: Callable[[], bool] = bool) -> None:
+        """Before any save. `must_stop` says whether a signal has come."""
+        self._leases, self._must_stop, self._deadline = leases, must_stop, None
+        shelf, own = self._folder.shelf, self._plan.own
+        if self._folder.world.first(lambda: max(shelf.steps(), default=None)) != self.committed:
+            raise JComposerError(f"Another run has changed {shelf.folder} since this Trainer was made. Make a new one.")
+        if own and own.manifest.step == self.committed:
+            self._writer.tidy(own)
+
+    def is_due(self, before: Clock, after: Clock, *, is_last: bool) -> bool:
+        plan = self._plan
+        if plan.keep_interval.fires(before, after):
+            self._kept_step = after.batch
+        periodic = plan.save_interval.fires(before, after) or (is_last and bool(plan.save_interval))
+        return periodic or self._kept_step == after.batch or self._is_among_the_best()
+
+    def save(self, cursor: Any, *, stopped: bool) -> None:
+        plan, run, journal = self._plan, self._run, self._journal
+        if self._saved == (run.step, stopped):
+            return
+        self.wait()
+        journal.commit()
+        self._number += not self._saved or self._saved[0] != run.step
+        every, pattern = plan.config.keep_every, plan.config.save_filename
+        manifest = dataclasses.replace(
+            plan.manifest,
+            clock=run.clock._asdict(),
+            cursor=cursor,
+            stopped=stopped,
+            callbacks=self._events.state_dicts(),
+            metrics=finite_or_none(journal.latest),
+            scores=finite_or_none(
+                {key: pairs[-1][1] for key, pairs in journal.history.items() if pairs[-1][0] == run.step}
+            ),
+            number=self._number,
+            kept=self._kept_step == run.step or (type(every) is int and self._number % every == 0),
+            archive=pattern and format_filename(pattern, self._folder.file_name, run.clock, self._folder.world.size),
+        )
+        self._writer.save(run.state, plan.step.eval_variables(run.state), manifest, journal.text)
+        self._saved = (run.step, stopped)
+        has_evaluated = all(f"loss/{examiner.label}/total" in journal.latest for examiner in plan.examiners)
+        if plan.best and has_evaluated and "loss/train/total" in journal.latest:
+            plan.best.among(journal.latest)  # after the save, so that a misspelt key costs no training
+
+    def wait(self) -> None:
+        """For the save in progress, whose failure it raises."""
+        grace = self._plan.config.save_grace_period.value
+        while not self._writer.wait(0.1):
+            if self._deadline is None and self._must_stop() and not self._folder.shelf.folder.local:
+                self._deadline = time.monotonic() + grace
+                self._journal.note(f"Waiting up to {grace} seconds for the upload. {self.describe_committed()}")
+            if self._deadline is not None and time.monotonic() > self._deadline:
+                raise GraceExpired
+        for lease in self._leases:
+            if lease.is_lost:
+                lease.check()
+
+    def describe_committed(self) -> str:
+        return "No step is committed." if self.committed is None else f"The last committed step is {self.committed}."
+
+    def _check_leases(self) -> None:
+        for lease in self._leases:
+            lease.check()
+
+    def _is_among_the_best(self) -> bool:
+        best, step = self._plan.best, self._run.step
+        scores = self._journal.history.get(best.metric) if best else None
+        return bool(best and scores and scores[-1][0] == step and step in best.choose(dict(scores)))

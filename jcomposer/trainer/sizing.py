@@ -1,0 +1,203 @@
+"""`microbatch_size: auto`: the largest microbatches, and evaluation batches, that fit in a device's memory."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..config import Config
+from ..core.batch import Batch, count_rows
+from ..core.errors import ConfigError
+from ..core.layout import Layout
+from ..core.step import Step
+from ..parallel import World
+from ..parallel.memory import bytes_a_device, capacity, compiled_bytes, format_bytes, is_out_of_memory, traced_bytes
+from .evaluators import Examiner
+from .plan import Plan
+
+__all__ = ["fit_to_memory", "is_automatic", "largest_phase", "memory_budget", "microbatch_size", "state_bytes"]
+
+_SURELY_FITS = 1 / 4  # of the budget; a program whose every value fits in that at once is not measured
+
+
+def is_automatic(config: Config) -> bool:
+    return config.microbatch_size == "auto" and config.microbatches is None
+
+
+def memory_budget(plan: Plan, world: World) -> int | None:
+    """The same in every process."""
+    limits = [*world.exchange(capacity(plan.step.program.layout)), plan.config.memory_limit]
+    return min((int(limit) for limit in limits if limit), default=None)
+
+
+def microbatch_size(plan: Plan) -> int:
+    """The most rows on one device at a time."""
+    program = plan.step.program
+    return math.ceil(count_rows(plan.loader.sample()) / program.job.microbatches / program.layout.batch_shards)
+
+
+def state_bytes(step: Step) -> dict[str, int]:
+    """On one device."""
+    state = step.abstract_state
+    parts = {"parameters": state.params, "optimizer state": state.opt_state, "method state": state.methods}
+    sizes = {name: bytes_a_device(part) for name, part in parts.items()}
+    return sizes | {"buffers and counters": bytes_a_device(state) - sum(sizes.values())}
+
+
+def largest_phase(step: Step, plan: Plan) -> tuple[int, jax.stages.Traced]:
+    """Of those still to come: one of its steps, and its program."""
+    steps = step.phases(plan.first_step).values()
+    traced = {done: step.trace(step.program.layout.as_put(plan.loader.sample(done)), done) for done in steps}
+    return max(traced.items(), key=lambda pair: traced_bytes(pair[1]))
+
+
+def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, more_than: int = 0) -> Plan:
+    """`plan`, with as few microbatches as fit. A size that the user gave is only checked, against `memory_limit`.
+
+    Args:
+        world: Whose devices confirm each size with a trial. With none, the compiler's word is taken.
+        more_than: A number of microbatches that has run out of memory.
+    """
+    automatic = is_automatic(plan.config)
+    if not automatic and plan.config.memory_limit is None:
+        return plan
+    search = functools.partial(_Search, budget or math.inf, world)
+    rows, layout, first = count_rows(plan.loader.sample()), plan.step.program.layout, plan.step.program.job.microbatches
+    step_with = functools.cache(lambda count: plan.step if count == first else plan.step_with(count))
+    phase_of = functools.cache(lambda count: largest_phase(step_with(count), plan))
+
+    def try_step(count: int) -> None:
+        done, _ = phase_of(count)
+        step_with(count).try_out(_zeros(plan.loader.sample(done), layout), done)
+
+    counts = [first, *(count for count in _counts(rows, layout) if count > first and automatic)]
+    counts = [count for count in counts if count >= 2 * more_than] or counts[-1:]
+    state = state_bytes(plan.step)
+    training = search(lambda count: phase_of(count)[1], try_step, fixed=sum(state.values()))
+    if (count := training.fewest(counts)) is None:
+        rows = math.ceil(rows / counts[-1] / layout.batch_shards)
+        raise _too_large(plan.config, f"A step with {rows} example(s) a device", training, counts[-1], state)
+
+    step = step_with(count)
+    examiners = [_fit_examiner(each, step, plan.config, search, limit=more_than and count) for each in plan.examiners]
+    return dataclasses.replace(
+        plan, step=step, examiners=examiners, manifest=dataclasses.replace(plan.manifest, microbatches=count)
+    )
+
+
+def _fit_examiner(
+    examiner: Examiner, step: Step, config: Config, search: Callable[..., "_Search"], limit: int
+) -> Examiner:
+    """Metrics do not depend on the size of a batch, so even one that the user gave may be split."""
+    layout, state = step.program.layout, state_bytes(step)
+    is_free = is_automatic(config) and not examiner.loader.plan.drop_last
+    whole = examiner.resized(examiner.asked_size or config.batch_size or 1) if is_free else examiner
+    rows = count_rows(whole.loader.sample())
+    counts = _counts(rows, layout) if is_free else [1]
+
+    def split(count: int) -> Examiner:
+        return whole.resized(math.ceil(rows / count)) if count > 1 else whole
+
+    def try_batch(count: int) -> None:
+        made = step.init(0)
+        examiner.evaluation.try_out(step.eval_variables(made), made.seed, _zeros(split(count).loader.sample(), layout))
+
+    idle = sum(state.values()) - bytes_a_device(step.abstract_state.variables)
+    found = search(lambda n: examiner.evaluation.trace(split(n).loader.sample()), try_batch, sum(state.values()), idle)
+    if (count := found.fewest([count for count in counts if count >= limit] or counts[-1:])) is None:
+        raise _too_large(config, f"The evaluator '{examiner.label}'", found, counts[-1], state)
+    return split(count)
+
+
+def _counts(rows: int, layout: Layout) -> list[int]:
+    """The ways to split a batch, each into a smaller size. On a mesh, an uneven one would move rows between devices."""
+    share = math.ceil(rows / layout.batch_shards)
+    counts = sorted({math.ceil(share / size) for size in range(1, share + 1)})
+    return [count for count in counts if layout.batch_shards == 1 or share % count == 0]
+
+
+def _zeros(shapes: Batch, layout: Layout) -> Batch:
+    rows = count_rows(shapes)
+    return layout.put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype)[layout.share(rows)], shapes), rows)
+
+
+@dataclasses.dataclass
+class _Search:
+    """Each measurement is a compile, so the next count is guessed from the last: activations shrink with 1 / count."""
+
+    budget: float
+    world: World | None
+    trace: Callable[[int], jax.stages.Traced]
+    try_out: Callable[[int], None]
+    fixed: int  # what no split makes smaller
+    idle: int = 0  # what lies on the device beside the program's own arrays
+    needs: dict[int, float] = dataclasses.field(default_factory=dict)
+    refusal: ConfigError | None = None  # a method's, of microbatches that small
+
+    def fewest(self, counts: Sequence[int]) -> int | None:
+        if self.fixed > self.budget:
+            return None
+        if self.idle + traced_bytes(self.trace(counts[0])) < _SURELY_FITS * self.budget:
+            return counts[0]
+        unknown, fitting, count = list(counts), [], counts[0]
+        while unknown:
+            try:
+                fits = self._need(count) <= self.budget
+                unknown = [other for other in unknown if (other < count if fits else other > count)]
+                fitting += [count] * fits
+                guess = count * (self._need(count) - self.fixed) / max(self.budget - self.fixed, 1)
+            except ConfigError as error:
+                self.refusal, guess = error, count
+                unknown.remove(count)
+            guess = 2 * count if math.isinf(guess) else guess
+            count = next((other for other in unknown if other >= guess), max(unknown, default=0))
+        return next((count for count in counts if fitting and count >= min(fitting) and self._runs(count)), None)
+
+    def _need(self, count: int) -> float:
+        if count not in self.needs:
+            size = self._unless_out_of_memory(lambda: compiled_bytes(self.trace(count).lower().compile()))
+            self.needs[count] = math.inf if size is None else self.idle + size
+        return self.needs[count]
+
+    def _runs(self, count: int) -> bool:
+        def trial() -> bool:
+            self.try_out(count)
+            return True
+
+        return not self.world or bool(self._unless_out_of_memory(trial))
+
+    def _unless_out_of_memory(self, measure: Callable[[], Any]) -> Any:
+        """The largest of the processes' results, or None if any ran out, as a GPU's compiler can too."""
+        try:
+            result = measure()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            result = None
+        results = self.world.exchange(result) if self.world else [result]
+        return None if None in results else max(results)
+
+
+def _too_large(config: Config, what: str, search: _Search, count: int, state: dict[str, int]) -> ConfigError:
+    need = search.needs.get(count, min(search.needs.values(), default=math.inf))
+    parts = state | ({"activations and gradients": int(need) - search.fixed} if math.isfinite(need) else {})
+    lines = [
+        f"  {name}: {format_bytes(size)}" for name, size in sorted(parts.items(), key=lambda part: -part[1]) if size
+    ]
+    advice = [
+        "microbatch_size: auto" * (not is_automatic(config)),
+        "more devices on the fsdp or tensor axis",
+        "activation_checkpointing: true" * (config.activation_checkpointing is None and search.fixed < search.budget),
+        "shorter or smaller inputs" * (search.fixed < search.budget),
+        "an optimizer with less state, such as sgd" * (state["optimizer state"] > state["parameters"]),
+        "no ema or swa" * bool(state["method state"]),
+        "a smaller model",
+    ]
+    problem = f"{what} does not fit in {format_bytes(search.budget)}. On each device there are"
+    refusal = [f"Smaller microbatches were refused: {search.refusal}"] * bool(search.refusal)
+    text = "\n".join([problem, *lines, *refusal, f"Try {'; '.join(filter(None, advice))}."])
+    return ConfigError(text, ("memory_limit" if search.budget == config.memory_limit else "microbatch_size",))

@@ -1,0 +1,155 @@
+"""Every layout against one device, on eight simulated ones: results, real shards and compiled collectives."""
+
+import functools
+import gc
+import math
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jcomposer
+from jcomposer import make_step, methods
+from jcomposer.models import GPT2, MLP, CifarResNet, Classification, LanguageModeling
+from jcomposer.parallel import make_layout
+from jcomposer.parallel.collectives import collectives
+from jcomposer.parallel.memory import bytes_a_device, compiled_bytes
+from tests.support import assert_close, images, points, tiny
+
+TOLERANCE = 1e-4  # relative and absolute, on every loss, weight, moment and average after three steps
+ROWS, LENGTH, VOCABULARY = 48, 20, 88  # no weight has a size of 48, 24 or 20
+
+
+class Own(nnx.Module):
+    """Stock Flax layers, with no annotation."""
+
+    def __init__(self, rngs):
+        self.attend = nnx.MultiHeadAttention(4, 32, decode=False, rngs=rngs)
+        self.up, self.down = nnx.Linear(32, 128, rngs=rngs), nnx.Linear(128, 4, rngs=rngs)
+        self.drop = nnx.Dropout(0.1, rngs=rngs)
+
+    def __call__(self, x):
+        return self.down(self.drop(nnx.gelu(self.up(x + self.attend(x))))).mean(1)
+
+
+rng = np.random.default_rng(0)
+EMA = methods.EMA(smoothing=0.1)
+JOBS = {
+    "gpt2": (
+        lambda rngs: GPT2(1, 4, 64, 32, VOCABULARY, rngs=rngs),
+        LanguageModeling(),
+        {
+            "input_ids": rng.integers(VOCABULARY, size=(ROWS, LENGTH)),
+            "attention_mask": np.arange(LENGTH) < rng.integers(2, LENGTH, size=(ROWS, 1)),
+        },
+        [EMA, methods.GradientClipping(), methods.ZLoss()],
+    ),
+    "resnet": (
+        lambda rngs: CifarResNet(8, 4, rngs=rngs),
+        Classification(),
+        images(ROWS, size=8),
+        [EMA, methods.LabelSmoothing()],
+    ),
+    "own": (
+        Own,
+        Classification(),
+        {"x": rng.normal(size=(ROWS, LENGTH, 32)).astype(np.float32), "y": rng.integers(4, size=ROWS)},
+        [EMA, methods.SAM(), methods.LabelSmoothing()],
+    ),
+}
+OWN_PLAN = {"attend.out": "rowwise", "attend": "colwise", "up": "colwise", "down": "rowwise"}
+LAYOUTS = {
+    "replicas": {"replicas": 8},
+    "fsdp": {"fsdp": 8, "reshard_after_forward": True},
+    "hsdp": {"replicas": 2, "fsdp": 4},
+    "2x2x2": {"replicas": 2, "fsdp": 2, "tensor": 2},
+    "sequence": {"fsdp": 2, "sequence": 2, "tensor": 2},
+}
+
+
+@functools.cache
+def trained(job, name=None):
+    model, task, batch, listed = JOBS[job]
+    layout = make_layout(**LAYOUTS.get(name, {"fsdp": 1}), layer_plan=OWN_PLAN if job == "own" else {})
+    options = {"layout": layout, "microbatches": 2, "max_duration": "3ba", "sample": batch}
+    step, state = make_step(model, task, optax.sgd(0.02, 0.9), listed, **options)
+    batch, losses = layout.put(batch), []
+    for _ in range(3):
+        state, metrics = step(state, batch)
+        losses.append(metrics["loss/train/total"])
+    return losses, state, collectives(step.trace(batch).lower().compile())
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("job", [pytest.param(job, marks=pytest.mark.xdist_group(job)) for job in JOBS])
+class TestEveryLayout:
+    def test_it_matches_one_device(self, job, name):
+        losses, state, _ = trained(job, name)
+        assert_close((losses, state), trained(job)[:2], TOLERANCE)
+        assert losses[-1] < losses[0]
+
+    def test_weights_moments_and_averages_shrink_with_their_shards(self, job, name):
+        state, sizes = trained(job, name)[1], LAYOUTS[name]
+        shards = sizes.get("fsdp", 1) * sizes.get("tensor", 1)
+        for part in (state.params, state.opt_state, state.methods["ema"].params):
+            leaves = jax.tree.leaves(part)
+            whole, held = sum(x.nbytes for x in leaves), sum(x.addressable_shards[0].data.nbytes for x in leaves)
+            assert whole / shards <= held <= whole * (1 / shards + 0.06)  # the smallest arrays stay whole
+
+    def test_neither_the_batch_nor_the_logits_are_gathered(self, job, name):
+        moved = trained(job, name)[2]
+        assert any(each.kind == "all-reduce" for each in moved)
+        gathered = [shape for each in moved if each.kind == "all-gather" for shape in each.shapes]
+        assert bool(gathered) or name == "replicas"
+        whole = {ROWS, ROWS // 2, ROWS * LENGTH, ROWS // 2 * LENGTH}
+        assert not [shape for shape in gathered if whole & set(shape)]
+        assert not [s for s in gathered if VOCABULARY in s and math.prod(s) not in (VOCABULARY * 64, VOCABULARY)]
+
+
+def test_mixup_does_not_gather_the_batch():
+    layout = make_layout(fsdp=4)
+    step, _ = make_step(
+        lambda rngs: MLP(192, 4, rngs=rngs), Classification(), optax.sgd(0.1), [methods.MixUp()], layout=layout
+    )
+    moved = collectives(step.trace(layout.put(images(64, size=8))).lower().compile())
+    assert {shape for each in moved if each.kind != "all-reduce" for shape in each.shapes} == {(192, 128)}
+
+
+def test_no_device_holds_the_whole_model_at_start_up():
+    def model(rngs):
+        return MLP(1024, 1024, [1024] * 3, rngs=rngs)
+
+    step, state = make_step(model, Classification(), optax.identity(), layout=make_layout(fsdp=8))
+    whole = sum(x.nbytes for x in state.params.values())
+    assert bytes_a_device(state) == pytest.approx(whole / 8, 0.01)
+    assert compiled_bytes(step._init.lower(None, state.seed, None).compile()) < whole / 2
+
+
+def test_2000_steps_on_eight_devices_end_with_flat_memory():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 if Path("/proc/self").exists() else 0
+
+    class Watch(jcomposer.Callback):
+        def __init__(self):
+            self.seen = []
+
+        def batch_end(self, run):
+            if run.step in (500, 2000):
+                gc.collect()
+                self.seen.append((len(jax.live_arrays()), resident()))
+
+    config = tiny(
+        model={"mlp": {"hidden": [512]}},
+        train_dataset=points(4000),
+        val_dataset=points(16),
+        callbacks=[watch := Watch()],
+    )
+    jcomposer.train(
+        config, max_duration="2000ba", log_interval="500ba", parallelism={"replicas": 2, "fsdp": 2, "tensor": 2}
+    )
+    (arrays, memory), (later_arrays, later_memory) = watch.seen
+    assert later_arrays <= arrays
+    assert later_memory - memory < 16 * 2**20
