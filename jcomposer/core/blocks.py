@@ -30,7 +30,10 @@ _POLICIES = {
 _VIEWS = {"sharding_constraint", "convert_element_type", "transpose", "reshape", "rev"}
 _RESHARDED_FROM = 2**28  # parameters; a smaller model is faster if it stays gathered
 _MOST_UNROLLED = 12  # unrolled blocks run faster, and this many still compile quickly
-_MEMORY_FIRST = {"xla_disable_hlo_passes": "cse_barrier_expander", "xla_cpu_enable_concurrency_optimized_scheduler": False}
+_MEMORY_FIRST = {
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+}
 _MUTABLE = nnx.Not(nnx.Param)  # statistics and generators, which a forward pass may change
 
 
@@ -79,7 +82,9 @@ class Blocks:
     keeps: Callable[..., bool] | None = None
 
     @classmethod
-    def find(cls, model: nnx.Module, layout: Layout, checkpointing: Checkpointing | None, scan: bool | None) -> "Blocks":
+    def find(
+        cls, model: nnx.Module, layout: Layout, checkpointing: Checkpointing | None, scan: bool | None
+    ) -> "Blocks":
         layers = layers_by_path(model)
         stacks = {path: layer for path, layer in layers.items() if isinstance(layer, Stack)}
         if scan and not stacks:

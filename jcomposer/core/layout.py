@@ -149,7 +149,9 @@ class Layout:
     def as_put(self, shapes: Tree) -> Tree:
         """A batch's shapes as `put` would leave them, so that a trace of those serves the real call too."""
         sharding = None if self._is_host else self._for_rows(count_rows(shapes))
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=sharding), shapes)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=sharding), shapes
+        )
 
     def reading_batches(self) -> AbstractContextManager[Any]:
         """Marks it as intended that a compiled call takes what `put` left on the host."""

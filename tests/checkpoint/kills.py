@@ -20,7 +20,7 @@ import jcomposer.trainer  # noqa: F401
 from jcomposer.checkpoint import Shelf, writer
 from jcomposer.cli import main
 from jcomposer.core.step import Step
-from jcomposer.storage.remote import Remote
+from jcomposer.storage import Location
 
 JOB = {
     "model": {"mlp": {"hidden": [16]}},
@@ -39,7 +39,7 @@ JOB = {
 
 # Each place, with how often a run passes it at least, and about how many seconds it stays there on a disk and in S3.
 PLACES = {
-    "upload": (Remote, "upload", 20, (0, 0.02)),
+    "upload": (Location, "upload", 20, (0, 0.02)),
     "save": (writer.Writer, "_write_part", 3, (0.06, 0.2)),
     "clean-up": (Shelf, "delete", 2, (0.002, 0.15)),
     "step": (Step, "__call__", 12, (0.001, 0.001)),
