@@ -11,14 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.batch import Batch
-from ..core.batch_plan import BatchPlan
 from ..core.components import Component, Registry, as_list
 from ..core.errors import JComposerError, require
 from ..core.validation import expand_path, validate_arguments
 from .cifar import read_cifar10
+from .dataset import Dataset
 from .digits import read_digits
 from .images import ImagePipeline
-from .loader import Loader
 from .mnist import read_mnist
 from .source import Source, StreamSource, source_of
 from .text import read_text
@@ -26,41 +25,8 @@ from .text import read_text
 __all__ = ["CIFAR10", "DATASETS", "LM", "MNIST", "Dataset", "Digits", "Examples", "Synthetic", "as_dataset"]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Dataset:
-    """What every data set takes. A setting left out follows from its use, for training or evaluation.
-
-    Attributes:
-        split: `train`, or the held-out one under any of its names.
-        shuffle: Whether each epoch has an order of its own. A stream keeps its order.
-        limit: Only the first so many examples. It gives a stream its length.
-        drop_last: Whether a short last batch is left out of an epoch.
-    """
-
-    split: Literal["train", "val", "validation", "test"] | None = None
-    shuffle: bool | None = None
-    limit: int | None = None
-    drop_last: bool | None = None
-
-    def __post_init__(self) -> None:
-        require(self.limit is None or self.limit >= 1, "limit", "must be 1 or more.")
-
-    def read(self, train: bool) -> Source:
-        """The training split, or the held-out one."""
-        raise NotImplementedError
-
-    def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
-        source = self.read(train=training if self.split is None else self.split == "train")
-        require(
-            not (self.shuffle and isinstance(source, StreamSource)),
-            "shuffle",
-            "cannot reorder a stream. Shuffle it in Grain.",
-        )
-        plan = BatchPlan(batch_size, source.size, drop_last=training if self.drop_last is None else self.drop_last)
-        return Loader(source, plan, shuffle=training if self.shuffle is None else self.shuffle, seed=seed)
-
-    def _ten_classes(self, images: np.ndarray, labels: np.ndarray, pipeline: ImagePipeline) -> Source:
-        return source_of({"image": images, "label": labels}, self.limit, prepare=pipeline, facts={"num_classes": 10})
+def _ten_classes(images: np.ndarray, labels: np.ndarray, pipeline: ImagePipeline, limit: int | None) -> Source:
+    return source_of({"image": images, "label": labels}, limit, prepare=pipeline, facts={"num_classes": 10})
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +53,7 @@ class Digits(Dataset):
     """UCI's 1,797 handwritten digits of 8 x 8 pixels, shipped in the package."""
 
     def read(self, train: bool) -> Source:
-        return self._ten_classes(*read_digits(train), ImagePipeline(white=16))
+        return _ten_classes(*read_digits(train), ImagePipeline(white=16), self.limit)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +74,9 @@ class MNIST(_Downloadable):
 
     def read(self, train: bool) -> Source:
         require(self.shift >= 0, "shift", "must be 0 or more.")
-        return self._ten_classes(*read_mnist(Path(self.datadir), train, self.download), ImagePipeline(shift=self.shift))
+        return _ten_classes(
+            *read_mnist(Path(self.datadir), train, self.download), ImagePipeline(shift=self.shift), self.limit
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +89,7 @@ class CIFAR10(_Downloadable):
     def read(self, train: bool) -> Source:
         require(self.shift >= 0, "shift", "must be 0 or more.")
         pipeline = ImagePipeline(255, (0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261), self.shift, self.flip)
-        return self._ten_classes(*read_cifar10(Path(self.datadir), train, self.download), pipeline)
+        return _ten_classes(*read_cifar10(Path(self.datadir), train, self.download), pipeline, self.limit)
 
 
 @dataclass(frozen=True, eq=False)
