@@ -2,10 +2,14 @@
 
 from ..core.components import Registry
 from .cifar_resnet import CifarResNet, resnet20_cifar10, resnet56_cifar10
+from .efficientnet import EfficientNet
 from .gpt2 import GPT2
 from .mlp import MLP
 from .mnist_classifier import MnistClassifier
+from .resnet import ResNet, resnet18, resnet34, resnet50, resnet101, resnet152
+from .resnet9 import ResNet9
 from .tasks import TASKS, Classification, LanguageModeling, MultiLabel, Regression, Segmentation
+from .unet import UNet
 
 __all__ = [
     "GPT2",
@@ -14,13 +18,22 @@ __all__ = [
     "TASKS",
     "CifarResNet",
     "Classification",
+    "EfficientNet",
     "LanguageModeling",
     "MnistClassifier",
     "MultiLabel",
     "Regression",
+    "ResNet",
+    "ResNet9",
     "Segmentation",
+    "UNet",
+    "resnet18",
     "resnet20_cifar10",
+    "resnet34",
+    "resnet50",
     "resnet56_cifar10",
+    "resnet101",
+    "resnet152",
 ]
 
 MODELS = Registry(
@@ -28,8 +41,16 @@ MODELS = Registry(
     {
         "mlp": MLP,
         "mnist_classifier": MnistClassifier,
+        "resnet9_cifar10": ResNet9,
         "resnet20_cifar10": resnet20_cifar10,
         "resnet56_cifar10": resnet56_cifar10,
+        "resnet18": resnet18,
+        "resnet34": resnet34,
+        "resnet50": resnet50,
+        "resnet101": resnet101,
+        "resnet152": resnet152,
+        "efficientnetb0": EfficientNet,
+        "unet": UNet,
         "gpt2": GPT2,
     },
 )

@@ -8,12 +8,13 @@ from flax import nnx
 
 from ..core.errors import require
 from ..layers.residual import Residual
-from .parts import Initializer, Parts
+from .parts import Initializer, Parts, in_turn
 
 __all__ = ["CifarResNet", "resnet20_cifar10", "resnet56_cifar10"]
 
 
 class Block(Residual):
+    last_layer = "bn2"
     tensor_plan: ClassVar[dict[str, str]] = {"conv1": "colwise", "bn1": "colwise", "conv2": "rowwise"}
 
     def __init__(self, inputs: int, outputs: int, parts: Parts) -> None:
@@ -28,9 +29,7 @@ class Block(Residual):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         branch = self.branch(x)
-        for layer in self.shortcut:
-            x = layer(x)
-        return nnx.relu(x + branch)
+        return nnx.relu(in_turn(self.shortcut, x) + branch)
 
 
 class CifarResNet(nnx.Module):
@@ -54,9 +53,7 @@ class CifarResNet(nnx.Module):
         self.fc = parts.linear(64, num_classes)
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        x = nnx.relu(self.bn(self.conv(images)))
-        for block in self.blocks:
-            x = block(x)
+        x = in_turn(self.blocks, nnx.relu(self.bn(self.conv(images))))
         return self.fc(x.mean((1, 2)))
 
 

@@ -1,7 +1,7 @@
 """Flax layers that start and pad as PyTorch's do, with Composer's choice of initializers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from flax import nnx
 
 from ..layers import BatchNorm
 
-__all__ = ["Initializer", "Parts", "flatten_channels_first"]
+__all__ = ["Initializer", "Parts", "flatten_channels_first", "in_turn"]
 
 Initializer = Literal[
     "kaiming_normal",
@@ -35,10 +35,17 @@ _NORM_SCALES = {"bn_uniform": nnx.initializers.uniform(1.0), "bn_ones": nnx.init
 
 @dataclass(frozen=True)
 class Parts:
-    """Makes the layers of one model. Of two initializers for the same weights, the later wins."""
+    """Makes the layers of one model. Of two initializers for the same weights, the later wins.
+
+    Attributes:
+        conv_init: How the model's convolutions start where `initializers` do not say. By default, as PyTorch's.
+        bias_init: Likewise, the biases of its convolutions and linear layers.
+    """
 
     rngs: nnx.Rngs
     initializers: Sequence[Initializer] = ()
+    conv_init: nnx.Initializer | None = None
+    bias_init: nnx.Initializer | None = None
 
     def conv(
         self,
@@ -49,32 +56,46 @@ class Parts:
         *,
         padded: bool = True,
         bias: bool = False,
+        groups: int = 1,
     ) -> nnx.Conv:
-        fan_in = inputs * size * size
+        fan_in = inputs // groups * size * size
         return nnx.Conv(
             inputs,
             outputs,
             (size, size),
             stride,
             padding=size // 2 if padded else 0,  # symmetric, which SAME is not at stride 2
+            feature_group_count=groups,
             use_bias=bias,
-            kernel_init=self._chosen(_KERNELS, _uniform(fan_in)),
-            bias_init=_uniform(fan_in),
+            kernel_init=self._chosen(_KERNELS, self.conv_init or _uniform(fan_in)),
+            bias_init=self.bias_init or _uniform(fan_in),
             rngs=self.rngs,
         )
 
-    def linear(self, inputs: int, outputs: int) -> nnx.Linear:
+    def upsampling(self, inputs: int, outputs: int) -> nnx.ConvTranspose:
+        """`ConvTranspose2d(inputs, outputs, 2, stride=2)`, which doubles each side."""
+        init = _uniform(outputs * 2 * 2)  # PyTorch counts this layer's fan-in on its outputs
+        options: Any = {"padding": "VALID", "transpose_kernel": True, "kernel_init": init, "bias_init": init}
+        return nnx.ConvTranspose(inputs, outputs, (2, 2), (2, 2), **options, rngs=self.rngs)
+
+    def linear(self, inputs: int, outputs: int, kernel_init: nnx.Initializer | None = None) -> nnx.Linear:
         constant = {"linear_log_constant_bias": nnx.initializers.constant(-math.log(outputs))}
         return nnx.Linear(
             inputs,
             outputs,
-            kernel_init=self._chosen(_KERNELS, _uniform(inputs)),
-            bias_init=self._chosen(constant, _uniform(inputs)),
+            kernel_init=self._chosen(_KERNELS, kernel_init or _uniform(inputs)),
+            bias_init=self._chosen(constant, self.bias_init or _uniform(inputs)),
             rngs=self.rngs,
         )
 
-    def batch_norm(self, features: int) -> BatchNorm:
-        return BatchNorm(features, scale_init=self._chosen(_NORM_SCALES, nnx.initializers.ones), rngs=self.rngs)
+    def batch_norm(self, features: int, momentum: float = 0.9) -> BatchNorm:
+        """`momentum` is Flax's: the share of the running statistics that a batch leaves."""
+        scale_init = self._chosen(_NORM_SCALES, nnx.initializers.ones)
+        return BatchNorm(features, momentum=momentum, scale_init=scale_init, rngs=self.rngs)
+
+    def instance_norm(self, features: int) -> nnx.InstanceNorm:
+        # An almost blank image has a variance far below its squared mean, which the fast formula would round away.
+        return nnx.InstanceNorm(features, epsilon=1e-5, use_fast_variance=False, rngs=self.rngs)
 
     def _chosen(self, choices: dict[str, Any], default: Any) -> Any:
         return next((choices[name] for name in reversed(self.initializers) if name in choices), default)
@@ -90,3 +111,10 @@ def _uniform(fan_in: int) -> nnx.Initializer:
 def flatten_channels_first(x: jax.Array) -> jax.Array:
     """One row an example, with images in PyTorch's order, so that the next layer's weights carry over."""
     return (jnp.moveaxis(x, -1, 1) if x.ndim == 4 else x).reshape(len(x), -1)
+
+
+def in_turn(layers: Iterable[Callable[[jax.Array], jax.Array]], x: jax.Array) -> jax.Array:
+    """Calls an `nnx.List` as PyTorch calls a `Sequential`. Flax's own would put `layers.` into every name."""
+    for layer in layers:
+        x = layer(x)
+    return x
