@@ -15,9 +15,10 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .batch import count_rows
+from .modules import extend
 from .variables import Variables
 
-__all__ = ["Layout", "Placement", "Rules", "Shape", "Sharded"]
+__all__ = ["Layout", "Placement", "Rules", "Shape", "Sharded", "attach"]
 
 Tree = TypeVar("Tree")
 Shape = tuple[int, ...]
@@ -43,7 +44,8 @@ class Layout:
     """`jcomposer.parallel.make_layout` builds these. One device is the mesh of size one.
 
     Attributes:
-        axes: The mesh axes that split each axis of an activation: `batch`, `length`, `heads` and `features`.
+        axes: The mesh axes that split each axis of an activation: `batch`, `length`, `heads` and `features`;
+            and `images`, a batch axis that takes the place of both `batch` and `length`.
         reshard_after_forward: Whether the backward pass gathers weights again. None leaves it to their size.
         compiler_options: What XLA is told for a step on this mesh.
         placements: By variable, once the layout is `fitted` to a model.
@@ -161,15 +163,16 @@ class Layout:
         return self.constrain(batch, self._by_rows)
 
     def split_inputs(self, batch: Tree) -> Tree:
-        """By rows, and along the second axis of token ids, sequences and images."""
+        """By rows, and along the second axis of token ids and sequences."""
         if self.shards("length") == 1:
             return self.split_rows(batch)
-        by_length = self.sharding("batch", "length")
-        return self.constrain(batch, jax.tree.map(lambda x: by_length if self.has_length(x) else self._by_rows, batch))
+        return self.constrain(batch, jax.tree.map(lambda x: self.sharding(*self.input_axes(x)), batch))
 
-    def has_length(self, x: Any) -> bool:
-        is_sequence = x.ndim > 2 or (x.ndim == 2 and jnp.issubdtype(x.dtype, jnp.integer))
-        return is_sequence and x.shape[1] % self.shards("length") == 0
+    def input_axes(self, x: Any) -> tuple[str, ...]:
+        if x.ndim > 3:
+            return ("images",)
+        is_sequence = x.ndim == 3 or (x.ndim == 2 and jnp.issubdtype(x.dtype, jnp.integer))
+        return ("batch", "length") if is_sequence and x.shape[1] % self.shards("length") == 0 else ("batch",)
 
     @functools.cached_property
     def _is_host(self) -> bool:
@@ -200,3 +203,27 @@ class Sharded(nnx.Module):
     def shard(self, x: jax.Array, *axes: str | None) -> jax.Array:
         """`x`, split as its leading axes are: `batch`, `length`, `heads` or `features`, or None for not at all."""
         return x if self.layout is None else self.layout.constrain(x, self.layout.sharding(*axes))
+
+
+class _WholeImages(Sharded):
+    """XLA's gradient of a convolution that is split along its window can be wrong, so the rows are split instead."""
+
+    kernel_size: Any
+
+    def __call__(self, x: jax.Array, *args: Any, **options: Any) -> jax.Array:
+        return self._by_rows(super().__call__(self._by_rows(x), *args, **options))
+
+    def _by_rows(self, x: jax.Array) -> jax.Array:
+        assert self.layout is not None
+        axes = [self.layout.axes["images"], *[None] * (x.ndim - 2), PartitionSpec.UNCONSTRAINED]
+        axes[0] = axes[0] if x.ndim > np.size(self.kernel_size) + 1 else None
+        return self.layout.constrain(x, NamedSharding(self.layout.mesh, PartitionSpec(*axes)))
+
+
+def attach(model: nnx.Module, layout: Layout) -> None:
+    """Tells the layers of `model` their layout, in place."""
+    for _, layer in list(nnx.iter_modules(model)):
+        if isinstance(layer, nnx.Conv | nnx.ConvTranspose) and layout.shards("length") > 1:
+            extend(layer, _WholeImages)
+        if isinstance(layer, Sharded):
+            layer.layout = layout

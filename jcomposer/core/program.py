@@ -15,7 +15,7 @@ from .blocks import Blocks
 from .errors import JComposerError
 from .fast_paths import use_fast_paths
 from .job import Job
-from .layout import Layout, Sharded
+from .layout import Layout, attach
 from .method import Context, Gradient, Method
 from .microbatches import Forward, accumulate
 from .precision import compute_in
@@ -61,9 +61,7 @@ class Program:
         compute_in(model, self.job.precision)
         if self.fast_paths:
             use_fast_paths(model, layout)
-        for _, layer in nnx.iter_modules(model):
-            if isinstance(layer, Sharded):
-                layer.layout = layout
+        attach(model, layout)
         self.blocks.arrange(model, variables.params, layout, frozen)
         return model
 

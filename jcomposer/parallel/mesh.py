@@ -23,6 +23,7 @@ _AXES = ("replicas", "fsdp", "sequence", "tensor")
 _ACTIVATIONS = {
     "batch": ("replicas", "fsdp"),
     "length": ("sequence",),
+    "images": ("replicas", "fsdp", "sequence"),
     "features": ("tensor",),
     "heads": ("tensor", "sequence"),
 }
@@ -44,7 +45,7 @@ class Parallelism:
         fsdp: Splits the batch, and shards weights and optimizer state. Left out, it is -1 unless another is.
             `host` shards within each host; `replicas: -1` then replicates across them.
         tensor: Splits the layers that `layer_plan` or the model names.
-        sequence: Splits the second axis of the inputs: positions, or rows of pixels.
+        sequence: Splits the positions of sequences. Images are split by rows of the batch instead.
         layer_plan: Globs over layers' paths, each `colwise`, `rowwise` or `replicate`. They beat the model's own.
         reshard_after_forward: Whether the backward pass gathers weights again, in place of keeping them.
             By default it does for models of 2**28 parameters or more.

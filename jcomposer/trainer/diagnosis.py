@@ -65,7 +65,8 @@ def trace_phases(step: Step, loader: Loader, start: int) -> list[str]:
 
 
 def warn_of_unsplit_inputs(job: Job, layout: Layout) -> None:
-    if (shards := layout.shards("length")) > 1 and not any(map(layout.has_length, jax.tree.leaves(job.batch))):
+    is_split = any(layout.input_axes(x) != ("batch",) for x in jax.tree.leaves(job.batch))
+    if (shards := layout.shards("length")) > 1 and not is_split:
         warn(f"sequence: {shards} divides the length of no input, so its devices may all do the same work.")
 
 
