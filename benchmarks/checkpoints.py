@@ -1,0 +1,140 @@
+"""What a save and a restore cost, beside Composer's, for an MLP whose state under Adam is just over 1 GB.
+
+    python benchmarks/checkpoints.py --composer-python PATH/TO/VENV/bin/python
+
+The sides take turns. Each trains and saves in one process, and resumes in another. Linux only.
+"""
+
+import argparse
+import itertools
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+
+import numpy as np
+
+WIDTHS = [784, *[4096] * 6, 10]
+SAVE_EVERY, STEPS = 3, 7
+SECONDS_BETWEEN_SAVES = 10  # stands in for the training that lets a background save end
+
+
+class Watch:
+    """The events that both trainers fire around a save and a load."""
+
+    def __init__(self):
+        self.figures, self.stalls, self.began, self.steps = {}, [], None, 0
+
+    def before_load(self, *_):
+        self.began = time.perf_counter()
+
+    def after_load(self, *_):
+        self.figures = {"restore": time.perf_counter() - self.began, "restore_peak": peak()}
+        self.began = None
+
+    def batch_end(self, run, *_):
+        self.steps += 1
+        if hasattr(run, "train_step"):
+            run.state.step.block_until_ready()
+        if self.steps % SAVE_EVERY == 0:
+            self.figures.setdefault("training_peak", peak())
+            self.began = time.perf_counter()
+
+    def batch_start(self, *_):
+        if self.began:
+            self.stalls.append(time.perf_counter() - self.began)
+            self.began = None
+        if self.steps % SAVE_EVERY == SAVE_EVERY - 1 and self.stalls:
+            time.sleep(SECONDS_BETWEEN_SAVES)
+
+
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def data():
+    rng = np.random.default_rng(0)
+    return rng.standard_normal((800, WIDTHS[0]), np.float32), rng.integers(WIDTHS[-1], size=800)
+
+
+def jcomposer_trainer(folder):
+    import jcomposer
+
+    watch = type("Watch", (Watch, jcomposer.Callback), {})()
+    config = {"model": {"mlp": {"hidden": WIDTHS[1:-1]}}, "train_dataset": data(), "batch_size": 8, "optimizer": "adam"}
+    config |= {"max_duration": f"{STEPS}ba", "save_interval": f"{SAVE_EVERY}ba", "run_dir": folder, "loggers": []}
+    return watch, jcomposer.Trainer(config, callbacks=[watch])
+
+
+def composer_trainer(folder):
+    import composer
+    import torch
+
+    watch = type("Watch", (Watch, composer.Callback), {})()
+    layers = [layer for pair in itertools.pairwise(WIDTHS) for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())]
+    model = composer.models.ComposerClassifier(torch.nn.Sequential(*layers[:-1]), WIDTHS[-1])
+    return watch, composer.Trainer(
+        model=model,
+        train_dataloader=torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*map(torch.tensor, data())), 8),
+        optimizers=torch.optim.Adam(model.parameters()),
+        max_duration=f"{STEPS}ba",
+        save_interval=f"{SAVE_EVERY}ba",
+        save_folder=folder,
+        save_num_checkpoints_to_keep=2,
+        run_name="run",
+        autoresume=True,
+        callbacks=[watch],
+        progress_bar=False,
+    )
+
+
+def side(name, mode, folder):
+    warnings.simplefilter("ignore")
+    watch, trainer = {"jcomposer": jcomposer_trainer, "composer": composer_trainer}[name](folder)
+    if mode == "save":
+        trainer.fit()
+        extra = peak() - watch.figures["training_peak"]
+        watch.figures = {"stall": statistics.mean(watch.stalls), "peak": peak(), "extra": extra}
+    print(json.dumps(watch.figures))
+
+
+def measure(python, name):
+    with tempfile.TemporaryDirectory() as folder:
+        commands = ([python, __file__, "--side", name, mode, folder] for mode in ("save", "restore"))
+        saved, restored = (json.loads(subprocess.check_output(each).splitlines()[-1]) for each in commands)
+    return saved | restored
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--composer-python", help="the Python of an environment that has mosaicml")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--side", nargs=3, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.side:
+        return side(*args.side)
+    rounds = [
+        (measure(sys.executable, "jcomposer"), measure(args.composer_python, "composer")) for _ in range(args.rounds)
+    ]
+    titles = {
+        "stall": "Stall a save, s",
+        "restore": "Restore, s",
+        "peak": "Peak memory in training with saves, GB",
+        "extra": "Of that, added by saving, GB",
+        "restore_peak": "Peak memory in a restore, GB",
+    }
+    print("| | jcomposer | Composer | Ratio |\n|---|---|---|---|")
+    for key, title in titles.items():
+        ours, theirs = (statistics.median(pair[index][key] for pair in rounds) for index in (0, 1))
+        ratios = sorted(a[key] / b[key] for a, b in rounds if key != "extra")
+        spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})" if ratios else ""
+        print(f"| {title} | {ours:.2f} | {theirs:.2f} | {spread} |")
+    return None
+
+
+if __name__ == "__main__":
+    main()
