@@ -37,9 +37,7 @@ def measure(depth, scan):
 
 def main():
     measure(1, False)  # so that neither side pays for the imports
-    print(
-        "| Blocks | Compile unrolled, s | Scanned, s | Memory unrolled, GiB | Scanned, GiB | Added, in copies of the weights |"
-    )
+    print("| Blocks | Compile, s | Scanned, s | Memory unrolled, GiB | Scanned, GiB | Added, over the weights |")
     print("|---|---|---|---|---|---|")
     for depth in map(int, sys.argv[1:] or (6, 12, 24, 48)):
         (slow, less, weights), (quick, more, _) = measure(depth, False), measure(depth, True)
