@@ -5,11 +5,13 @@ from .core.metrics import (
     BinaryAccuracy,
     BinaryCrossEntropy,
     CrossEntropy,
+    Dice,
     Mean,
     MeanIoU,
     MeanSquaredError,
     Metric,
     Perplexity,
+    Slices,
 )
 
 __all__ = [
@@ -17,9 +19,11 @@ __all__ = [
     "BinaryAccuracy",
     "BinaryCrossEntropy",
     "CrossEntropy",
+    "Dice",
     "Mean",
     "MeanIoU",
     "MeanSquaredError",
     "Metric",
     "Perplexity",
+    "Slices",
 ]

@@ -12,12 +12,16 @@ __all__ = [
     "IGNORE_INDEX",
     "binary_cross_entropy",
     "cross_entropy",
+    "cross_entropy_and_dice",
     "dense_targets",
     "is_counted",
+    "one_vs_rest_cross_entropy",
+    "soft_dice",
     "squared_error",
 ]
 
 IGNORE_INDEX = -100
+_DICE_SMOOTHING = 1e-5  # so that a class that is neither present nor predicted costs nothing
 
 
 def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
@@ -49,6 +53,28 @@ def _surprisal_jvp(primals: tuple[jax.Array, jax.Array], tangents: Any) -> tuple
 def binary_cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
     logits, targets = _alike(logits, targets)
     return optax.losses.sigmoid_binary_cross_entropy(logits, targets)
+
+
+def one_vs_rest_cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """Binary cross-entropy against the targets that `cross_entropy` takes, summed over the classes.
+
+    The sum keeps its gradient the size of `cross_entropy`'s, so that the same learning rates serve.
+    """
+    dense = dense_targets(logits, targets)
+    return jnp.where(is_counted(dense), binary_cross_entropy(logits, dense).sum(-1), 0.0)
+
+
+def soft_dice(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """One less the mean Dice of the softmax's classes but the first. A scalar: it sums over all rows at once."""
+    true = dense_targets(logits, targets)
+    predicted = jax.nn.softmax(jnp.asarray(logits, jnp.float32)) * is_counted(true)[..., None]
+    pixels = tuple(range(true.ndim - 1))
+    overlap, sizes = jnp.sum(predicted * true, pixels), jnp.sum(predicted + true, pixels)
+    return 1 - jnp.mean(((2 * overlap + _DICE_SMOOTHING) / (sizes + _DICE_SMOOTHING))[1:])
+
+
+def cross_entropy_and_dice(logits: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
+    return {"cross_entropy": cross_entropy(logits, targets), "soft_dice": soft_dice(logits, targets)}
 
 
 def squared_error(outputs: jax.Array, targets: jax.Array) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,25 @@ __all__ = [
     "BinaryAccuracy",
     "BinaryCrossEntropy",
     "CrossEntropy",
+    "Dice",
     "Mean",
     "MeanIoU",
     "MeanSquaredError",
     "Metric",
     "Perplexity",
+    "Slices",
 ]
+
+
+class Slices(NamedTuple):
+    """The targets of a segmentation batch whose rows are parts of volumes."""
+
+    labels: jax.Array
+    volume: jax.Array  # one number a row
+
+
+def _labels(targets: jax.Array | Slices) -> jax.Array:
+    return targets.labels if isinstance(targets, Slices) else targets
 
 
 class Metric:
@@ -63,7 +76,8 @@ class Accuracy(Mean):
 
     top_k: int = 1
 
-    def observe(self, outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def observe(self, outputs: jax.Array, targets: jax.Array | Slices) -> tuple[jax.Array, jax.Array]:
+        targets = _labels(targets)
         counted = is_counted(targets)
         labels = targets.argmax(-1) if targets.shape == outputs.shape else targets
         best = outputs.argmax(-1, keepdims=True) if self.top_k == 1 else jax.lax.top_k(outputs, self.top_k)[1]
@@ -71,7 +85,8 @@ class Accuracy(Mean):
 
 
 class CrossEntropy(Mean):
-    def observe(self, outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def observe(self, outputs: jax.Array, targets: jax.Array | Slices) -> tuple[jax.Array, jax.Array]:
+        targets = _labels(targets)
         return jnp.sum(cross_entropy(outputs, targets)), jnp.sum(is_counted(targets))
 
 
@@ -98,16 +113,22 @@ class BinaryAccuracy(Mean):
         return jnp.sum((outputs.reshape(targets.shape) > 0) == (targets > 0.5)), targets.size
 
 
+def _overlaps(outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """By row and class, how many counted pixels are predicted and labelled so, and how many are either."""
+    classes = jnp.arange(outputs.shape[-1])
+    labels = targets.argmax(-1) if targets.shape == outputs.shape else targets
+    counted = is_counted(targets)[..., None]
+    predicted, true = outputs.argmax(-1)[..., None] == classes, labels[..., None] == classes
+    pixels = tuple(range(1, labels.ndim))
+    return jnp.sum(predicted & true & counted, pixels), jnp.sum((predicted | true) & counted, pixels)
+
+
 class MeanIoU(Metric):
     """Intersection over union in percent, averaged over the classes that occur or are predicted."""
 
-    def observe(self, outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-        classes = jnp.arange(outputs.shape[-1])
-        labels = targets.argmax(-1) if targets.shape == outputs.shape else targets
-        counted = is_counted(targets)[..., None]
-        predicted, true = outputs.argmax(-1)[..., None] == classes, labels[..., None] == classes
-        pixels = tuple(range(labels.ndim))
-        return jnp.sum(predicted & true & counted, pixels), jnp.sum((predicted | true) & counted, pixels)
+    def observe(self, outputs: jax.Array, targets: jax.Array | Slices) -> tuple[jax.Array, jax.Array]:
+        intersection, union = _overlaps(outputs, _labels(targets))
+        return intersection.sum(0), union.sum(0)
 
     def init(self) -> np.ndarray:
         return np.zeros((2, 1), np.int64)
@@ -118,3 +139,31 @@ class MeanIoU(Metric):
     def compute(self, state: np.ndarray) -> float:
         intersection, union = state[:, state[1] > 0]
         return float(100 * np.mean(intersection / union)) if union.size else 0.0
+
+
+class Dice(Metric):
+    """2 TP / (2 TP + FP + FN) in percent, averaged over the volumes and over all classes but the first.
+
+    A volume's pixels are counted over all its `Slices`, in whichever batches they come. Given plain targets, each
+    example is a volume. A class that a volume lacks scores 100 if it is never predicted there, and otherwise 0.
+    """
+
+    def observe(self, outputs: jax.Array, targets: jax.Array | Slices) -> tuple[jax.Array, jax.Array | None]:
+        counts = jnp.stack(_overlaps(outputs, _labels(targets)), axis=1)[..., 1:]
+        return counts, targets.volume if isinstance(targets, Slices) else None
+
+    def init(self) -> dict[int, np.ndarray]:
+        return {}
+
+    def update(self, state: dict[int, np.ndarray], *observed: Any) -> dict[int, np.ndarray]:
+        counts, volumes = observed
+        volumes = range(len(state), len(state) + len(counts)) if volumes is None else volumes.tolist()
+        for volume, row in zip(volumes, np.asarray(counts, np.int64), strict=True):
+            state[volume] = state.get(volume, 0) + row
+        return state
+
+    def compute(self, state: dict[int, np.ndarray]) -> float:
+        if not state:
+            return 0.0
+        intersection, union = np.stack([state[volume] for volume in sorted(state)], axis=1)
+        return float(100 * np.mean(np.where(union > 0, 2 * intersection / np.maximum(intersection + union, 1), 1)))

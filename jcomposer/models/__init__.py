@@ -8,7 +8,16 @@ from .mlp import MLP
 from .mnist_classifier import MnistClassifier
 from .resnet import ResNet, resnet18, resnet34, resnet50, resnet101, resnet152
 from .resnet9 import ResNet9
-from .tasks import TASKS, Classification, LanguageModeling, MultiLabel, Regression, Segmentation
+from .tasks import (
+    TASKS,
+    Classification,
+    DiceSegmentation,
+    LanguageModeling,
+    MultiLabel,
+    Regression,
+    Segmentation,
+    SigmoidClassification,
+)
 from .unet import UNet
 
 __all__ = [
@@ -18,6 +27,7 @@ __all__ = [
     "TASKS",
     "CifarResNet",
     "Classification",
+    "DiceSegmentation",
     "EfficientNet",
     "LanguageModeling",
     "MnistClassifier",
@@ -26,6 +36,7 @@ __all__ = [
     "ResNet",
     "ResNet9",
     "Segmentation",
+    "SigmoidClassification",
     "UNet",
     "resnet18",
     "resnet20_cifar10",

@@ -12,9 +12,18 @@ from ..core import losses, metrics
 from ..core.batch import Batch, find_input, find_target
 from ..core.components import Registry
 from ..core.errors import JComposerError
-from ..core.task import Blend, Criterion, Task
+from ..core.task import Blend, Criterion, Losses, Task
 
-__all__ = ["TASKS", "Classification", "LanguageModeling", "MultiLabel", "Regression", "Segmentation"]
+__all__ = [
+    "TASKS",
+    "Classification",
+    "DiceSegmentation",
+    "LanguageModeling",
+    "MultiLabel",
+    "Regression",
+    "Segmentation",
+    "SigmoidClassification",
+]
 
 Metrics = Mapping[str, metrics.Metric | Callable[..., jax.Array]]
 
@@ -32,8 +41,8 @@ class Classification(Task):
 
     def loss_weights(self, batch: Batch) -> jax.Array:
         targets = self.targets(batch)
-        while isinstance(targets, Blend):
-            targets = targets.own
+        while isinstance(targets, Blend | metrics.Slices):
+            targets = targets.own if isinstance(targets, Blend) else targets.labels
         counted, own = losses.is_counted(targets), super().loss_weights(batch)
         return counted * own.reshape(own.shape + (1,) * (counted.ndim - own.ndim))
 
@@ -55,12 +64,38 @@ class Classification(Task):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class SigmoidClassification(Classification):
+    """Classification that trains each class as a yes-or-no decision, with binary cross-entropy."""
+
+    criterion: Criterion | None = losses.one_vs_rest_cross_entropy
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Segmentation(Classification):
-    """One class a pixel. Every labelled pixel of the batch weighs the same."""
+    """One class a pixel. Every labelled pixel of the batch weighs the same.
+
+    Where a batch numbers each row's `volume`, the metrics get their targets as `Slices`.
+    """
 
     metrics: Metrics = _defaults(
         accuracy=metrics.Accuracy(), cross_entropy=metrics.CrossEntropy(), mean_iou=metrics.MeanIoU()
     )
+
+    def targets(self, batch: Batch) -> Any:
+        labels = super().targets(batch)
+        volume = batch.get("volume") if isinstance(batch, Mapping) else None
+        return metrics.Slices(labels, volume) if volume is not None and volume.ndim == 1 else labels
+
+    def _score(self, outputs: Any, targets: Any) -> Losses:
+        return super()._score(outputs, targets.labels if isinstance(targets, metrics.Slices) else targets)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DiceSegmentation(Segmentation):
+    """Segmentation of small objects on a background, class 0: cross-entropy plus each microbatch's soft Dice loss."""
+
+    criterion: Criterion | None = losses.cross_entropy_and_dice
+    metrics: Metrics = _defaults(dice=metrics.Dice(), cross_entropy=metrics.CrossEntropy())
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -137,9 +172,11 @@ TASKS = Registry(
     "task",
     {
         "classification": Classification,
+        "sigmoid_classification": SigmoidClassification,
         "multi_label": MultiLabel,
         "regression": Regression,
         "segmentation": Segmentation,
+        "dice_segmentation": DiceSegmentation,
         "language_modeling": LanguageModeling,
     },
 )

@@ -80,6 +80,8 @@ class UNetOutput(nnx.Module):
 class UNet(nnx.Module):
     """Logits for each pixel of images of any size: 24,543,268 parameters. Each of `widths` is a level."""
 
+    default_task = "dice_segmentation"
+
     def __init__(
         self,
         num_classes: int = 4,
