@@ -46,7 +46,7 @@ def parse(stream: IO[bytes], persistent: Callable[[Any], Any] | None = None) -> 
     """The next pickle in `stream`. `persistent` gives the objects that it keeps elsewhere."""
     parser = _Parser(stream, encoding="latin-1")
     if persistent:
-        parser.persistent_load = persistent  # type: ignore[method-assign]
+        parser.persistent_load = persistent  # type: ignore[method-assign, assignment]
     return parser.load()
 
 

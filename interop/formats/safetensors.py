@@ -92,7 +92,7 @@ def _encode(header: Mapping[str, Any]) -> bytes:
 def _write_arrays(
     file: IO[bytes], aside: IO[bytes], names: Sequence[str], arrays: Iterable[np.ndarray]
 ) -> dict[str, Any]:
-    """Padding is forbidden, so arrays that would misalign the next wait `aside`, and come last with the widest first."""
+    """Padding is forbidden, so arrays that would misalign the next wait `aside`, and come last, widest first."""
     origin, remaining = file.tell(), iter(arrays)
     entries: dict[str, Any] = {}
     waiting = []

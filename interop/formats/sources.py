@@ -61,7 +61,7 @@ def recognizes(place: Location) -> bool:
         return True
     if (place / MANIFEST).exists() or find_shelf(place):
         return False
-    return any(_is_foreign(place / name) for name in _candidates(place)) or any(map(is_deepspeed, place.names()))
+    return any(recognizes(place / name) for name in _candidates(place)) or any(map(is_deepspeed, place.names()))
 
 
 # Files.
@@ -166,8 +166,8 @@ def _file_for(place: Location) -> Location:
     if len(names) > 1:
         listed = ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
         raise refusal(place, f"holds several checkpoints ({listed}). Name one.")
-    if names:
-        return place / names[0]
+    if names:  # Composer's link to its latest checkpoint may lead to a sharded one's folder.
+        return file if (file := place / names[0]).exists() else _file_for(file)
     if any(name.endswith(".distcp") for name in place.names()):
         raise refusal(place, f"lacks the hidden file {METADATA}, so its save or its copy is unfinished.")
     if place.local and place.local.is_symlink() and not place.local.exists():
