@@ -1,6 +1,22 @@
-"""The bridge to PyTorch. Installed as `jcomposer.interop`; the only part that imports torch."""
+"""The bridge to PyTorch, both ways. Installed as `jcomposer.interop`; the only part that imports torch."""
 
-from .files import export
+from .files import Export, export
+from .importing import from_torch
+from .mapping import Rules
+from .modules import apply_rewrites, to_torch_module
+from .pretrained import from_pretrained
 from .state_dict import to_numpy, to_torch
+from .verification import MismatchError
 
-__all__ = ["export", "to_numpy", "to_torch"]
+__all__ = [
+    "Export",
+    "MismatchError",
+    "Rules",
+    "apply_rewrites",
+    "export",
+    "from_pretrained",
+    "from_torch",
+    "to_numpy",
+    "to_torch",
+    "to_torch_module",
+]

@@ -1,38 +1,151 @@
-"""Writing a state dict to a file."""
+"""Exporting to a file, checked wherever there is a PyTorch module to check with."""
 
+import contextlib
+import importlib.util
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import safetensors
-import safetensors.numpy
+import jax
 
-from jcomposer.core.errors import JComposerError
-from jcomposer.core.validation import expand_path
+from jcomposer.core.errors import JComposerError, suggest
+from jcomposer.core.job import Job
+from jcomposer.storage import Location, locate
 
-from .state_dict import import_torch, to_numpy, to_torch
+from . import formats
+from .composer import write_composer
+from .mapping import Rules, warn_of_hazards
+from .modules import loaded_module, streaming_twin
+from .serving import require_onnx, write_onnx, write_program
+from .state_dict import StateDict, import_torch
+from .subjects import Subject, subject_of
+from .verification import MismatchError, Trial, made_up_inputs
 
-__all__ = ["export"]
+__all__ = ["Export", "check_export", "export"]
+
+_BY_SUFFIX = {".pt": "torch", ".pth": "torch", ".safetensors": "safetensors", ".pt2": "program", ".onnx": "onnx"}
+_PROGRAMS = {"program": write_program, "onnx": write_onnx}
 
 
-def export(source: Any, out: str | os.PathLike[str]) -> Path:
-    """Writes `to_torch(source)` to a `.pt` or `.safetensors` file, which appears only once it is whole."""
-    path = expand_path(out, "out")
-    suffix = path.suffix.lower()
-    if suffix not in (".pt", ".pth", ".safetensors"):
-        raise JComposerError(f"Cannot tell a format from the name {path.name}. End it in .pt or .safetensors.")
-    state = to_numpy(source) if suffix == ".safetensors" else to_torch(source)
-    draft = path.with_name(f".{path.name}.unfinished")
+class Export(NamedTuple):
+    """A file that was written, with the largest difference between both sides' outputs, or why there is none."""
+
+    path: str
+    difference: float | None
+    unverified: str = ""
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __str__(self) -> str:
+        if self.difference is None:
+            return f"Wrote {self.path}. It is not verified: {self.unverified}"
+        return f"Wrote {self.path}. Verified in float32: the outputs differ by at most {self.difference:.1e}."
+
+
+def export(
+    source: Any,
+    out: str | os.PathLike[str] | Location,
+    *,
+    format: str | None = None,
+    into: Any = None,
+    model: Any = None,
+    sample: Any = None,
+    raw: bool = False,
+    dtype: Any = None,
+    verify: bool = True,
+    allow_imports: bool = False,
+    **rules: Any,
+) -> Export:
+    """Writes a file that appears only once it is whole and, where that is possible, verified.
+
+    Args:
+        out: A path or URL that ends in `.pt` or `.safetensors` for a state dict, `.pt2` for `torch.export`, or `.onnx`.
+        format: `composer`, for a checkpoint that Composer goes on from.
+        verify: Whether to compare outputs. The other arguments are those of `to_torch` and `to_torch_module`.
+    """
+    target = locate(out, "out")
+    kind = _format_of(target.name, format)
+    if (dtype and kind not in ("torch", "safetensors")) or (raw and kind == "composer"):
+        raise JComposerError(f"{'dtype' if dtype else 'raw'} has no meaning for {target.name}. Leave it out.")
+    subject = subject_of(source, model, sample, raw=raw, allow_imports=allow_imports)
+    if jax.process_index():
+        return Export(str(target), None, "the first process writes it.")
+    exact, written = StateDict(subject, Rules(**rules), "float32"), StateDict(subject, Rules(**rules), dtype)
+    is_needed = kind in _PROGRAMS or into is not None
+    difference, unverified = None, "that was turned off."
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            if suffix == ".safetensors":
-                safetensors.numpy.save_file(state, draft, {"format": "pt"})
-            else:
-                with draft.open("wb") as file:
-                    import_torch().save(state, file)
-            return draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise JComposerError(f"Cannot write {path}: {error}.") from None
+        if verify or kind in _PROGRAMS:
+            module, trial = _trial(exact, into, sample, whole=is_needed)
+            difference = trial.check(module) if verify else None
+    except JComposerError as error:
+        if is_needed or isinstance(error, MismatchError):
+            raise
+        unverified = str(error)
+    if not is_needed:  # the weights will go into a module that has not been seen
+        warn_of_hazards(subject.layers, subject.shapes, exact.rules)
+
+    with _drafting(target) as draft:
+        if kind in _PROGRAMS:
+            program = _PROGRAMS[kind](module, trial.torch_inputs, draft)
+            difference = trial.check(program, target.name) if verify else None
+        elif kind == "composer":
+            write_composer(source, exact.rules, draft)
+        elif kind == "safetensors":
+            formats.write_safetensors(draft, list(written), written.values(), {"format": "pt"})
+        else:
+            with draft.open("wb") as file:
+                import_torch().save(written.tensors(), file)
+    return Export(str(target), difference, unverified * (difference is None))
+
+
+def check_export(job: Job, name: str, format: str | None, into: Any) -> None:
+    """Raises now what `export` would once this job is trained."""
+    kind, state = _format_of(name, format), StateDict(Subject.outline(job), Rules())
+    if kind in _PROGRAMS and into is None:
+        streaming_twin(state)
+
+
+def _format_of(name: str, format: str | None = None) -> str:
+    """What to write under this name. It also checks that the libraries for that are there."""
+    kind = format or _BY_SUFFIX.get(Path(name).suffix.lower())
+    if kind is None:
+        raise JComposerError(f"Cannot tell a format from the name {name}. End it in {', '.join(_BY_SUFFIX)}.")
+    if kind not in (known := {*_BY_SUFFIX.values(), "composer"}):
+        raise JComposerError(f"There is no format '{kind}'. {suggest(kind, known)}")
+    if kind == "composer" and not (name.endswith(".pt") or formats.is_composer_name(name)):
+        raise JComposerError(f"Composer would not read the name {name}. End it in .pt, .pt.gz or the like, or .tar.")
+    if kind != "safetensors":
+        import_torch()
+    if kind == "onnx":
+        require_onnx()
+    return kind
+
+
+def _trial(state: StateDict, into: Any, sample: Any, *, whole: bool) -> tuple[Any, Trial]:
+    if importlib.util.find_spec("torch") is None:
+        raise JComposerError("PyTorch is not installed.")
+    module = loaded_module(state, into) if whole else streaming_twin(state)
+    if (inputs := made_up_inputs(state.subject) if sample is None else sample) is None:
+        raise JComposerError("The model's input is not known. Pass one as sample=.")
+    return module, Trial(state, inputs)
+
+
+@contextlib.contextmanager
+def _drafting(target: Location) -> Iterator[Path]:
+    """A path of the same name to write to. What lies beside it afterwards moves to the target's folder."""
+    home = target.parent.local
+    try:
+        if home:
+            home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=home) as folder:
+            yield (draft := Path(folder, target.name))
+            for file in sorted(Path(folder).iterdir(), key=draft.__eq__):
+                if home:
+                    file.replace(home / file.name)
+                else:
+                    (target.parent / file.name).upload(file)
+    except OSError as error:
+        raise JComposerError(f"Cannot write {target}: {error.strerror}.") from None

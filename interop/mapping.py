@@ -1,104 +1,188 @@
-"""Flax variables under PyTorch's names and in its layouts, by the type of layer. NumPy only."""
+"""A whole model's state dict as links to its Flax variables, from its layers' description and shapes alone."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+from jcomposer.core.errors import JComposerError, suggest, warn
+from jcomposer.core.paths import matches
 
-from jcomposer.core.errors import JComposerError, warn
+from .layer_rules import RULES, Layer, packed_attention
+from .links import Link, Shape
 
-__all__ = ["convert"]
+__all__ = ["Layers", "Rules", "link_model", "torch_path", "warn_of_hazards"]
 
-Arrays = dict[str, np.ndarray]
-Layer = Mapping[str, Any]
+Layers = Mapping[str, Mapping[str, Any]]
 
-_NAMES = {"kernel": "weight", "scale": "weight", "embedding": "weight", "bias": "bias"}
-_BLUR = np.outer([1, 2, 1], [1, 2, 1]).astype(np.float32) / 16
-
-
-def _renamed(own: Arrays, layer: Layer, names: Mapping[str, str] = _NAMES) -> Arrays:
-    return {names[name]: array for name, array in own.items()}
-
-
-def _outputs_first(own: Arrays, layer: Layer) -> Arrays:
-    """Kernels go from (*window, in, out) to (out, in, *window)."""
-    kernel = own["kernel"]
-    return _renamed(own | {"kernel": kernel.transpose(-1, -2, *range(kernel.ndim - 2))}, layer)
+_ATTENTION = ("MultiHeadAttention", "MultiHeadDotProductAttention", "SelfAttention")
+_CONVOLUTIONS = ("Conv", "ConvTranspose", "StandardizedConv")
+_UNUSED_IN_EVALUATION = ("GyroDropoutLayer",)
+# The children that PyTorch or Composer calls otherwise.
+_CHILDREN = {"SqueezeExcite2d": {"reduce": "pool_and_mlp.2", "expand": "pool_and_mlp.4"}, "Sequential": {"layers": ""}}
+_LINEAR_PARTS = {"Factorized": "module1", "BlurConv": "conv"}  # what scales the output of a layer that was rewritten
 
 
-def _standardized(own: Arrays, layer: Layer) -> Arrays:
-    """The kernel as the layer uses it, for a plain convolution."""
-    kernel, axes = own["kernel"].astype(np.float64), tuple(range(own["kernel"].ndim - 1))
-    kernel = (kernel - kernel.mean(axes)) / np.sqrt(kernel.var(axes) + 1e-10)
-    return _outputs_first(own | {"kernel": kernel.astype(own["kernel"].dtype)}, layer)
+@dataclass(frozen=True)
+class Rules:
+    """Where a PyTorch module differs from the Flax model by more than the types of layers tell.
+
+    Attributes:
+        rename: Regular expressions and their replacements, applied in turn to each PyTorch name.
+        flatten: For each linear layer that reads flattened feature maps, their shape or their number of channels.
+            Flax flattens with the channels last, and PyTorch with them first.
+        keep: Globs over variables that no layer's rule covers, to copy as they are.
+        packed_attention: Whether attention becomes a `torch.nn.MultiheadAttention`, or else four linear layers.
+    """
+
+    rename: Mapping[str, str] = field(default_factory=dict)
+    flatten: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
+    keep: Sequence[str] = ()
+    packed_attention: bool = True
+
+    def renamed(self, name: str) -> str:
+        for pattern, replacement in self.rename.items():
+            try:
+                name = re.sub(pattern, replacement, name)
+            except re.error as error:
+                raise JComposerError(f"rename: cannot replace {pattern!r} by {replacement!r}: {error}.") from None
+        return name
 
 
-def _batch_norm(own: Arrays, layer: Layer) -> Arrays:
-    renamed = _renamed(own, layer, _NAMES | {"mean": "running_mean", "var": "running_var"})
-    return renamed | {"num_batches_tracked": np.zeros((), np.int64)}  # PyTorch reads it only without a momentum
-
-
-_RULES: dict[str, Callable[[Arrays, Layer], Arrays]] = {
-    "Linear": _outputs_first,
-    "Conv": _outputs_first,
-    "Conv1D": _renamed,
-    "Embed": _renamed,
-    "LayerNorm": _renamed,
-    "RMSNorm": _renamed,
-    "GroupNorm": _renamed,
-    "BatchNorm": _batch_norm,
-    "ChunkedBatchNorm": _batch_norm,
-    "StandardizedConv": _standardized,
-    "GyroDropoutLayer": lambda own, layer: {},  # evaluation has no use for its key
-    "BlurConv": lambda own, layer: {"blur_filter": np.tile(_BLUR, (layer["channels"], 1, 1, 1))},
-    "BlurMaxPool": lambda own, layer: {"filt2d": _BLUR[None, None]},
-}
-_CHILDREN = {"SqueezeExcite2d": {"reduce": "pool_and_mlp.2", "expand": "pool_and_mlp.4"}}  # as Composer names them
-
-
-def convert(weights: Mapping[str, np.ndarray], layers: Mapping[str, Layer]) -> Arrays:
-    """A state dict. Tied weights are one array under both names."""
-    owned: dict[str, Arrays] = {path: {} for path in layers}
-    for name, array in weights.items():
+def link_model(layers: Layers, shapes: Mapping[str, Shape], rules: Rules, *, fold: bool = True) -> dict[str, Link]:
+    """By PyTorch name. Tied weights have the same link. Without `fold`, each is left as training has it."""
+    layers, variables = _with_aliases(layers, shapes)
+    _check(rules, layers, variables)
+    owned: dict[str, dict[str, tuple[str, Shape]]] = {path: {} for path in layers}
+    for name, stored in variables.items():
         path = name
         while (path := path.rpartition(".")[0]) not in layers:
             pass
-        owned[path][name.removeprefix(f"{path}." if path else "")] = array
+        owned[path][name.removeprefix(_prefix(path))] = (stored, shapes[stored])
+    entries = {path: _entries(Layer(path, layers[path], owned[path], _channels(rules, path)), rules) for path in layers}
 
-    state: Arrays = {}
     for path, layer in layers.items():
-        prefix = _prefix(path, layers)
-        state |= {
-            prefix + name: np.array(array, order="C") for name, array in _convert(path, layer, owned[path]).items()
-        }
+        if fold and layer.get("branch_scale", 1) != 1:
+            _fold_branch_scale(path, layers, entries)
+        if rules.packed_attention and layer["type"] in _ATTENTION and f"{_prefix(path)}query" in layers:
+            children = {side: entries.pop(_prefix(path) + side) for side in ("query", "key", "value", "out")}
+            parts = {f"{side}.{name}": link for side, own in children.items() for name, link in own.items()}
+            entries[path] |= packed_attention(parts, path)
+
+    links: dict[str, Link] = {}
+    shared: dict[Any, Link] = {}
+    for path, own in entries.items():
+        for name, link in own.items():
+            link = link if fold else dataclasses.replace(link, standardized=False)
+            link = shared.setdefault((link.moves, link.standardized, link.scale), link) if link.moves else link
+            links[_prefix(torch_path(path, layers)) + name] = link
     for path, layer in layers.items():
-        prefix = _prefix(path, layers)
-        state |= {prefix + alias: state[prefix + name] for alias, name in layer.get("tied_weights", {}).items()}
-
-    types = {layer["type"] for layer in layers.values()}
-    if "Linear" in types and types & {"Conv", "StandardizedConv"} and layers[""]["type"] in ("Module", "Sequential"):
-        warn("If this model flattens feature maps before a Linear, its PyTorch twin must flatten them as NHWC too.")
-    return state
+        prefix = _prefix(torch_path(path, layers))
+        links |= {prefix + alias: links[prefix + name] for alias, name in layer.get("tied_weights", {}).items()}
+    return _renamed(links, rules)
 
 
-def _prefix(path: str, layers: Mapping[str, Layer]) -> str:
-    """What the names of a layer's weights start with."""
+def torch_path(path: str, layers: Layers) -> str:
+    """The name of a layer's PyTorch module, before any renaming."""
     if not path:
         return ""
     parent, _, name = path.rpartition(".")
     children = _CHILDREN.get(layers[parent]["type"], {}) if parent in layers else {}
-    return f"{_prefix(parent, layers)}{children.get(name, name)}."
+    return ".".join(filter(None, [torch_path(parent, layers), children.get(name, name)]))
 
 
-def _convert(path: str, layer: Layer, own: Arrays) -> Arrays:
-    if reason := layer.get("unconvertible"):
-        raise JComposerError(f"The layer '{path or 'model'}' has no counterpart in a PyTorch state dict: {reason}.")
-    try:
-        return _RULES[layer["type"]](own, layer)
-    except KeyError:
-        if not own:
-            return {}
+def warn_of_hazards(layers: Layers, shapes: Mapping[str, Shape], rules: Rules) -> None:
+    """What a PyTorch module would load without complaint, and then compute otherwise."""
+
+    def kernels(*types: str) -> dict[str, Shape]:
+        names = {path: _prefix(path) + "kernel" for path, layer in layers.items() if layer["type"] in types}
+        return {path: shapes[name] for path, name in names.items() if name in shapes}
+
+    def those_with(setting: str) -> str:
+        return ", ".join([path or "model" for path, layer in layers.items() if layer.get(setting)][:4])
+
+    if paths := those_with("pads_unevenly"):
+        warn(f"{paths}: SAME padding with a stride may pad one side more. PyTorch's padding= is symmetric.")
+    if those_with("has_alibi"):
+        warn("A stock module would attend without ALiBi. Pass it through jcomposer.interop.apply_rewrites first.")
+    channels, linears = {shape[-1] for shape in kernels(*_CONVOLUTIONS).values()}, kernels("Linear", "Dense")
+    widths = channels | {shape[-1] for shape in linears.values()}
+    is_own = layers[""]["type"] in ("Module", "Sequential", "LinenModel")
+    for path, (inputs, _) in linears.items() if is_own else ():
+        if path not in rules.flatten and inputs not in widths and any(inputs % count == 0 for count in channels):
+            warn(
+                f"'{path}' seems to read flattened feature maps, which PyTorch flattens in another order. "
+                f"Pass flatten={{'{path}': their channels}}, or 1 for the channels if both orders are the same."
+            )
+
+
+def _prefix(path: str) -> str:
+    return f"{path}." if path else ""
+
+
+def _with_aliases(layers: Layers, names: Iterable[str]) -> tuple[Layers, dict[str, str]]:
+    """Layers and variables under every path that leads to them. Each variable comes with its stored name."""
+    layers, variables = dict(layers), {name: name for name in names}
+    for alias, first in layers[""].get("aliases", {}).items():
+        for found in (layers, variables):
+            inside = [name for name in found if f"{name}.".startswith(f"{first}.")]
+            found.update({alias + name.removeprefix(first): found[name] for name in inside})
+    return layers, variables
+
+
+def _check(rules: Rules, layers: Layers, variables: Mapping[str, str]) -> None:
+    linears = [path for path, layer in layers.items() if layer["type"] in ("Linear", "Dense")]
+    for path in rules.flatten.keys() - set(linears):
+        raise JComposerError(f"flatten: '{path}' is no linear layer. {suggest(path, linears)}")
+    for glob in (glob for glob in rules.keep if not any(matches(name, [glob]) for name in variables)):
+        raise JComposerError(f"keep: '{glob}' matches no variable. {suggest(glob, list(variables)[:200])}")
+
+
+def _channels(rules: Rules, path: str) -> int | None:
+    shape = rules.flatten.get(path)
+    return shape[-1] if isinstance(shape, Sequence) else shape
+
+
+def _entries(layer: Layer, rules: Rules) -> dict[str, Link]:
+    name, kind = layer.path or "model", layer.settings["type"]
+    if reason := layer.settings.get("unconvertible"):
+        raise JComposerError(f"The layer '{name}' has no counterpart in a PyTorch state dict: {reason}.")
+    entries = RULES[kind](layer) if kind in RULES else {}
+    covered = {move.variable for link in entries.values() for move in link.moves}
+    left = [own for own, (stored, _) in layer.variables.items() if stored not in covered]
+    entries |= {own: layer.link(own) for own in left if matches(_prefix(layer.path) + own, rules.keep)}
+    if (left := [own for own in left if own not in entries]) and kind not in _UNUSED_IN_EVALUATION:
+        advice = f"If PyTorch stores it alike, pass keep=['{_prefix(layer.path)}{left[0]}'] (--keep)."
+        advice = "Pass the Linen module as model=, and an input as sample=." if kind == "Scope" else advice
+        problem = f"No rule converts {', '.join(left)} of the layer '{name}' ({layer.settings['class']}) to PyTorch."
+        raise JComposerError(f"{problem} {advice}")
+    return entries
+
+
+def _fold_branch_scale(path: str, layers: Layers, entries: dict[str, dict[str, Link]]) -> None:
+    """Stochastic depth scales a branch in evaluation. The branch's last layer can do that."""
+    block = path.rpartition(".")[0]
+    last = _prefix(block) + layers[block].get("last_layer", "?")
+    while (kind := layers.get(last, {}).get("type")) in _LINEAR_PARTS:
+        last = f"{last}.{_LINEAR_PARTS[kind]}"
+    if "weight" not in entries.get(last, {}):
         raise JComposerError(
-            f"No rule converts {', '.join(own)} of the layer '{path or 'model'}' ({layer['class']}) to PyTorch. "
-            f"There are rules for {', '.join(_RULES)}."
-        ) from None
+            f"Stochastic depth scales the branch of '{block or 'model'}', which can only be folded into a linear "
+            "layer, a convolution or a norm with a scale at its end. Name that as the block's last_layer."
+        )
+    for name, link in entries[last].items():
+        if name in ("weight", "bias"):
+            entries[last][name] = dataclasses.replace(link, scale=link.scale * layers[path]["branch_scale"])
+
+
+def _renamed(links: dict[str, Link], rules: Rules) -> dict[str, Link]:
+    for pattern, replacement in rules.rename.items():
+        step = Rules({pattern: replacement})
+        renamed = {step.renamed(name): link for name, link in links.items()}
+        if len(renamed) < len(links):
+            raise JComposerError(f"rename: {pattern!r} gives two weights the same name.")
+        if list(renamed) == list(links):
+            raise JComposerError(f"rename: {pattern!r} changes no name. They begin {', '.join(list(links)[:4])}.")
+        links = renamed
+    return links

@@ -1,56 +1,90 @@
 """State dicts from a run, a checkpoint or a model."""
 
-import os
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from jcomposer.checkpoint import open_checkpoint
-from jcomposer.core.errors import JComposerError, warn
-from jcomposer.core.variables import split
-from jcomposer.layers.description import describe_layers
+from jcomposer.core.errors import JComposerError
 
-from .mapping import convert
+from .mapping import Rules, link_model, warn_of_hazards
+from .subjects import Subject, subject_of
 
-__all__ = ["import_torch", "to_numpy", "to_torch"]
+__all__ = ["StateDict", "as_tensor", "import_torch", "to_numpy", "to_torch"]
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16", "fp64": "float64"}
 
 
-def to_numpy(source: Any) -> dict[str, np.ndarray]:
+def to_torch(source: Any, **options: Any) -> dict[str, Any]:
+    """A PyTorch state dict, in which tied weights are one tensor.
+
+    Args:
+        source: A run's folder, a checkpoint, a `Result`, an nnx model, or Linen's variables.
+        **options: Any of these, and the fields of `Rules`.
+            raw: Whether to take the weights that training goes on from, in place of an average of them.
+            dtype: The type of the floating-point weights. By default each keeps its own.
+            model, sample: The module of Linen's variables and an input for it, which tell the types of layers.
+    """
+    import_torch()
+    return _unchecked(source, **options).tensors()
+
+
+def to_numpy(source: Any, **options: Any) -> dict[str, np.ndarray]:
     """`to_torch`'s names and layouts, as NumPy arrays. It needs no torch."""
-    weights, layers = _weights_and_layers(source)
-    state = convert(weights, layers)
-    if uneven := [path or "model" for path, layer in layers.items() if layer.get("pads_unevenly")]:
-        warn(f"{', '.join(uneven)}: SAME padding with a stride may pad one side more. PyTorch's padding= is symmetric.")
+    return _unchecked(source, **options).arrays()
+
+
+def _unchecked(
+    source: Any, *, raw: bool = False, dtype: Any = None, model: Any = None, sample: Any = None, **rules: Any
+) -> "StateDict":
+    subject = subject_of(source, model, sample, raw=raw)
+    state = StateDict(subject, Rules(**rules), dtype)
+    warn_of_hazards(subject.layers, subject.shapes, state.rules)
     return state
 
 
-def _weights_and_layers(source: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    if isinstance(source, str | os.PathLike):
-        checkpoint = open_checkpoint(source)
-        return checkpoint.weights(), checkpoint.manifest.layers
-    model = source if isinstance(source, nnx.Module) else getattr(source, "model", None)
-    if not isinstance(model, nnx.Module):
-        raise JComposerError(
-            f"Expected a run's folder, a checkpoint, a result or a model, not a {type(source).__name__}."
-        )
-    params, buffers = jax.device_get(split(model)[1])
-    return params | buffers, describe_layers(model)
+class StateDict(Mapping[str, np.ndarray]):
+    """Converts each entry when it is asked for, and keeps none."""
+
+    def __init__(self, subject: Subject, rules: Rules, dtype: Any = None) -> None:
+        self.subject, self.rules, self._dtype = subject, rules, _parse_dtype(dtype)
+        self.links = link_model(subject.layers, subject.shapes, rules)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        array = self.links[name].to_torch(self.subject.read)
+        if self._dtype is None or not jnp.issubdtype(array.dtype, jnp.floating):
+            return array
+        with np.errstate(over="ignore"):
+            cast = array.astype(self._dtype, copy=False)
+        if np.isinf(cast).any() and not np.isinf(array).any():
+            raise JComposerError(f"{name} holds values beyond {self._dtype}. Choose bfloat16 or float32.")
+        return cast
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.links)
+
+    def __len__(self) -> int:
+        return len(self.links)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All at once. Tied weights are one array."""
+        names = {link: name for name, link in self.links.items()}
+        convert = functools.cache(lambda link: self[names[link]])
+        return {name: convert(link) for name, link in self.links.items()}
+
+    def tensors(self) -> dict[str, Any]:
+        arrays = self.arrays()
+        tensors = {id(array): as_tensor(array) for array in arrays.values()}
+        return {name: tensors[id(array)] for name, array in arrays.items()}
 
 
-def to_torch(source: Any) -> dict[str, Any]:
-    """The weights to evaluate as a PyTorch state dict, from a run's folder, a checkpoint, a `Result` or a model."""
+def as_tensor(array: np.ndarray) -> Any:
     torch = import_torch()
-
-    def tensor(array: np.ndarray) -> Any:
-        if array.dtype.name == "bfloat16":  # which NumPy knows only as an extension
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(array)
-
-    arrays = to_numpy(source)
-    tensors = {id(array): tensor(array) for array in arrays.values()}  # tied weights stay one tensor
-    return {name: tensors[id(array)] for name, array in arrays.items()}
+    if array.dtype.name == "bfloat16":  # which NumPy knows only as an extension
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def import_torch() -> Any:
@@ -61,3 +95,12 @@ def import_torch() -> Any:
             "This needs PyTorch: pip install torch. Export to .safetensors works without it."
         ) from None
     return torch
+
+
+def _parse_dtype(dtype: Any) -> np.dtype[Any] | None:
+    if dtype is None:
+        return None
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.").lower()
+    if (name := _DTYPES.get(name, name)) not in _DTYPES.values():
+        raise JComposerError(f"dtype: {dtype!r} is no type for weights. Choose float32, bfloat16 or float16.")
+    return jnp.dtype(name)

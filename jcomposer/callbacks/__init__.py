@@ -2,10 +2,18 @@
 
 from ..core.components import Registry
 from .callback import EVENTS, Callback
+from .export_for_inference import ExportForInference
 from .run import Run
 from .run_directory_uploader import RunDirectoryUploader
 from .speed_monitor import SpeedMonitor
 
-__all__ = ["CALLBACKS", "EVENTS", "Callback", "Run", "RunDirectoryUploader", "SpeedMonitor"]
+__all__ = ["CALLBACKS", "EVENTS", "Callback", "ExportForInference", "Run", "RunDirectoryUploader", "SpeedMonitor"]
 
-CALLBACKS = Registry("callback", {"speed_monitor": SpeedMonitor, "run_directory_uploader": RunDirectoryUploader})
+CALLBACKS = Registry(
+    "callback",
+    {
+        "speed_monitor": SpeedMonitor,
+        "run_directory_uploader": RunDirectoryUploader,
+        "export_for_inference": ExportForInference,
+    },
+)

@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import dataclasses
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from .selection import Selection
 __all__ = ["HISTORY", "Checkpoint"]
 
 HISTORY = "metrics.jsonl"
+_READ_AT_ONCE = 2**27  # bytes; each call to Orbax has a price
 
 Progress = Callable[[int], None] | None
 
@@ -34,12 +36,14 @@ class Checkpoint:
     Attributes:
         folder: Where its files are.
         source: What the user knows it as: the folder, or the archive that was unpacked there.
+        checked: A local folder of contents whose files need no further check.
     """
 
     folder: Location
     manifest: Manifest
     source: Location
-    scratch: Any = field(default=None, compare=False, repr=False)  # keeps an unpacked archive on the disk
+    scratch: Any = field(default=None, compare=False, repr=False)  # keeps temporary files on the disk
+    checked: Path | None = None
 
     @classmethod
     def at(cls, folder: Location) -> "Checkpoint":
@@ -57,6 +61,19 @@ class Checkpoint:
         """The weights to evaluate, in NumPy, with no model needed."""
         arrays = self.read({stored: self.shape_of(stored) for stored in self.manifest.weights.values()})
         return {name: arrays[stored] for name, stored in self.manifest.weights.items()}
+
+    def reader(self, arrays: Iterable[str]) -> Callable[[str], np.ndarray]:
+        """Reads any of these in NumPy, and keeps only small ones. Their files are fetched and checked once."""
+        like = {name: self.shape_of(name) for name in arrays}
+        sizes = {name: x.size * x.dtype.itemsize for name, x in like.items()}
+        parts = [part for part, pieces in self.manifest.parts.items() if any(piece[0] in like for piece in pieces)]
+        names, stack = [name for part in parts for name in self._files_of(part)], contextlib.ExitStack()
+        with self._progress(names) as progress:
+            contents = stack.enter_context(self._fetched(names, progress))
+        here = dataclasses.replace(self, checked=contents, scratch=(self.scratch, stack))
+        is_small = sum(sizes.values()) < _READ_AT_ONCE
+        small = here.read({name: x for name, x in like.items() if is_small or sizes[name] < _READ_AT_ONCE >> 10})
+        return lambda name: small[name] if name in small else here.read({name: like[name]})[name]
 
     def shape_of(self, array: str) -> jax.ShapeDtypeStruct:
         dtype, _, sizes = self.manifest.arrays[array].removesuffix("]").partition("[")
@@ -115,7 +132,7 @@ class Checkpoint:
 
     def _progress(self, names: list[str]) -> contextlib.AbstractContextManager[Progress]:
         total = sum(self.manifest.files[name][0] for name in names)
-        is_quick = self.folder.local and total < 2**30
+        is_quick = self.checked or (self.folder.local and total < 2**30)
         return (
             contextlib.nullcontext()
             if is_quick or jax.process_index()
@@ -125,6 +142,9 @@ class Checkpoint:
     @contextlib.contextmanager
     def _fetched(self, names: list[str], progress: Progress = None) -> Iterator[Path]:
         """A local folder that holds these files of the contents."""
+        if self.checked:
+            yield self.checked
+            return
         contents = self.folder / self.manifest.contents
 
         def fetch(name: str, path: Path) -> list[int] | None:

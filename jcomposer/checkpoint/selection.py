@@ -20,12 +20,14 @@ class Selection:
         strict: Whether a weight that only one side has is an error.
         optional: Globs over arrays that may differ in any way.
         advice: What an error ends with.
+        target: What an error calls the side that loads.
     """
 
     ignored: Sequence[str] = ()
     strict: bool = True
     optional: Sequence[str] = ()
     advice: str = ""
+    target: str = "this model and optimizer"
 
     def choose(self, saved: Mapping[str, str], wanted: Mapping[str, Any], source: object) -> list[str]:
         """The names to load, given each saved one's signature and each wanted one's shape."""
@@ -46,9 +48,7 @@ class Selection:
             if self.strict or found is different
         }
         if lines := _listed(refused):
-            raise JComposerError(
-                "\n".join([f"{source} does not fit this model and optimizer.", *lines, self.advice]).strip()
-            )
+            raise JComposerError("\n".join([f"{source} does not fit {self.target}.", *lines, self.advice]).strip())
         chosen = [name for name in needed if name in saved and name not in different]
         if lines := _listed({kind: found.values() for kind, found in problems.items()}):
             if not chosen:

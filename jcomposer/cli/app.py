@@ -2,10 +2,10 @@
 
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -25,6 +25,9 @@ Methods = Annotated[
     list[str] | None, typer.Option("--methods", "--algorithms", metavar="NAME...", help="Use exactly these methods.")
 ]
 Datadir = Annotated[str | None, typer.Option(metavar="DIR", help="Where the data sets are.")]
+AllowImports = Annotated[
+    bool, typer.Option("--allow-imports", help="Import the module:attribute names in the checkpoint.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -98,9 +101,7 @@ def evaluate(
     run: Source,
     overrides: Overrides = None,
     as_json: AsJson = False,
-    allow_imports: Annotated[
-        bool, typer.Option("--allow-imports", help="Import the module:attribute names in the checkpoint.")
-    ] = False,
+    allow_imports: AllowImports = False,
 ) -> None:
     """Evaluate a checkpoint, on its run's val_dataset or another."""
     from .. import config, trainer
@@ -116,13 +117,43 @@ def evaluate(
 
 
 @app.command()
-def export(run: Source, out: Annotated[Path, typer.Argument(metavar="OUT", help="OUT.pt or OUT.safetensors.")]) -> None:
-    """Write a checkpoint's weights as a PyTorch state dict."""
+def export(
+    run: Source,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A name that ends in .pt, .safetensors, .pt2 or .onnx.")],
+    format: Annotated[str | None, typer.Option(help="`composer`, for a checkpoint that Composer goes on from.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="The trained weights, in place of their average.")] = False,
+    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.")] = None,
+    into: Annotated[
+        str | None, typer.Option(metavar="MODULE:NAME", help="Your PyTorch module, or what builds it, to verify with.")
+    ] = None,
+    rename: Annotated[list[str] | None, typer.Option(metavar="REGEX=TEXT", help="Changes PyTorch's names.")] = None,
+    flatten: Annotated[
+        list[str] | None, typer.Option(metavar="LAYER=CHANNELS", help="A linear layer that reads flattened maps.")
+    ] = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Variables to copy as they are.")] = None,
+    verify: Annotated[bool, typer.Option(help="Compare both sides' outputs.")] = True,
+    allow_imports: AllowImports = False,
+) -> None:
+    """Write a checkpoint's weights for PyTorch, and verify them. Exits with 1 on a mismatch."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # so that it takes no memory from a run on the GPU
     import jcomposer
 
-    written = jcomposer.interop.export(run, out)
-    print(printable(f"Wrote {written}. Not verified: its outputs were not compared with a PyTorch module's."))
+    from ..core.components import Registry
+
+    written = jcomposer.interop.export(
+        run,
+        out,
+        format=format,
+        raw=raw,
+        dtype=dtype,
+        into=into and Registry("PyTorch module", {}).build(into),
+        verify=verify,
+        allow_imports=allow_imports,
+        rename=_pairs("--rename", rename, ".*"),
+        flatten={layer: int(channels) for layer, channels in _pairs("--flatten", flatten, r"[1-9]\d*").items()},
+        keep=keep or (),
+    )
+    print(printable(written))
 
 
 @app.command("list")
@@ -164,6 +195,13 @@ def _load(name: str, overrides: list[str] | None, methods: list[str] | None, dat
         config = configs.with_methods(config, methods)
     config = configs.with_overrides(config, map(configs.parse_override, overrides or []))
     return config if datadir is None else configs.with_datadir(config, datadir)
+
+
+def _pairs(flag: str, given: list[str] | None, value: str) -> dict[str, str]:
+    found = {pair: re.fullmatch(f"(.+)=({value})", pair) for pair in given or ()}
+    if wrong := next((pair for pair, parts in found.items() if not parts), None):
+        raise JComposerError(f"Cannot read {flag} {wrong}. See jcomposer export --help for its form.")
+    return {parts[1]: parts[2] for parts in found.values() if parts}
 
 
 def _is_first_process() -> bool:

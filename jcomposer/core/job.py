@@ -1,10 +1,12 @@
 """What a method may know about the run that it takes part in."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+from flax import nnx
 
 from .batch import Batch
 from .errors import ConfigError
@@ -15,6 +17,8 @@ from .tracing import trace_layers
 from .variables import Skeleton, Variables
 
 __all__ = ["Job"]
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +68,12 @@ class Job:
             return self._loss(self.skeleton.merge(variables, jax.random.key(0)), batch)
 
         return jax.make_jaxpr(loss)(self.variables, self.batch).jaxpr
+
+    def inspect(self, look: Callable[[nnx.Module], T]) -> T:
+        """`look(model)`, for a model whose variables have shapes but no values."""
+        seen = []
+        jax.eval_shape(lambda held: seen.append(look(self.skeleton.merge(held, jax.random.key(0)))), self.variables)
+        return seen[0]
 
     def _loss(self, model: Any, batch: Batch) -> Any:
         return self.task.losses(model, batch, jax.random.key(0))

@@ -30,8 +30,9 @@ class Origin:
     """A rewritten model that has shapes but no values yet, so that no device need ever hold all of it."""
 
     job: Job
+    stock: Job  # the same before any rewrite
     given: Variables | None  # the weights of a model that came ready-made
-    make: Callable[[Variables | None, jax.Array], Variables]  # from `given` and the seed
+    make: Callable[[Variables | None, jax.Array, Variables | None], Variables]  # from `given`, the seed, stock weights
     tensor_plan: dict[str, str]  # what its layers say about the tensor axis
 
     @classmethod
@@ -46,16 +47,20 @@ class Origin:
     ) -> "Origin":
         """`facts` are further fields of the `Job`."""
         skeleton, given = split(model) if isinstance(model, nnx.Module) else (None, None)
-        traced: list[tuple[Job, dict[str, str]]] = []
+        traced: list[tuple[Job, Job, dict[str, str]]] = []
 
         def describe(built: nnx.Module) -> Job:
             skeleton, variables = split(built)
             return Job(task, timeline, skeleton, shapes_of(variables), sample, **facts)
 
         @jax.jit  # so that one trace serves for the shapes and, later, for the values
-        def make(given: Variables | None, seed: jax.Array) -> Variables:
+        def make(given: Variables | None, seed: jax.Array, stock: Variables | None) -> Variables:
             key = named_key(jax.random.key(seed), "init")
             built = skeleton.merge(given, key) if skeleton and given else _build(model, key, task, sample)
+            if stock:
+                bones, own = split(built)
+                built = bones.merge(own.replaced(stock), key)
+            job = before = describe(built)
             for method in methods:
                 if method.overrides("rewrite"):
                     with at("methods", method.name):
@@ -63,13 +68,14 @@ class Origin:
                             raise ConfigError(
                                 f"cannot rewrite a Linen module. Use {method.by_hand} in it, or an nnx model."
                             )
-                        built = method.rewrite(built, named_key(key, method.name), describe(built))
-            traced.append((describe(built), tensor_plan_of(built)))
+                        built = method.rewrite(built, named_key(key, method.name), job)
+                        job = describe(built)
+            traced.append((job, before, tensor_plan_of(built)))
             return split(built)[1]
 
-        jax.eval_shape(make, shapes_of(given), jax.ShapeDtypeStruct((), jnp.uint32))
-        job, tensor_plan = traced[0]
-        return cls(job, given, make, tensor_plan)
+        jax.eval_shape(make, shapes_of(given), jax.ShapeDtypeStruct((), jnp.uint32), None)
+        job, stock, tensor_plan = traced[0]
+        return cls(job, stock, given, make, tensor_plan)
 
 
 def _build(factory: Any, key: jax.Array, task: Task, sample: Batch | None) -> nnx.Module:

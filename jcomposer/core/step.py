@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,6 @@ from .variables import Arrays, Variables, copy_of
 
 __all__ = ["Step", "make_step"]
 
-T = TypeVar("T")
 
 _SAMPLED_STEPS = 2000
 
@@ -122,7 +121,7 @@ class Step:
                 transformation = method.optimizer(transformation, job)
         with at("parallelism"):
             layout = layout.fitted(job.variables, self.origin.tensor_plan)
-        blocks = self.inspect(lambda model: Blocks.find(model, layout, activation_checkpointing, scan_layers))
+        blocks = job.inspect(lambda model: Blocks.find(model, layout, activation_checkpointing, scan_layers))
         self.program = Program(job, transformation, methods, layout, prepare, fast_paths, blocks)
         self._compiler_options = {**layout.compiler_options, **blocks.compiler_options(layout)}
         self._compiler_options |= {"xla_gpu_deterministic_ops": True} if deterministic else {}
@@ -134,7 +133,7 @@ class Step:
                 )
         if sample is not None:
             self._check()
-        if precision != "auto" and resolved != "fp32" and not any(self.inspect(_followers)):
+        if precision != "auto" and resolved != "fp32" and not any(job.inspect(_followers)):
             warn(f"No layer of this model leaves its dtype open, so precision {precision} changes nothing in it.")
         self._in_flight: InFlight[jax.Array] = InFlight()
         self._latest: tuple[jax.Array | None, int] = (None, 0)
@@ -149,11 +148,14 @@ class Step:
         self._in_flight.add(metrics["loss/train/total"])
         return state, metrics
 
-    def init(self, seed: int, weights: Variables | None = None) -> TrainState:
-        """The state before the first update, created already sharded. `weights` replace some or all of its own."""
+    def init(self, seed: int, weights: Variables | None = None, *, stock: Variables | None = None) -> TrainState:
+        """The state before the first update, created already sharded.
+
+        `weights` replace some or all of its own, and `stock` those of the model before methods rewrite it.
+        """
         require(0 <= seed < 2**32, "seed", "must lie between 0 and 2**32 - 1.")
         layout, own = self.program.layout, (self.origin.given, np.uint32(seed))
-        return self._init(*layout.distribute(own, layout.shardings(own)), weights)
+        return self._init(*layout.distribute(own, layout.shardings(own)), weights, stock)
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
@@ -178,14 +180,6 @@ class Step:
         if (batches := self.program.job.timeline.batches) is None:
             raise ConfigError("was not passed to make_step.", ("batch_size",))
         return batches.size_at(step)
-
-    def inspect(self, look: Callable[[nnx.Module], T]) -> T:
-        """`look(model)`, for a model whose variables have shapes but no values."""
-        job, seen = self.origin.job, []
-        jax.eval_shape(
-            lambda variables: seen.append(look(job.skeleton.merge(variables, jax.random.key(0)))), job.variables
-        )
-        return seen[0]
 
     def trace(self, batch: Batch, step: int = 0) -> jax.stages.Traced:
         """The program that runs after `step` updates, from shapes alone, to lower or inspect."""
@@ -245,11 +239,13 @@ class Step:
             compiler_options=self._compiler_options,
         )
 
-    def _initial_state(self, given: Variables | None, seed: jax.Array, weights: Variables | None = None) -> TrainState:
+    def _initial_state(
+        self, given: Variables | None, seed: jax.Array, weights: Variables | None = None, stock: Variables | None = None
+    ) -> TrainState:
         program = self.program
-        variables = self.origin.make(given, seed)
+        variables = self.origin.make(given, seed, stock)
         if weights:  # XLA drops the drawing of those that are replaced
-            variables = Variables(variables.params | weights.params, variables.buffers | weights.buffers)
+            variables = variables.replaced(weights)
         variables = program.layout.scatter(variables)
         with at("optimizer"):
             opt_state = program.optimizer.init(variables.params)

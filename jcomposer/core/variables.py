@@ -22,6 +22,9 @@ class Variables(NamedTuple):
     params: Arrays
     buffers: Arrays
 
+    def replaced(self, others: "Variables") -> "Variables":
+        return Variables(self.params | others.params, self.buffers | others.buffers)
+
 
 class StepCounter(nnx.Variable):
     """Holds the number of updates done, for a layer that follows progress. The step sets it, and never saves it."""

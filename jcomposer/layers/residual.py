@@ -13,11 +13,16 @@ class Residual(nnx.Module):
     """`x + branch(x)`, where the branch is `layers` in turn. Stochastic depth drops what `branch` returns.
 
     For any other block, subclass it: define `branch`, and call that from your own `__call__`. The subclass
-    need not call this constructor, so its layers keep their names.
+    need not call this constructor, so its layers keep their names. To export it after stochastic depth, set
+    `last_layer` to the path of the layer whose output `branch` returns.
     """
+
+    last_layer: str | None = None
 
     def __init__(self, *layers: Callable[[Any], Any]) -> None:
         self.layers = nnx.List(layers)
+        kept = [index for index, layer in enumerate(layers) if not isinstance(layer, nnx.Dropout)]
+        self.last_layer = f"layers.{kept[-1]}" if kept else None
 
     def branch(self, x: jax.Array) -> jax.Array:
         for layer in self.layers:

@@ -114,7 +114,7 @@ def _penalised(path: str, layer: Any) -> nnx.Module | None:
         layer.attention_fn = _WithBias(layer.attention_fn)
     else:
         return None
-    layer.unconvertible = "a stock module would load these weights and attend without ALiBi"
+    layer.has_alibi = True
     return layer
 
 

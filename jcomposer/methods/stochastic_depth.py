@@ -38,8 +38,7 @@ class BranchDrop(nnx.Module):
         self.deterministic = False
         self.step = StepCounter(jnp.int32(0))
         self.rngs = rngs
-        if rate:
-            self.unconvertible = f"stochastic depth scales its block's branch by {1 - rate:g} in evaluation"
+        self.branch_scale = 1 - rate  # in evaluation
 
     def current_rate(self) -> jax.Array:
         return _warmed_up(self.rate, self.step[...], self.warmup_steps)
@@ -67,7 +66,7 @@ class StochasticResidual(Residual):
 
         drop = self.stochastic_depth
         if drop.deterministic or not drop.rate:
-            return (1 - drop.rate) * run(self)
+            return drop.branch_scale * run(self)
         if drop.per_sample:
             y = run(self)
             return jnp.where(drop.kept((len(y),) + (1,) * (y.ndim - 1)), y, 0)

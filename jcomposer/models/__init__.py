@@ -6,6 +6,7 @@ from .efficientnet import EfficientNet
 from .gpt2 import GPT2
 from .mlp import MLP
 from .mnist_classifier import MnistClassifier
+from .pretrained import pretrained
 from .resnet import ResNet, resnet18, resnet34, resnet50, resnet101, resnet152
 from .resnet9 import ResNet9
 from .tasks import (
@@ -63,5 +64,6 @@ MODELS = Registry(
         "efficientnetb0": EfficientNet,
         "unet": UNet,
         "gpt2": GPT2,
+        "pretrained": pretrained,
     },
 )

@@ -89,7 +89,7 @@ class Muon(Optimizer):
 
     def scheduled(self, schedule: optax.Schedule) -> optax.GradientTransformation:
         optimizer = super().scheduled(schedule)
-        groups = {f"group{index}": group for index, (_, group) in enumerate(self._groups())} | {"rest": self}
+        groups = {f"group{index}": group for index, (_, group) in enumerate(self.groups())} | {"rest": self}
         rescaled = {label for label, group in groups.items() if isinstance(group, Muon) and group._rescales}
         if not rescaled:
             return optimizer
@@ -121,7 +121,7 @@ class Muon(Optimizer):
                 raise ConfigError(f"'{pattern}' matches no parameter. {suggest(pattern, list(leaves)[:40])}", ("head",))
         own = {name for name, leaf in leaves.items() if _is_matrix(*leaf) and not matches(name, head)}
         require(own, "muon", "found no matrix besides embeddings and the head. Use adamw or sgd for this model.")
-        for index, (patterns, _) in enumerate(self._groups()):
+        for index, (patterns, _) in enumerate(self.groups()):
             for pattern in patterns:
                 matched = {name for name in leaves if matches(name, [pattern])}
                 if matched and not matched & own:

@@ -43,7 +43,7 @@ class Optimizer:
     def __post_init__(self) -> None:
         require(self.lr >= 0, "lr", "must be 0 or more.")
         require(self.weight_decay >= 0, "weight_decay", "must be 0 or more.")
-        self._groups()
+        self.groups()
 
     def rule(self) -> optax.GradientTransformation:
         """The update at the initial rate, for one group."""
@@ -52,13 +52,14 @@ class Optimizer:
     def transformation(self) -> optax.GradientTransformation:
         if not self.param_groups:
             return self.rule()
-        rules = {f"group{index}": group.rule() for index, (_, group) in enumerate(self._groups())}
+        rules = {f"group{index}": group.rule() for index, (_, group) in enumerate(self.groups())}
         return optax.partition(rules | {"rest": self.rule()}, self._labels)
 
     def scheduled(self, schedule: optax.Schedule) -> optax.GradientTransformation:
         return transforms.scheduled(self.transformation(), schedule, self.lr)
 
-    def _groups(self) -> list[tuple[list[str], "Optimizer"]]:
+    def groups(self) -> list[tuple[list[str], "Optimizer"]]:
+        """Each group's globs, and this optimizer with its settings."""
         groups = []
         for index, group in enumerate(self.param_groups):
             with at("param_groups", index):
@@ -73,7 +74,7 @@ class Optimizer:
     def _labels(self, params: optax.Params) -> Any:
         names = [path_name(path) for path, _ in jax.tree.leaves_with_path(params)]
         labels: dict[str, str] = {}
-        for index, (globs, _) in enumerate(self._groups()):
+        for index, (globs, _) in enumerate(self.groups()):
             for glob in globs:
                 if not any(matches(name, [glob]) for name in names):
                     problem = f"'{glob}' matches no parameter. {suggest(glob, names[:40])}"

@@ -27,7 +27,7 @@ class ScheduleFreeAdamW(Optimizer):
         require(self.lr > 0, "lr", "must be above 0.")
         require(self.warmup_steps >= 0, "warmup_steps", "must be 0 or more.")
         super().__post_init__()
-        for _, group in self._groups():
+        for _, group in self.groups():
             alike = isinstance(group, type(self)) and (group.betas[0], group.warmup_steps) == (
                 self.betas[0],
                 self.warmup_steps,

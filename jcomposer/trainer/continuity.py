@@ -14,8 +14,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..checkpoint import Checkpoint, Manifest, open_checkpoint
-from ..checkpoint.archives import is_archive
+from ..checkpoint import Checkpoint, Manifest
 from ..config import Config
 from ..core.batch_plan import BatchPlan
 from ..core.clock import Clock
@@ -31,6 +30,7 @@ from ..data import Loader
 from ..optim import plan_schedule
 from ..parallel import World
 from ..storage import Location
+from .foreign import trace_of
 
 __all__ = ["Continuation", "check_same_everywhere", "code_fingerprint", "has_own_code", "identity_of", "start_of"]
 
@@ -69,7 +69,7 @@ class Continuation:
         last_step: Where the run ends, which may lie beyond the timeline.
     """
 
-    checkpoint: Checkpoint
+    source: str
     changes: dict[str, str]
     clock: Clock
     cursor: Any
@@ -77,6 +77,7 @@ class Continuation:
     timeline: Timeline
     batches: BatchPlan | None
     last_step: int | None
+    saved: Manifest | None = None  # unless another trainer wrote the checkpoint
 
     @classmethod
     def of(
@@ -86,7 +87,7 @@ class Continuation:
         manifest, keys = checkpoint.manifest, identity if is_own else ("batch_size", "train_dataset", "precision")
         current = _through_json(identity)
         changes = {path: line for key in keys for path, line in _differences(key, manifest.identity[key], current[key])}
-        _refuse(checkpoint, changes, config)
+        _refuse(checkpoint.source, changes, config)
 
         clock, cursor = Clock(**manifest.clock), manifest.cursor
         if any(path.startswith("train_dataset") for path in changes) and clock.batch_in_epoch:
@@ -98,25 +99,30 @@ class Continuation:
         timeline, ending = _continued_timeline(checkpoint, planned, config) if is_own else (planned, planned)
         batches = _steady(planned.batches) if is_resized else timeline.batches
         stopped = is_own and manifest.stopped and manifest.config["max_duration"] == str(config.max_duration)
-        return cls(checkpoint, changes, clock, cursor, stopped, timeline, batches, ending.planned_steps)
+        return cls(
+            str(checkpoint.source), changes, clock, cursor, stopped, timeline, batches, ending.planned_steps, manifest
+        )
+
+    @classmethod
+    def from_clock(cls, source: str, clock: Clock, planned: Timeline) -> "Continuation":
+        return cls(source, {}, clock, None, False, planned, planned.batches, planned.planned_steps)
 
     @property
     def optional_arrays(self) -> list[str]:
         """Globs over what starts afresh if an allowed change has left the checkpoint without it."""
         return [glob for path in self.changes for glob in _ARRAYS.get(path.partition(".")[0], [])]
 
-    def check_code(self, code: Mapping[str, str], config: Config) -> None:
+    def check_code(self, manifest: Manifest, code: Mapping[str, str], config: Config) -> None:
         """Where the settings are the same, the user's own code may still have changed."""
-        manifest = self.checkpoint.manifest
         is_comparable = not self.changes and self.timeline == Timeline.from_dict(manifest.timeline)
         if is_comparable and any(manifest.identity["code"].get(versions, own) != own for versions, own in code.items()):
             self.changes["code"] = "code: the model, loss or optimizer from Python now computes something else"
             if not any(matches(key, config.allow_changes) for key in ("model", "task", "optimizer")):
-                _refuse(self.checkpoint, self.changes, config)
+                _refuse(self.source, self.changes, config)
 
-    def describe(self, now: Manifest) -> list[str]:
+    def describe(self, saved: Manifest, now: Manifest) -> list[str]:
         """Every setting that differs from the run's own checkpoint, the harmless ones too."""
-        saved, current = self.checkpoint.manifest, _through_json(now.config)
+        current = _through_json(now.config)
         keys = (key for key in current if key not in {*now.identity, "run_name", "allow_changes"} - {"val_dataset"})
         harmless = [line for key in keys for _, line in _differences(key, saved.config.get(key), current[key])]
         return [*self.changes.values(), *harmless, *(line for _, line in _differences("devices", saved.mesh, now.mesh))]
@@ -142,17 +148,15 @@ def code_fingerprint(program: Program) -> dict[str, str]:
 
 def start_of(
     given: Variables | None,
-    load_path: Location | None,
+    load_path: Location | str | None,
     own: Checkpoint | None,
-    loaded: Checkpoint | None,
     *,
     finished: bool,
 ) -> dict[str, Any]:
     """Where the run's first weights come from. A run that has begun keeps its own, and says if they differ."""
-    if load_path and own and not is_archive(load_path.name):
-        with contextlib.suppress(JComposerError):  # it may be gone by now
-            loaded = open_checkpoint(load_path)
-    source = loaded and f"step {loaded.manifest.step} of the run {loaded.manifest.start['id']}"
+    source = None
+    with contextlib.suppress(JComposerError):  # it may be gone by now
+        source = trace_of(load_path) if load_path else None
     weights = fingerprint(given) if given and not load_path else None
     path = load_path and str(load_path)
     if own is None:
@@ -180,12 +184,12 @@ def check_same_everywhere(world: World, identity: Mapping[str, Any], start: dict
     return start
 
 
-def _refuse(checkpoint: Checkpoint, changes: Mapping[str, str], config: Config) -> None:
+def _refuse(source: object, changes: Mapping[str, str], config: Config) -> None:
     if refused := {path: line for path, line in changes.items() if not matches(path, config.allow_changes)}:
         keys = ", ".join(dict.fromkeys(path.partition(".")[0] for path in refused))
         lines = [f"  {line}" for line in refused.values()][:_MOST_LINES]
         advice = f"{_ADVICE} To go on with the change, set allow_changes: [{keys}]."
-        raise JComposerError("\n".join([f"{checkpoint.source} is from a run with other settings.", *lines, advice]))
+        raise JComposerError("\n".join([f"{source} is from a run with other settings.", *lines, advice]))
 
 
 def _differences(path: str, saved: Any, current: Any) -> Iterator[tuple[str, str]]:

@@ -36,7 +36,7 @@ _NOT_IN_THE_NAME = {
     *("parallelism", "activation_checkpointing", "scan_layers", "memory_limit", "dist_timeout"),
     *("log_interval", "loggers", "tune_allocator", "compile_cache", "eval_interval", "eval_first", "eval_batch_size"),
 }
-_WATCHERS = {"speed_monitor", "run_directory_uploader"}  # other callbacks may steer
+_WATCHERS = {"speed_monitor", "run_directory_uploader", "export_for_inference"}  # other callbacks may steer
 
 
 @dataclass(frozen=True)

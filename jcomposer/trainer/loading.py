@@ -1,6 +1,7 @@
 """Models and evaluations from a checkpoint alone. It imports no code that it names, unless asked to."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,16 +12,17 @@ from flax import nnx
 
 from ..checkpoint import Checkpoint, open_checkpoint
 from ..checkpoint.finding import Source
+from ..checkpoint.selection import Selection
 from ..config import load, with_overrides
 from ..config.resolve import resolve
-from ..core.errors import ConfigError, JComposerError, at
+from ..core.errors import ConfigError, JComposerError, JComposerWarning, at
+from ..core.job import Job
 from ..core.layout import Layout
 from ..core.method import Method
 from ..core.step import Step
 from ..core.task import Task
 from ..core.timeline import Timeline
 from ..core.validation import PYTHON_OBJECT
-from ..core.variables import Variables
 from ..methods import METHODS
 from ..models import MODELS, TASKS
 from ..parallel import initialize, make_layout
@@ -28,7 +30,7 @@ from .assembly import model_source, task_for
 from .evaluators import examiner_for
 from .process import use_compile_cache
 
-__all__ = ["evaluate", "load_model"]
+__all__ = ["evaluate", "load_model", "rebuild_job"]
 
 # What an evaluation may change. The other keys describe the training, which is over.
 _EVAL_KEYS = (
@@ -60,13 +62,21 @@ def load_model(
         allow_imports: Whether to import the `module:attribute` names that the checkpoint holds.
     """
     checkpoint = open_checkpoint(getattr(source, "run_dir", source))
-    named_task = checkpoint.manifest.config["task"]
-    if task is None and named_task and not _foreign(named_task):
-        task = TASKS.build(named_task, Task)
-    step, variables = _rebuild(checkpoint, model, methods, task, allow_imports, precision=checkpoint.manifest.precision)
+    step = _rebuild(checkpoint, model, methods, task, allow_imports, precision=checkpoint.manifest.precision)
+    variables = checkpoint.variables(step.abstract_state.variables)
     rebuilt = step.program.job.skeleton.merge(variables, jax.random.key(checkpoint.manifest.config["seed"]))
     rebuilt.eval()
     return rebuilt
+
+
+def rebuild_job(checkpoint: Checkpoint, model: Any = None, *, allow_imports: bool = False) -> Job:
+    """The run's model as shapes, for computing in float32. No weight is read."""
+    with warnings.catch_warnings(action="ignore", category=JComposerWarning):  # of methods for 16 bits
+        step = _rebuild(checkpoint, model, None, None, allow_imports, precision="fp32")
+    saved = {name: checkpoint.manifest.arrays[stored] for name, stored in checkpoint.manifest.weights.items()}
+    job = step.program.job
+    Selection().choose(saved, job.variables.params | job.variables.buffers, checkpoint.source)
+    return job
 
 
 def evaluate(
@@ -95,7 +105,8 @@ def evaluate(
         "fast_paths": config.fast_paths,
         "microbatches": manifest.microbatches,
     }
-    step, variables = _rebuild(checkpoint, None, None, config.task, allow_imports, layout=layout, **options)
+    step = _rebuild(checkpoint, None, None, config.task, allow_imports, layout=layout, **options)
+    variables = checkpoint.variables(step.abstract_state.variables)
     seed: Any = layout.distribute(np.uint32(config.seed))
     results: dict[str, float] = {}
     for evaluator in config.val_dataset:
@@ -111,8 +122,10 @@ def _rebuild(
     allow_imports: bool,
     layout: Layout | None = None,
     **options: Any,
-) -> tuple[Step, Variables]:
+) -> Step:
     manifest = checkpoint.manifest
+    if task is None and manifest.config["task"] and not _foreign(manifest.config["task"]):
+        task = TASKS.build(manifest.config["task"], Task)
     if model is None:
         _refuse_foreign("model", manifest.model, allow_imports)
     if methods is None:
@@ -120,7 +133,7 @@ def _rebuild(
     with at("model"):
         model = MODELS.parse(manifest.model if model is None else model)
     built = METHODS.build_all(manifest.rewrites if methods is None else list(methods), Method)
-    step = Step(
+    return Step(
         model_source(model),
         task_for(model, task),
         optax.identity(),
@@ -130,7 +143,6 @@ def _rebuild(
         layout=layout,
         **options,
     )
-    return step, checkpoint.variables(step.abstract_state.variables)
 
 
 def _foreign(spec: Any) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import optax
 
-from ..checkpoint import Best, Checkpoint, Manifest, open_checkpoint
+from ..checkpoint import Best, Checkpoint, Manifest
 from ..checkpoint.manifest import describe_shapes
 from ..config import Config
 from ..config.resolve import Resolved
@@ -27,11 +27,11 @@ from ..data import LM, Loader
 from ..layers.description import describe_layers
 from ..optim import make_optimizer, plan_schedule
 from ..parallel import World, make_layout
-from ..storage import locate
 from .assembly import checked, count_microbatches, model_source, sized, task_for
 from .continuity import Continuation, check_same_everywhere, code_fingerprint, has_own_code, identity_of, start_of
 from .diagnosis import explaining_mismatches, trace_phases, warn_of_pairs, warn_of_unsplit_inputs
 from .evaluators import Examiner, examiner_for
+from .foreign import Foreign, load_path_of, open_load_path, resolve_pretrained
 
 __all__ = ["Plan", "plan_run"]
 
@@ -51,7 +51,8 @@ class Plan:
     manifest: Manifest  # the part that all its checkpoints share
     own: Checkpoint | None  # the run's own newest checkpoint, to resume from
     loaded: Checkpoint | None  # or else the one that `load_path` names
-    continuation: Continuation | None  # of either, if the run takes over its clock
+    foreign: Foreign | None  # or else another library's weights
+    continuation: Continuation | None  # of any of them, if the run takes over its clock
 
     @property
     def first_step(self) -> int:
@@ -63,8 +64,9 @@ class Plan:
 
 def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world: World = World()) -> Plan:  # noqa: B008
     config = resolved.config
-    load_path = locate(config.load_path, "load_path") if config.load_path else None
-    loaded = open_checkpoint(load_path) if load_path and not own else None
+    load_path = load_path_of(config)
+    opened = open_load_path(load_path, weights_only=config.load_weights_only) if load_path and not own else None
+    loaded, foreign = (opened, None) if isinstance(opened, Checkpoint) else (None, opened)
     continued = own or (None if config.load_weights_only else loaded)
     written: dict[str, Any] = resolved.written | {"run_name": name, "load_path": load_path and str(load_path)}
 
@@ -75,9 +77,13 @@ def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world
     model = sized(config.model, config.task, loader)
     precision = continued.manifest.precision if continued and config.precision == "auto" else config.precision
     precision = resolve_precision(precision, layout.device)
-    identity = identity_of(written, model.plain() if isinstance(model, Component) else plain(model), loader, precision)
+    identity = identity_of(written, _spec(model), loader, precision)
+    model, pretrained = resolve_pretrained(model, loader, config, own)
+    foreign = foreign or pretrained
     timeline = _timeline(config, loader)
     continuation = Continuation.of(continued, config, identity, timeline, is_own=bool(own)) if continued else None
+    if foreign and (clock := foreign.clock(timeline)):
+        continuation = Continuation.from_clock(foreign.source, clock, timeline)
     batches, last_step = timeline.batches, timeline.planned_steps
     if continuation:
         timeline, batches, last_step = continuation.timeline, continuation.batches, continuation.last_step
@@ -103,8 +109,8 @@ def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world
     identity["code"] = code_fingerprint(step.program) if has_own_code(identity) else {}
     identity["val_dataset"] = [written["val_dataset"], held_out]
     if continuation and own:
-        continuation.check_code(identity["code"], config)
-    start = start_of(step.origin.given, load_path, own, loaded, finished=finished)
+        continuation.check_code(own.manifest, identity["code"], config)
+    start = start_of(step.origin.given, load_path, own, finished=finished)
     start = check_same_everywhere(world, identity | {"max_duration": written["max_duration"]}, start)
     written |= {"load_path": start["load_path"], "keep_best": best and dataclasses.asdict(best)}
     return Plan(
@@ -118,11 +124,16 @@ def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world
         keep_interval=_interval("keep_every", [config.keep_every] * isinstance(config.keep_every, Time), timeline),
         best=best,
         last_step=last_step,
-        manifest=_manifest(config, written, identity, start, step),
+        manifest=_manifest(config, written, identity, start, _spec(model), step),
         own=own,
         loaded=loaded,
+        foreign=foreign,
         continuation=continuation,
     )
+
+
+def _spec(model: Any) -> Any:
+    return model.plain() if isinstance(model, Component) else plain(model)
 
 
 def _is_over(clock: Clock, last_step: int | None, config: Config) -> bool:
@@ -130,8 +141,9 @@ def _is_over(clock: Clock, last_step: int | None, config: Config) -> bool:
 
 
 def _check_resumable(continued: Checkpoint | None, *, is_own: bool, finished: bool) -> None:
-    if continued and not is_own:
-        require(not continued.manifest.weights_only, "load_path", "holds only weights. Set load_weights_only: true.")
+    if not is_own:
+        is_whole = not (continued and continued.manifest.weights_only)
+        require(is_whole, "load_path", "holds only weights. Set load_weights_only: true.")
         problem = "is at or past max_duration. Set load_weights_only: true to fine-tune it, or train for longer."
         require(not finished, "load_path", problem)
     elif continued and continued.manifest.weights_only and not finished:
@@ -166,7 +178,7 @@ def _best(config: Config, keys: list[str]) -> Best | None:
 
 
 def _manifest(
-    config: Config, written: dict[str, Any], identity: dict[str, Any], start: dict[str, Any], step: Step
+    config: Config, written: dict[str, Any], identity: dict[str, Any], start: dict[str, Any], model: Any, step: Step
 ) -> Manifest:
     program = step.program
     specs = {method.name: spec for method, spec in zip(config.methods, written["methods"], strict=True)}
@@ -174,9 +186,9 @@ def _manifest(
         config=written,
         identity=identity,
         start=start,
-        model=identity["model"],
+        model=model,
         rewrites=[specs[method.name] for method in program.methods if method.overrides("rewrite")],
-        layers=step.inspect(describe_layers),
+        layers=program.job.inspect(describe_layers),
         sample=describe_shapes(program.job.batch),
         timeline=dataclasses.asdict(program.job.timeline),
         microbatches=program.job.microbatches,

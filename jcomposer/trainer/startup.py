@@ -57,12 +57,9 @@ class Startup:
             warn(f"{error.summary} It is set aside, and the run goes on from step {plan.first_step}.")
             self.folder.world.first(functools.partial(self.folder.shelf.set_aside, step))
         self.damaged, self.resuming = {}, True
-        saved, count = (
-            plan.continuation and plan.continuation.checkpoint.manifest.microbatches,
-            plan.manifest.microbatches,
-        )
-        if saved and saved != count:
-            warn(f"The run had {saved} microbatches, and now {count}. Batch norm and dropout will differ.")
+        saved, count = plan.continuation and plan.continuation.saved, plan.manifest.microbatches
+        if saved and saved.microbatches != count:
+            warn(f"The run had {saved.microbatches} microbatches, and now {count}. Batch norm and dropout will differ.")
         return start
 
     def remember_out_of_memory(self, plan: Plan) -> None:
@@ -101,14 +98,19 @@ def _job(plan: Plan) -> list[Any]:
 
 def _first_state(plan: Plan) -> TrainState:
     config, step, checkpoint = plan.config, plan.step, plan.own or plan.loaded
-    if checkpoint is None:
-        return step.init(config.seed)
     optional = plan.continuation.optional_arrays if plan.continuation else []
     selection = Selection(optional=optional)
     if not plan.own:
         selection = Selection(config.load_ignore_keys, config.load_strict_model_weights, optional, _LOADING_ADVICE)
+    if plan.foreign:
+        return plan.foreign.first_state(step, config.seed, selection, config.optimizer)
+    if checkpoint is None:
+        return step.init(config.seed)
     if plan.continuation and not checkpoint.manifest.weights_only:
         return _restored(checkpoint, plan, selection)
+    if plan.manifest.rewrites and not checkpoint.manifest.rewrites and not plan.own:
+        stock = step.program.layout.abstract(step.origin.stock.variables)
+        return step.init(config.seed, stock=checkpoint.variables(stock, selection))
     return step.init(config.seed, checkpoint.variables(step.abstract_state.variables, selection))
 
 

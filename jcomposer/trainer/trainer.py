@@ -26,6 +26,7 @@ from ..core.batch import Batch, find_input
 from ..core.clock import Clock
 from ..core.errors import ConfigError, JComposerError, RunError, warn
 from ..core.state import TrainState
+from ..core.step import Step
 from ..core.variables import copy_of
 from ..data import as_dataset
 from ..loggers.journal import Journal
@@ -63,6 +64,7 @@ class Result:
     history: dict[str, list[tuple[int, float]]] = field(repr=False)
     state: TrainState = field(repr=False)
     run_dir: Path
+    train_step: Step = field(repr=False)
 
 
 def train(config: ConfigLike | None = None, *, restart: bool = False, **overrides: Any) -> Result:
@@ -114,6 +116,10 @@ class Trainer:
         return self._run.model
 
     @property
+    def train_step(self) -> Step:
+        return self._run.train_step
+
+    @property
     def run_dir(self) -> Path:
         return self._run.folder
 
@@ -129,7 +135,7 @@ class Trainer:
                 self._fit(leases)
         history = {key: list(series) for key, series in journal.history.items()}
         state = self.state if self._loop.is_over else copy_of(self.state)
-        return Result(_whole_here(self.model), dict(journal.latest), history, state, self.run_dir)
+        return Result(_whole_here(self.model), dict(journal.latest), history, state, self.run_dir, self.train_step)
 
     def eval(self, dataset: Any = None) -> dict[str, float]:
         """The results of the run's evaluators, or on another data set, which stay out of the run's record."""
@@ -189,7 +195,7 @@ class Trainer:
             journal.note(f"Moved the earlier run to {aside}.")
         continuation = plan.continuation
         run.clock = continuation.clock if continuation else Clock()
-        events.load_state_dicts(continuation.checkpoint.manifest.callbacks if continuation else {})
+        events.load_state_dicts(continuation.saved.callbacks if continuation and continuation.saved else {})
         journal.restore(history, plan.own.manifest.metrics if plan.own else {})
         self._loop = Loop(plan, run, journal, events, Saver(plan, run, journal, events, folder))
         for note in [] if self._loop.is_over else _opening_notes(plan):
@@ -280,9 +286,14 @@ class Trainer:
 def _opening_notes(plan: Plan) -> list[str]:
     notes = [method.notice for method in plan.config.methods if method.notice]
     if continuation := plan.continuation:
-        changes = continuation.describe(plan.manifest) if plan.own else list(continuation.changes.values())
-        heading = f"Resuming from {continuation.checkpoint.source}." + " These settings have changed:" * bool(changes)
+        changes = (
+            continuation.describe(plan.own.manifest, plan.manifest) if plan.own else [*continuation.changes.values()]
+        )
+        heading = f"Resuming from {continuation.source}." + " These settings have changed:" * bool(changes)
         notes.append("\n  ".join([heading, *changes]))
+    elif plan.foreign:
+        head = f" The head, {plan.foreign.head}, is new, since the number of classes differs." * bool(plan.foreign.head)
+        notes.append(f"Starting from the weights of {plan.foreign.source}.{head}")
     if is_automatic(plan.config) and (count := plan.manifest.microbatches) > 1:
         notes.append(f"A step takes {count} microbatches, of {microbatch_size(plan)} example(s) a device.")
     return notes

@@ -23,7 +23,7 @@ def test_evaluation_and_checkpoints_use_the_averaged_weights_with_their_own_stat
         tiny(model=ConvNet(), train_dataset=data, optimizer=optimizer, save_interval="1dur"),
         methods=["gradient_clipping"],
     )
-    averaged = optax.contrib.schedule_free_eval_params(result.state.opt_state[1], result.state.params)
+    averaged = optax.contrib.schedule_free_eval_params(result.state.opt_state, result.state.params)
     assert_close(result.model.stem.kernel[...], averaged["stem.kernel"])
     assert abs(averaged["stem.kernel"] - result.state.params["stem.kernel"]).max() > 1e-3
     assert_close(result.model.norm.mean[...], result.model.stem(data["image"]).mean((0, 1, 2)), 1e-4)

@@ -1,0 +1,108 @@
+"""PyTorch's weights into a Flax model, or into the first state of a run."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jcomposer.checkpoint.selection import Selection
+from jcomposer.core.clock import Clock
+from jcomposer.core.errors import JComposerError
+from jcomposer.core.job import Job
+from jcomposer.core.state import TrainState
+from jcomposer.core.step import Step
+from jcomposer.core.timeline import Timeline
+from jcomposer.core.variables import Variables, split
+from jcomposer.layers.description import describe_layers
+from jcomposer.storage import Location
+
+from . import formats
+from .links import Link
+from .mapping import Layers, Rules, link_model, warn_of_hazards
+from .matching import Match, read_variables, weights_in
+
+__all__ = ["Weights", "from_torch", "read_content"]
+
+_ADVICE = "To load it in part, name layers in ignore=, or pass strict=False. Use rename= where only the names differ."
+
+
+def from_torch(
+    model: nnx.Module, state_dict: Any, *, strict: bool = True, ignore: Sequence[str] = (), **rules: Any
+) -> Any:
+    """A copy of `model` in eval mode, with PyTorch's weights.
+
+    Args:
+        state_dict: A state dict or a module; a file, a folder or a URL; or a name on the hub.
+        strict: Whether a weight that only one side has is an error, or else a warning.
+        ignore: Globs over PyTorch's names of weights that stay as they are, such as a new head's.
+        **rules: The fields of `Rules`, as they would be for the way to PyTorch.
+    """
+    if not isinstance(model, nnx.Module):
+        raise JComposerError(f"Expected an nnx model as the first argument, not a {type(model).__name__}.")
+    is_named = isinstance(state_dict, str | os.PathLike | Location)
+    source = str(state_dict) if is_named else "The state dict"
+    weights = weights_in(read_content(state_dict) if is_named else state_dict, source)
+    skeleton, own = split(model)
+    like, match = own.params | own.buffers, _match(weights, describe_layers(model), own, Rules(**rules))
+    selection = Selection([ignore] if isinstance(ignore, str) else ignore, strict, (), _ADVICE, "this model")
+    read = read_variables(weights, match.choose(weights, selection, source), lambda n, x: jnp.array(x, like[n].dtype))
+    loaded = skeleton.merge(
+        Variables(*({n: read.get(n, x) for n, x in group.items()} for group in own)), jax.random.key(0)
+    )
+    nnx.update(loaded, nnx.state(model, nnx.RngState))
+    loaded.eval()
+    return loaded
+
+
+def read_content(source: str | os.PathLike[str] | Location) -> Any:
+    return formats.read(formats.fetch(source) if isinstance(source, str) and formats.is_hub_name(source) else source)
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """A state dict for a run to start from. It fulfils `jcomposer.trainer.foreign.Foreign`.
+
+    Attributes:
+        head: The layer that starts afresh, if its classes are not the run's.
+    """
+
+    source: str
+    weights: Mapping[str, Any]
+    head: str | None = None
+
+    def clock(self, timeline: Timeline) -> Clock | None:
+        return None
+
+    def first_state(self, step: Step, seed: int, selection: Selection, optimizer: Any = None) -> TrainState:
+        job, chosen = self.choose(selection, step)
+        layout, like = step.program.layout, job.variables.params | job.variables.buffers
+
+        def put(name: str, x: np.ndarray) -> Any:
+            named = {name: np.asarray(x, like[name].dtype)}
+            return layout.distribute(named, layout.shardings(named))[name]
+
+        read = read_variables(self.weights, chosen, put)
+        given = Variables(*({name: read[name] for name in group if name in read} for group in job.variables))
+        return step.init(seed, given) if job is step.origin.job else step.init(seed, stock=given)
+
+    def choose(self, selection: Selection, step: Step) -> tuple[Job, dict[str, Link]]:
+        """Weights of the stock architecture go in before its rewrites, and those of a rewritten one after."""
+        origin = step.origin
+        described = {job: (job.inspect(describe_layers), job.variables) for job in (origin.job, origin.stock)}
+        matches = {job: _match(self.weights, *parts, Rules()) for job, parts in described.items()}
+        job = min(matches, key=lambda job: matches[job].misses)
+        selection = dataclasses.replace(selection, ignored=[*selection.ignored, *filter(None, [self.head])])
+        return job, matches[job].choose(self.weights, selection, self.source)
+
+
+def _match(weights: Mapping[str, Any], layers: Layers, variables: Variables, rules: Rules) -> Match:
+    shapes = {name: x.shape for name, x in (variables.params | variables.buffers).items()}
+    match = Match.of(weights, link_model(layers, shapes, rules, fold=False))
+    warn_of_hazards({path: {**layer, "has_alibi": False} for path, layer in layers.items()}, shapes, rules)
+    return match

@@ -1,0 +1,87 @@
+"""How one PyTorch tensor is made of Flax variables, and the way back. NumPy only."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+__all__ = ["Link", "Move", "Shape"]
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Move:
+    """A variable, seen as `view`, mirrored along `flipped`, with its axes in `order`, and then given `shape`.
+
+    It only moves values, so it can be undone bit for bit, and it serves a weight's moments as well.
+    """
+
+    variable: str
+    original: Shape
+    view: Shape
+    order: tuple[int, ...]
+    shape: Shape
+    flipped: tuple[int, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        variable: str,
+        original: Shape,
+        order: Sequence[int] | None = None,
+        *,
+        view: Shape | None = None,
+        shape: Shape | None = None,
+        flipped: Sequence[int] = (),
+    ) -> "Move":
+        view = original if view is None else view
+        axes = tuple(axis % len(view) for axis in (range(len(view)) if order is None else order))
+        return cls(variable, original, view, axes, shape or tuple(view[axis] for axis in axes), tuple(flipped))
+
+    def there(self, x: np.ndarray) -> np.ndarray:
+        return np.flip(x.reshape(self.view), self.flipped).transpose(self.order).reshape(self.shape)
+
+    def back(self, x: np.ndarray) -> np.ndarray:
+        x = x.reshape([self.view[axis] for axis in self.order]).transpose(np.argsort(self.order))
+        return np.flip(x, self.flipped).reshape(self.original)
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """An entry of a state dict: its `moves`, joined along the first axis, or else a `constant`.
+
+    Attributes:
+        layer: The path of the Flax layer that it belongs to.
+        standardized: Whether it is stored as a standardised convolution uses it.
+        scale: A factor of the model's that is folded into it.
+    """
+
+    layer: str
+    moves: tuple[Move, ...] = ()
+    constant: np.ndarray | None = None
+    standardized: bool = False
+    scale: float = 1.0
+
+    @property
+    def shape(self) -> Shape:
+        if self.constant is not None:
+            return self.constant.shape
+        first, *others = (move.shape for move in self.moves)
+        return (first[0] + sum(shape[0] for shape in others), *first[1:]) if others else first
+
+    def to_torch(self, read: Callable[[str], np.ndarray]) -> np.ndarray:
+        """A new array in C order."""
+        parts = [move.there(np.asarray(read(move.variable))) for move in self.moves] or [np.asarray(self.constant)]
+        x = np.concatenate(parts) if parts[1:] else parts[0]
+        if self.standardized:
+            wide = x.astype(np.float64).reshape(len(x), math.prod(x.shape[1:]))
+            wide = (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-10)
+            x = wide.reshape(x.shape).astype(x.dtype)
+        return np.array(x if self.scale == 1 else x * self.scale, x.dtype, order="C")
+
+    def to_flax(self, x: np.ndarray) -> dict[str, np.ndarray]:
+        """Nothing is unfolded, so this is for links that were made without folding."""
+        parts = np.split(x, np.cumsum([move.shape[0] for move in self.moves[:-1]])) if self.moves[1:] else [x]
+        return {move.variable: move.back(part) for move, part in zip(self.moves, parts, strict=False)}

@@ -1,0 +1,124 @@
+"""Finding a model's weights in a state dict, whatever wrappers it was saved under."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jcomposer.checkpoint.selection import Selection
+from jcomposer.core.errors import JComposerError
+
+from .links import Link
+
+__all__ = ["Match", "is_tensor", "read_variables", "weights_in"]
+
+_HOLDERS = ("state", "model", "state_dict", "model_state_dict", "model_state", "module", "net")
+_LEADING = re.compile(r"(module|model|net|network)\.")
+# Of torch.compile, FSDP and activation checkpointing; then Composer's ghost batch norm and weight standardization.
+_ANYWHERE = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_OF_METHODS = ((r"(?<![^.])batchnorm\.(?=\w+$)", ""), (r"parametrizations\.weight\.original$", "weight"))
+_HUGGING_FACE_RESNET = (
+    (r"^(resnet\.)?embedder\.embedder\.(\w+)", r"\g<2>1"),
+    (r"^(?:resnet\.)?encoder\.stages\.(\d+)\.layers", lambda found: f"layer{int(found[1]) + 1}"),
+    (r"\.layer\.(\d)\.(\w+)", lambda found: f".{found[2]}{int(found[1]) + 1}"),
+    (r"shortcut\.convolution", "downsample.0"),
+    (r"shortcut\.normalization", "downsample.1"),
+    ("convolution", "conv"),
+    ("normalization", "bn"),
+    (r"^classifier\.1", "fc"),
+)
+_NO_WEIGHT = re.compile(r"(^|\.)(num_batches_tracked|attn\.bias|attn\.masked_bias|position_ids|n_averaged)$")
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def weights_in(content: Any, source: object) -> dict[str, Any]:
+    """The state dict, which training scripts often save inside a dict of their own."""
+    content = content.state_dict() if callable(getattr(content, "state_dict", None)) else content
+    while isinstance(content, Mapping):
+        if holder := next((key for key in _HOLDERS if isinstance(content.get(key), Mapping)), None):
+            content = content[holder]
+        elif weights := {name: x for name, x in content.items() if isinstance(name, str) and is_tensor(x)}:
+            return weights
+        else:
+            break
+    held = f"the keys {', '.join(map(str, list(content)[:8]))}" if isinstance(content, Mapping) else "no dict"
+    raise JComposerError(f"{source} holds {held}, and no state dict. Save that alone, or under the key state_dict.")
+
+
+@dataclass(frozen=True)
+class Match:
+    """A state dict's keys by the names that `links` has for them, under the spelling that fits best."""
+
+    links: Mapping[str, Link]
+    keys: Mapping[str, str]
+
+    @classmethod
+    def of(cls, keys: Collection[str], links: Mapping[str, Link]) -> "Match":
+        spellings = (dict(zip(names, keys, strict=True)) for names in _spellings(list(keys), links))
+        return min((cls(links, names) for names in spellings if len(names) == len(keys)), key=lambda m: m.misses)
+
+    @property
+    def misses(self) -> int:
+        return sum(not _NO_WEIGHT.search(name) for name in self.links.keys() ^ self.keys.keys())
+
+    def choose(self, weights: Mapping[str, Any], selection: Selection, source: object) -> dict[str, Link]:
+        """What to read, by key. Of tied weights, the state dict needs to have only one."""
+        first: dict[Link, str] = {}
+        for name, link in sorted(self.links.items(), key=lambda pair: pair[0] not in self.keys):
+            other = first.setdefault(link, name)
+            if other != name and name in self.keys and not _equal(weights[self.keys[name]], weights[self.keys[other]]):
+                raise JComposerError(f"{name} and {other} differ in {source}, but are one weight in this model.")
+        wanted = {name: jax.ShapeDtypeStruct(link.shape, "float32") for link, name in first.items() if link.moves}
+        saved = {
+            name: f"float32[{','.join(map(str, weights[key].shape))}]"
+            for name, key in self.keys.items()
+            if name in wanted or not (name in self.links or _NO_WEIGHT.search(name))
+        }
+        return {self.keys[name]: self.links[name] for name in selection.choose(saved, wanted, source)}
+
+
+def read_variables(
+    weights: Mapping[str, Any], chosen: Mapping[str, Link], put: Callable[[str, np.ndarray], Any]
+) -> dict[str, Any]:
+    """One tensor at a time. `put` casts each variable, and takes it off the host."""
+    return {
+        name: put(name, x) for key, link in chosen.items() for name, x in link.to_flax(_array(weights[key])).items()
+    }
+
+
+def _spellings(keys: list[str], links: Mapping[str, Link]) -> Iterator[list[str]]:
+    yield keys
+    names = [_ANYWHERE.sub("", key) for key in keys]
+    while True:
+        for rules in ((), _OF_METHODS, _HUGGING_FACE_RESNET * any("embedder.embedder." in name for name in names)):
+            yield _rewritten(names, rules)
+        for part in {name.partition(".")[0] for name in links} & {"transformer"}:  # saved without its head
+            yield [f"{part}.{name}" for name in names]
+        if not any(map(_LEADING.match, names)):
+            return
+        names = [name[found.end() :] if (found := _LEADING.match(name)) else name for name in names]
+
+
+def _rewritten(names: list[str], rules: Any) -> list[str]:
+    for pattern, replacement in rules:
+        names = [re.sub(pattern, replacement, name) for name in names]
+    return names
+
+
+def _array(tensor: Any) -> np.ndarray:
+    if hasattr(tensor, "detach"):  # NumPy does not know PyTorch's bfloat16
+        tensor = tensor.detach().cpu()
+        tensor = tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+        return tensor.numpy()
+    return np.asarray(tensor)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    same = first is second or getattr(first, "storage_key", 0) == getattr(second, "storage_key", 1)
+    return same or np.array_equal(_array(first), _array(second))

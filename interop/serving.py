@@ -1,0 +1,62 @@
+"""Programs that run without the model's code: `torch.export` and ONNX."""
+
+import contextlib
+import importlib.util
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jcomposer.core.errors import JComposerError
+
+from .state_dict import import_torch
+
+__all__ = ["require_onnx", "write_onnx", "write_program"]
+
+
+def write_program(module: Any, inputs: tuple[Any, ...], path: Path) -> Callable[..., Any]:
+    """Returns what was written, loaded again."""
+    torch = import_torch()
+    with _quietly():
+        torch.export.save(torch.export.export(module, inputs, dynamic_shapes=_dynamic_shapes(inputs)), path)
+        program = torch.export.load(path).module()
+    return lambda *inputs: program(*inputs)
+
+
+def write_onnx(module: Any, inputs: tuple[Any, ...], path: Path) -> Callable[..., Any]:
+    """Returns what was written, as onnxruntime runs it. Weights over 2 GB go to `<path>.data`."""
+    require_onnx()
+    import onnxruntime
+
+    names = ["input", *(f"input{index}" for index in range(1, len(inputs)))]
+    with _quietly():
+        options = {"input_names": names, "output_names": ["output"], "dynamic_shapes": _dynamic_shapes(inputs)}
+        import_torch().onnx.export(module, inputs, dynamo=True, **options).save(path)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda *inputs: session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})
+
+
+def require_onnx() -> None:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise JComposerError("Export to ONNX needs its extra: pip install 'jcomposer[onnx]'.")
+
+
+def _dynamic_shapes(inputs: tuple[Any, ...]) -> tuple[dict[int, Any], ...]:
+    """The batch is free, and so is the length of token ids where the module allows it."""
+    free = import_torch().export.Dim.AUTO
+    return tuple({0: free} | ({1: free} if x.ndim == 2 and not x.is_floating_point() else {}) for x in inputs)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters report each of their stages."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,123 @@
+"""What is converted: a checkpoint, a run or a model, with weights that are read one at a time."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.experimental import multihost_utils
+
+from jcomposer.checkpoint import Checkpoint, open_checkpoint
+from jcomposer.core.batch import find_input
+from jcomposer.core.errors import JComposerError
+from jcomposer.core.job import Job
+from jcomposer.core.linen import LinenModel
+from jcomposer.core.variables import Skeleton, Variables, split
+from jcomposer.layers.description import describe_layers
+from jcomposer.storage import Location
+
+from .mapping import Layers
+
+__all__ = ["Subject", "subject_of"]
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """A model's weights, and what is known of it.
+
+    Attributes:
+        like: Each variable's shape and type.
+        rebuild: Gives the model without its arrays. A checkpoint's may need code that it does not have.
+        inputs: The shape and type of the model's one input, if that is known.
+    """
+
+    layers: Layers
+    like: Mapping[str, jax.ShapeDtypeStruct]
+    read: Callable[[str], np.ndarray]
+    rebuild: Callable[[], tuple[Skeleton, Variables]]
+    inputs: jax.ShapeDtypeStruct | None = None
+
+    @classmethod
+    def outline(cls, job: Job) -> "Subject":
+        """Of a model that has no values yet."""
+        like: dict[str, Any] = job.variables.params | job.variables.buffers
+        return cls(job.inspect(describe_layers), like, like.__getitem__, lambda: (job.skeleton, job.variables))
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: like.shape for name, like in self.like.items()}
+
+    def model(self, value: Callable[[str], Any]) -> nnx.Module:
+        """The Flax model in eval mode, with `value(name)` in each variable."""
+        skeleton, names = self._rebuilt
+        model = skeleton.merge(Variables(*({n: value(n) for n in group} for group in names)), jax.random.key(0))
+        model.eval()
+        return model
+
+    @functools.cached_property
+    def _rebuilt(self) -> tuple[Skeleton, Variables]:
+        return self.rebuild()
+
+
+def subject_of(
+    source: Any, model: Any = None, sample: Any = None, *, raw: bool = False, allow_imports: bool = False
+) -> Subject:
+    """`raw` takes the weights that training goes on from, where an average is kept beside them."""
+    if isinstance(source, str | os.PathLike | Location):
+        return _saved(open_checkpoint(source), model, raw, allow_imports)
+    if isinstance(source, Mapping) and "params" in source:
+        source, model = LinenModel.around(source, model, sample), None
+    if isinstance(source, nnx.Module):
+        return _live(source)
+    if not (hasattr(source, "model") and hasattr(source, "state")):
+        raise JComposerError(
+            f"Expected a run's folder, a checkpoint, a result, an nnx model or Linen variables, "
+            f"not a {type(source).__name__}."
+        )
+    job = source.train_step.program.job
+    live = job.skeleton.merge(source.state.variables, jax.random.key(0)) if raw else source.model
+    return _live(live, _input_of(job.batch, job.task.input_key))
+
+
+def _saved(checkpoint: Checkpoint, model: Any, raw: bool, allow_imports: bool) -> Subject:
+    manifest = checkpoint.manifest
+    stored = manifest.weights
+    if raw and manifest.weights_only:
+        raise JComposerError(f"{checkpoint.source} holds only the weights to evaluate. Leave out raw.")
+    if raw:
+        stored = {name: f"{'params' if f'params.{name}' in manifest.arrays else 'buffers'}.{name}" for name in stored}
+    reader = functools.cache(lambda: checkpoint.reader(stored.values()))
+
+    def rebuild() -> tuple[Skeleton, Variables]:
+        from jcomposer.trainer.loading import rebuild_job
+
+        job = rebuild_job(checkpoint, model, allow_imports=allow_imports)
+        return job.skeleton, job.variables
+
+    like = {name: checkpoint.shape_of(array) for name, array in stored.items()}
+    inputs = _input_of(manifest.sample_shapes(), None)
+    return Subject(manifest.layers, like, lambda name: reader()(stored[name]), rebuild, inputs)
+
+
+def _live(model: nnx.Module, inputs: jax.ShapeDtypeStruct | None = None) -> Subject:
+    skeleton, variables = split(model)
+    arrays = {
+        name: x if getattr(x, "is_fully_addressable", True) else multihost_utils.process_allgather(x, tiled=True)
+        for name, x in (variables.params | variables.buffers).items()
+    }
+    like = {name: jax.ShapeDtypeStruct(np.shape(x), np.result_type(x)) for name, x in arrays.items()}
+    return Subject(
+        describe_layers(model), like, lambda name: jax.device_get(arrays[name]), lambda: (skeleton, variables), inputs
+    )
+
+
+def _input_of(batch: Any, key: Any) -> jax.ShapeDtypeStruct | None:
+    try:
+        found = batch[find_input(batch, key)]
+    except JComposerError:
+        return None
+    return found if isinstance(found, jax.ShapeDtypeStruct) else None

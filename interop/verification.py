@@ -1,0 +1,192 @@
+"""Runs a Flax model and a PyTorch module on the same input, and finds where they part."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen, nnx
+
+from jcomposer.core.errors import RunError
+from jcomposer.core.modules import extend, layers_by_path
+
+from .state_dict import StateDict, as_tensor, import_torch
+from .subjects import Subject
+
+__all__ = ["MismatchError", "Trial", "made_up_inputs"]
+
+TOLERANCE = 1e-4  # of the largest output
+_MOST_TOKENS = 64
+_HELD_AT_ONCE = 2**27  # bytes of weights; a larger model reads each as it gets to it
+
+
+class MismatchError(RunError):
+    """The PyTorch module does not compute what the Flax model does."""
+
+
+def made_up_inputs(subject: Subject) -> np.ndarray | None:
+    """Two rows that the model can take, if their shape is known."""
+    like, rng = subject.inputs or _input_by_weights(subject), np.random.default_rng(0)
+    if like is None:
+        return None
+    if jnp.issubdtype(like.dtype, jnp.floating):
+        return rng.standard_normal((2, *like.shape[1:]), np.float32)
+    tables = [x.shape[0] for name, x in subject.like.items() if name.endswith("embedding")]
+    shape = (2, min(like.shape[1], _MOST_TOKENS)) if subject.layers[""]["type"] == "GPT2" else (2, *like.shape[1:])
+    vocabulary = subject.like["transformer.wte.embedding"].shape[0] if subject.layers[""]["type"] == "GPT2" else None
+    return rng.integers(vocabulary or min(tables, default=2), size=shape).astype(like.dtype)
+
+
+def _input_by_weights(subject: Subject) -> jax.ShapeDtypeStruct | None:
+    """For a built-in model that comes without its data."""
+    stems = {"CifarResNet": "conv.", "MnistClassifier": "conv1.", "ResNet": "conv1.", "ResNet9": "body.0."}
+    stems |= {"EfficientNet": "conv_stem.", "UNet": "input_block.conv1.conv.", "MLP": "fc1.", "GPT2": ""}
+    if (kind := subject.layers[""]["type"]) not in stems:
+        return None
+    if kind == "GPT2":
+        return jax.ShapeDtypeStruct((2, subject.layers["transformer.wpe"]["num_embeddings"]), np.int32)
+    kernel = next(x for name, x in subject.like.items() if name.startswith(stems[kind]) and name.endswith("kernel"))
+    side = () if kind == "MLP" else (64, 64) if kind == "UNet" else (32, 32)
+    return jax.ShapeDtypeStruct((2, *side, kernel.shape[-2]), np.float32)
+
+
+class Trial:
+    """The Flax model's outputs for `inputs`, in float32, to hold PyTorch modules against."""
+
+    def __init__(self, state: StateDict, inputs: Any) -> None:
+        self._state = state
+        self._inputs = tuple(map(np.asarray, inputs if isinstance(inputs, tuple) else (inputs,)))
+        self._calls: list[str] = []
+        self._expected = jax.tree.leaves(self._run_flax(keep_layers=False)[0])
+
+    @functools.cached_property
+    def torch_inputs(self) -> tuple[Any, ...]:
+        """With images channels first, and so too sequences that go straight into a convolution."""
+        first = self._state.subject.layers[self._calls[0]]["type"] if self._calls else ""
+        least = 3 if first in ("Conv", "ConvTranspose", "StandardizedConv") else 4
+
+        def convert(x: np.ndarray) -> Any:
+            if x.dtype.kind in "iub":
+                return as_tensor(x.astype(bool if x.dtype.kind == "b" else np.int64))
+            return as_tensor(np.array(np.moveaxis(x, -1, 1) if x.ndim >= least else x, np.float32, order="C"))
+
+        return tuple(map(convert, self._inputs))
+
+    def check(self, module: Callable[..., Any], what: str = "The PyTorch module") -> float:
+        """The largest difference between the outputs, which must be within the tolerance."""
+        with import_torch().no_grad():
+            actual = _arrays(module(*self.torch_inputs))
+        pairs = list(zip(self._expected, actual, strict=False))
+        differences = [_difference(*pair) for pair in pairs]
+        if len(actual) >= len(self._expected) and not any(_diverges(*pair) for pair in pairs):
+            return max(differences)
+        problem = f"its outputs are off by up to {max(differences, default=np.inf):.2g}"
+        if not all(np.isfinite(x).all() for x in self._expected):
+            problem = "the Flax model's outputs are not finite"
+        elif np.inf in differences or len(actual) < len(self._expected):
+            problem = (
+                f"its outputs have the shapes {[x.shape for x in actual]}, not {[x.shape for x in self._expected]}"
+            )
+        raise MismatchError(f"{what} does not match the Flax model: {problem}. {self._locate(module)}".strip())
+
+    def _locate(self, module: Any) -> str:
+        if not hasattr(module, "named_modules"):
+            return ""
+        names = {link.layer: name.rpartition(".")[0] for name, link in reversed(self._state.links.items())}
+        with _recording(module) as theirs, import_torch().no_grad():
+            module(*self.torch_inputs)
+        last = None
+        for path, outputs in zip(self._calls, self._run_flax(keep_layers=True)[1], strict=True):
+            if not theirs.get(names[path]):
+                continue
+            if _diverges(jax.tree.leaves(outputs)[0], theirs[names[path]].pop(0)):
+                since = f"what lies between '{last}' and it" if last else "the input"
+                return (
+                    f"The first layer that diverges is '{path or 'model'}'. Check {since}, "
+                    "and its padding, its epsilon or the order that its input was flattened in."
+                )
+            last = path
+        return f"They agree up to the layer '{last}', so check what follows it." if last else ""
+
+    def _run_flax(self, *, keep_layers: bool) -> tuple[Any, list[Any]]:
+        subject, linked = self._state.subject, {link.layer for link in self._state.links.values()}
+        is_small = sum(x.size * x.dtype.itemsize for x in subject.like.values()) < _HELD_AT_ONCE
+
+        def run(held: Mapping[str, Any], inputs: tuple[Any, ...]) -> tuple[Any, list[Any]]:
+            def value(name: str) -> Any:
+                x = held[name] if is_small else jax.pure_callback(lambda: subject.read(name), subject.like[name])
+                return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+            calls: list[tuple[str, Any]] = []
+            with _noting(model := subject.model(value), linked, calls):
+                outputs = model(*inputs)
+            self._calls = [path for path, _ in calls]
+            return outputs, [y for _, y in calls if keep_layers]
+
+        held = {name: subject.read(name) for name in subject.like if is_small}
+        # The default scheduler would fetch every weight first.
+        options = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+        with jax.transfer_guard("allow"), jax.default_matmul_precision("highest"):
+            return jax.device_get(jax.jit(run, compiler_options=options)(held, self._inputs))
+
+
+class _Noted(nnx.Module):
+    note: Callable[[Any], None]
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        self.note(y := super().__call__(*args, **options))
+        return y
+
+
+@contextlib.contextmanager
+def _noting(model: nnx.Module, paths: set[str], calls: list[tuple[str, Any]]) -> Iterator[None]:
+    """Makes these layers compute in float32, and add their paths and outputs to `calls`."""
+    for path, layer in layers_by_path(model).items():
+        if getattr(layer, "dtype", None) in (jnp.bfloat16, jnp.float16):
+            layer.dtype = jnp.float32
+        if path in paths and callable(layer):
+            extend(layer, _Noted).note = lambda y, path=path: calls.append((path, y))  # type: ignore[misc]
+
+    def note_linen(call: Any, args: Any, options: Any, context: Any) -> Any:
+        y = call(*args, **options)
+        if context.method_name == "__call__" and (path := ".".join(context.module.path)) in paths - {""}:
+            calls.append((path, y))
+        return y
+
+    with linen.intercept_methods(note_linen):
+        yield
+
+
+@contextlib.contextmanager
+def _recording(module: Any) -> Iterator[dict[str, list[np.ndarray]]]:
+    outputs: dict[str, list[np.ndarray]] = {}
+
+    def record(name: str, layer: Any, inputs: Any, y: Any) -> None:
+        outputs.setdefault(name, []).extend(_arrays(y)[:1])
+
+    hooks = [layer.register_forward_hook(functools.partial(record, name)) for name, layer in module.named_modules()]
+    try:
+        yield outputs
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _arrays(outputs: Any) -> list[np.ndarray]:
+    """Copies, since the next layer may work in place."""
+    leaves = jax.tree.leaves(getattr(outputs, "logits", outputs))
+    return [np.array(x.float().cpu() if hasattr(x, "cpu") else x) for x in leaves if hasattr(x, "shape")]
+
+
+def _difference(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """In whichever of the two layouts fits better, as nothing says where PyTorch has put the channels."""
+    layouts = [theirs, np.moveaxis(theirs, 1, -1)] if theirs.ndim > 2 else [theirs]
+    differences = (float(np.abs(x - ours).max()) for x in layouts if x.shape == ours.shape)
+    return min(differences, default=np.inf)
+
+
+def _diverges(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    return not _difference(ours, theirs) <= TOLERANCE * np.abs(ours).max()
