@@ -15,7 +15,7 @@ def read_index(content: bytes, name: object) -> dict[str, str]:
 
     def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
         found = dict(pairs)
-        if twice := [key for key, value in pairs if found[key] != value]:
+        if twice := [key for key, value in pairs if found[key] is not value and found[key] != value]:
             raise refusal(name, f"gives {twice[0][:200]} two values. Download it again.")
         return found
 
