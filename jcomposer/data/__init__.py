@@ -1,6 +1,8 @@
 """Data sets, and the Grain pipelines that turn them into batches."""
 
+from .brats import BraTS
 from .datasets import CIFAR10, DATASETS, LM, MNIST, Dataset, Digits, Examples, Synthetic, as_dataset
+from .image_folder import ImageFolder, ImageNet
 from .loader import Item, Loader
 from .source import Source
 
@@ -9,9 +11,12 @@ __all__ = [
     "DATASETS",
     "LM",
     "MNIST",
+    "BraTS",
     "Dataset",
     "Digits",
     "Examples",
+    "ImageFolder",
+    "ImageNet",
     "Item",
     "Loader",
     "Source",

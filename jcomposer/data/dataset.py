@@ -34,8 +34,15 @@ class Dataset:
         """The training split, or the held-out one."""
         raise NotImplementedError
 
+    def takes_train_split(self, training: bool) -> bool:
+        return training if self.split is None else self.split == "train"
+
+    def source(self, seed: int, *, training: bool) -> Source:
+        """The examples for this use. A data set that augments on the host overrides it."""
+        return self.read(self.takes_train_split(training))
+
     def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
-        source = self.read(train=training if self.split is None else self.split == "train")
+        source = self.source(seed, training=training)
         require(
             not (self.shuffle and isinstance(source, StreamSource)),
             "shuffle",

@@ -1,6 +1,7 @@
 """The data sets that a config can name, and their settings."""
 
 import dataclasses
+import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -14,12 +15,16 @@ from ..core.batch import Batch
 from ..core.components import Component, Registry, as_list
 from ..core.errors import JComposerError, require
 from ..core.validation import expand_path, validate_arguments
+from .brats import BraTS
+from .channels import channels_last
 from .cifar import read_cifar10
 from .dataset import Dataset
 from .digits import read_digits
+from .image_folder import ImageFolder, ImageNet
 from .images import ImagePipeline
+from .loader import Loader
 from .mnist import read_mnist
-from .source import Source, StreamSource, source_of
+from .source import ArraySource, Source, StreamSource, source_of
 from .text import read_text
 
 __all__ = ["CIFAR10", "DATASETS", "LM", "MNIST", "Dataset", "Digits", "Examples", "Synthetic", "as_dataset"]
@@ -31,20 +36,32 @@ def _ten_classes(images: np.ndarray, labels: np.ndarray, pipeline: ImagePipeline
 
 @dataclass(frozen=True, eq=False)
 class Examples(Dataset):
-    """Your own examples, as they are: a dict or tuple of arrays, or a Grain dataset that is not batched.
+    """Your own examples, as they are: arrays, a Grain dataset that is not batched, or PyTorch's data.
 
     Attributes:
         per_process: Whether this is a stream of which every process was given a part of its own.
+        channels_first: Whether images come as NCHW, and are to be turned to NHWC.
     """
 
     data: Any = dataclasses.field(repr=False)
     per_process: bool | None = None
+    channels_first: bool | None = dataclasses.field(default=None, repr=False)  # it shows in the fingerprint
+
+    def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
+        require(self.split is None, "split", "has no meaning for your own examples. Pass each part separately.")
+        if any(kind.__module__.startswith("torch.utils.data.") for kind in type(self.data).__mro__):
+            bridge = importlib.import_module("jcomposer.interop.torch_data")
+            return bridge.torch_loader(self, batch_size, seed, training=training)
+        return super().loader(batch_size, seed, training=training)
 
     def read(self, train: bool) -> Source:
-        require(self.split is None, "split", "has no meaning for your own examples. Pass each part separately.")
         source = source_of(self.data, self.limit, per_process=self.per_process)
         problem = "is for streams. Give every process all of this data set: each reads only its share."
         require(isinstance(source, StreamSource) or not self.per_process, "per_process", problem)
+        if self.channels_first:
+            problem = "is for arrays and PyTorch's data sets. Transpose these examples in a .map()."
+            require(isinstance(source, ArraySource), "channels_first", problem)
+            return dataclasses.replace(source, data=channels_last(source.data))
         return source
 
 
@@ -168,7 +185,19 @@ def _widen_tokens(batch: Batch, key: jax.Array | None) -> Batch:
     return {"input_ids": batch["input_ids"].astype(jnp.int32)}
 
 
-DATASETS = Registry("dataset", {"digits": Digits, "mnist": MNIST, "cifar10": CIFAR10, "synthetic": Synthetic, "lm": LM})
+DATASETS = Registry(
+    "dataset",
+    {
+        "digits": Digits,
+        "mnist": MNIST,
+        "cifar10": CIFAR10,
+        "imagenet": ImageNet,
+        "image_folder": ImageFolder,
+        "brats": BraTS,
+        "synthetic": Synthetic,
+        "lm": LM,
+    },
+)
 
 
 def as_dataset(spec: Any) -> Dataset:

@@ -1,6 +1,7 @@
 """Batches in an order that depends on the seed and the position alone."""
 
 import dataclasses
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,12 +17,10 @@ from ..core.errors import JComposerError, warn
 from ..core.layout import Layout
 from ..core.timeline import Timeline
 from ..parallel import World
-from .source import ArraySource, RecordSource, Source, StreamSource, count_tokens
+from .source import ArraySource, IndexedSource, Source, StreamSource, count_tokens
 from .streams import Reading, StreamReader
 
 __all__ = ["Item", "Loader", "prefetch"]
-
-_READER_THREADS = 4
 
 
 class Item(NamedTuple):
@@ -100,15 +99,13 @@ class Loader:
 
     def epoch(self, clock: Clock = Clock(), cursor: Any = None) -> Iterator[Item]:  # noqa: B008
         """The rest of the clock's epoch."""
-        if isinstance(self.source, ArraySource | RecordSource):
+        if isinstance(self.source, IndexedSource):
             items = self._looked_up(self.source, clock)
         else:
             items = self._streamed(clock, cursor)
         return items if self.world.size == 1 else map(self._with_all_tokens, items)
 
-    def _looked_up(self, source: ArraySource | RecordSource, clock: Clock) -> Iterator[Item]:
-        import grain
-
+    def _looked_up(self, source: IndexedSource, clock: Clock) -> Iterator[Item]:
         assert source.size is not None
         # NumPy keeps the legacy generator's draws the same in every release.
         order = np.random.RandomState([self.seed, clock.epoch]).permutation(source.size) if self.shuffle else None
@@ -117,18 +114,14 @@ class Loader:
             size, is_last = self.plan.batch(clock.batch + len(starts) - 1, starts[-1])
             starts.append(starts[-1] + size)
 
-        def read(index: int) -> Item:
-            start, stop = starts[index : index + 2]
-            rows = np.arange(start, stop) if order is None else order[start:stop]
-            batch = source.take(rows[self.share(len(rows))], clock.epoch)
-            return self._item(batch, rows, ends_epoch=stop == starts[-1])
-
-        threads = 0 if isinstance(source, ArraySource) else _READER_THREADS
-        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
-        return iter(grain.MapDataset.range(len(starts) - 1).map(read).to_iter_dataset(options))
+        spans = itertools.pairwise(starts)
+        groups = [np.arange(start, stop) if order is None else order[start:stop] for start, stop in spans]
+        for rows, batch in zip(groups, source.batches(groups, self.share, clock.epoch), strict=True):
+            yield self._item(batch, rows, ends_epoch=rows is groups[-1])
 
     def _streamed(self, clock: Clock, cursor: Any) -> Iterator[Item]:
-        reader = StreamReader(self.source, self.world, bool(self.source.per_process), cursor)
+        assert isinstance(self.source, StreamSource)
+        reader = StreamReader(self.source, self.world, clock.epoch, cursor)
         step, done = clock.batch, clock.sample_in_epoch
 
         def read() -> tuple[Reading, int, bool]:

@@ -1,9 +1,9 @@
 """Loaded examples: arrays in memory, records to look up, or a stream."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -14,7 +14,17 @@ from ..core.fingerprint import fingerprint
 from ..core.paths import path_name
 from ..core.program import Prepare
 
-__all__ = ["ArraySource", "RecordSource", "Source", "StreamSource", "collate", "count_tokens", "source_of"]
+__all__ = [
+    "ArraySource",
+    "IndexedSource",
+    "RecordSource",
+    "Source",
+    "StreamSource",
+    "checked",
+    "collate",
+    "count_tokens",
+    "source_of",
+]
 
 _PROBED_EXAMPLES = 8
 
@@ -46,9 +56,38 @@ class Source:
         """Changes when the known examples do, so that a run does not resume on other data."""
         return f"{'a stream of' if self.size is None else self.size} examples, {fingerprint(self.known())}"
 
+    def check_held_out(self, other: "Source") -> None:
+        """Refuses, or warns of, a source for evaluation that does not go with this one for training."""
 
-class ArraySource(Source):
+
+class IndexedSource(Source):
+    """Examples that can be read in any order.
+
+    Attributes:
+        readers: How many batches are read at once, ahead of their use.
+    """
+
+    readers: ClassVar[int] = 4
+
+    def take(self, rows: np.ndarray, epoch: int) -> Batch:
+        raise NotImplementedError
+
+    def batches(self, groups: Sequence[np.ndarray], share: Callable[[int], slice], epoch: int) -> Iterator[Batch]:
+        """This process's `share` of each group of rows."""
+        import grain
+
+        def read(index: int) -> Batch:
+            rows = groups[index]
+            return self.take(rows[share(len(rows))], epoch)
+
+        options = grain.ReadOptions(num_threads=self.readers, prefetch_buffer_size=2 * self.readers)
+        return iter(grain.MapDataset.range(len(groups)).map(read).to_iter_dataset(options))
+
+
+class ArraySource(IndexedSource):
     """Indexed a whole batch at a time, which is a hundred times cheaper than a record at a time."""
+
+    readers: ClassVar[int] = 0
 
     def known(self) -> Batch:
         return self.data
@@ -57,7 +96,7 @@ class ArraySource(Source):
         return jax.tree.map(lambda array: array[rows], self.data)
 
 
-class RecordSource(Source):
+class RecordSource(IndexedSource):
     """A repeated `grain.MapDataset`, whose random transforms draw anew in each epoch."""
 
     def known(self) -> Batch:
@@ -77,11 +116,15 @@ class StreamSource(Source):
         count = min(self.size or _PROBED_EXAMPLES, _PROBED_EXAMPLES)
         return collate([example for _, example in zip(range(count), self.data, strict=False)])
 
+    def examples(self, epoch: int) -> Any:
+        """An iterator with `get_state` and `set_state`."""
+        return iter(self.data)
+
 
 def source_of(data: Any, limit: int | None = None, **details: Any) -> Source:
     """The first `limit` examples of arrays, a Grain dataset, or anything with a length and an index."""
     if isinstance(data, Mapping | tuple) or hasattr(data, "__array__"):
-        arrays = _checked(jax.tree.map(lambda x: _as_array(x, limit), data, is_leaf=_is_list))
+        arrays = checked(jax.tree.map(lambda x: _as_array(x, limit), data, is_leaf=_is_list))
         return ArraySource(arrays, count_rows(arrays), **details)
 
     import grain
@@ -110,7 +153,7 @@ def collate(examples: list[Any]) -> Batch:
     if not examples:
         raise JComposerError("The data set is empty.")
     try:
-        return _checked(jax.tree.map(lambda *rows: np.stack(rows), *examples, is_leaf=_is_list))
+        return checked(jax.tree.map(lambda *rows: np.stack(rows), *examples, is_leaf=_is_list))
     except ValueError as error:
         raise JComposerError(f"Examples differ in their keys or shapes ({error}). Pad them alike.") from None
 
@@ -140,11 +183,11 @@ def _is_batched(dataset: Any) -> bool:
     return type(dataset).__name__.startswith("Batch") or any(map(_is_batched, dataset.parents))
 
 
-def _checked(batch: Batch) -> Batch:
+def checked(batch: Batch) -> Batch:
     """Refuses what JAX cannot take, or would change without a word."""
     arrays = {path_name(path): array for path, array in jax.tree.leaves_with_path(batch)}
     for name, array in arrays.items():
-        if not isinstance(array, np.ndarray) or array.dtype.char in "OSUMmVg":
+        if not isinstance(array, np.ndarray) or array.dtype.char in "OSUMmVg" or not array.ndim:
             raise JComposerError(
                 f"'{name}' must be an array of numbers, with one row an example. "
                 "A list of single examples goes in jcomposer.data.Examples(...)."

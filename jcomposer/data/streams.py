@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from ..core.batch import Batch
 from ..core.errors import JComposerError
 from ..parallel import World
-from .source import Source, collate
+from .source import StreamSource, collate
 
 __all__ = ["Reading", "StreamReader"]
 
@@ -27,11 +27,11 @@ class Reading(NamedTuple):
 class StreamReader:
     """Processes agree on every batch, so none waits for a step that another will not take."""
 
-    def __init__(self, source: Source, world: World, per_process: bool, cursor: Any) -> None:
-        self._source, self._world, self._per_process = source, world, per_process
-        self._examples = iter(source.data)
+    def __init__(self, source: StreamSource, world: World, epoch: int, cursor: Any) -> None:
+        self._source, self._world, self._per_process = source, world, bool(source.per_process)
+        self._examples = source.examples(epoch)
         if cursor is not None:
-            self._examples.set_state(cursor[world.rank] if per_process else cursor)
+            self._examples.set_state(cursor[world.rank] if self._per_process else cursor)
 
     def read(self, wanted: int, *, only_whole: bool) -> Reading:
         """Up to `wanted` examples. With `only_whole`, none if any process's stream has run out."""

@@ -1,0 +1,109 @@
+"""Image files as 8-bit pictures, whatever their format, mode or name."""
+
+import contextlib
+import functools
+import io
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image
+
+from ..core.errors import JComposerError, printable
+
+__all__ = ["IMAGE_SUFFIXES", "DamagedImageError", "Picture", "is_image"]
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".jp2", ".avif"),
+)
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")  # not EPS, which is a program
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
+_ORIENTATION = 0x0112
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class DamagedImageError(JComposerError):
+    """A file was read, but holds no picture that can be decoded."""
+
+
+class Picture:
+    """A file whose header has been read, so that a crop can be chosen before its pixels are decoded.
+
+    Args:
+        name: What errors call the file.
+        upright: Whether to turn it as its EXIF orientation says.
+    """
+
+    def __init__(self, content: bytes, name: str, upright: bool = False) -> None:
+        self._name, self._is_empty = name, not content
+        with self._decoding():
+            self._image = Image.open(io.BytesIO(content), formats=_formats())
+        self._orientation = _orientation(self._image) if upright else 1
+        self.size = self._turned(*self._image.size)
+
+    def decode(self, at_least: tuple[int, int] | None = None) -> Image.Image:
+        """In the mode RGB or L. A JPEG may come out 2, 4 or 8 times smaller, while it keeps `at_least` that size."""
+        with self._decoding():
+            if at_least:
+                self._image.draft(None, self._turned(*at_least))
+            self._image.load()
+            image = _eight_bits(self._image)
+        return image.transpose(_UPRIGHT[self._orientation]) if self._orientation in _UPRIGHT else image
+
+    def _turned(self, width: int, height: int) -> tuple[int, int]:
+        return (height, width) if self._orientation in (5, 6, 7, 8) else (width, height)
+
+    @contextlib.contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            is_unknown = isinstance(error, Image.UnidentifiedImageError)
+            problem = "is cut short or no image" if is_unknown else f"cannot be decoded ({str(error).rstrip('.')})"
+            raise DamagedImageError(
+                f"{printable(self._name)} {'is empty' if self._is_empty else problem}. "
+                "Replace or remove it, or set skip_damaged: true."
+            ) from error
+
+
+def is_image(file: BinaryIO) -> bool:
+    """Whether it starts as an image does."""
+    with contextlib.suppress(*_DAMAGE):
+        return bool(Image.open(file, formats=_formats()))
+    return False
+
+
+@functools.cache
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF" or "exif" not in image.info:  # Pillow turns a TIFF by itself
+        return 1
+    with contextlib.suppress(*_DAMAGE):  # a broken tag does not spoil the pixels
+        return image.getexif().get(_ORIENTATION, 1)
+    return 1
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    if image.mode in ("RGB", "L"):
+        return image
+    if image.mode[0] in "IF":  # `convert` would clip these at 255
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
+            raise ValueError("its pixels have no known range; save it with 8 or 16 bits")
+        return Image.fromarray((values >> 8).astype(np.uint8))
+    return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")

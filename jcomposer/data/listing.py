@@ -1,0 +1,86 @@
+"""The image files of a split in their order, each with its label."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..core.errors import JComposerError
+from .packs import Pack
+
+__all__ = ["Listing"]
+
+_PROBED_FILES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """Some or all of the files in `packs`.
+
+    Attributes:
+        rows: For each example its pack, its position in that, and its label.
+        classes: Numbers by class name. It is empty where the files bring their own numbers.
+    """
+
+    packs: Sequence[Pack]
+    rows: np.ndarray
+    classes: Mapping[str, int]
+    num_classes: int
+
+    @classmethod
+    def of(cls, packs: Sequence[Pack], classes: Mapping[str, int]) -> "Listing":
+        def rows(index: int, pack: Pack) -> np.ndarray:
+            labels = classes[pack.labels] if isinstance(pack.labels, str) else pack.labels
+            return np.stack(np.broadcast_arrays(index, np.arange(len(pack.names)), labels), axis=1, dtype=np.int32)
+
+        table = np.concatenate([rows(index, pack) for index, pack in enumerate(packs)])
+        return cls(packs, table, classes, 1 + max(classes.values(), default=int(table[:, 2].max())))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.rows[:, 2]
+
+    def select(self, rows: np.ndarray | slice) -> "Listing":
+        return dataclasses.replace(self, rows=self.rows[rows])
+
+    def read(self, row: int) -> bytes:
+        pack, position, _ = self.rows[row].tolist()
+        return self.packs[pack].read(position)
+
+    def name(self, row: int) -> str:
+        pack, position, _ = self.rows[row].tolist()
+        return self.packs[pack].names[position]
+
+    def path(self, row: int) -> str:
+        return f"{self.packs[self.rows[row, 0]].where}/{self.name(row)}"
+
+    def paths(self) -> Iterator[str]:
+        return map(self.path, range(len(self)))
+
+    def fingerprint(self) -> str:
+        """Of every file's name and label, and of the content of a few. It stays the same when the set moves."""
+        digest = hashlib.sha256(np.ascontiguousarray(self.rows).data)
+        for pack in self.packs:
+            digest.update(os.fsencode("\0".join([pack.labels if isinstance(pack.labels, str) else "", *pack.names])))
+        for row in np.linspace(0, len(self) - 1, _PROBED_FILES).astype(int):
+            digest.update(self.read(row))
+        return digest.hexdigest()[:12]
+
+    def held_out(self, fraction: float, seed: int) -> np.ndarray:
+        """A mask of that share of each class, but never all of one. New files move few others across the line."""
+
+        def rank(row: int) -> bytes:
+            return hashlib.blake2b(os.fsencode(f"{seed} {self.name(row).rpartition('/')[2]}"), digest_size=8).digest()
+
+        mask, order = np.zeros(len(self), bool), np.argsort(self.labels, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(self.labels[order])) + 1):
+            mask[sorted(rows.tolist(), key=rank)[: min(round(fraction * len(rows)), len(rows) - 1)]] = True
+        if not mask.any():
+            raise JComposerError("val_fraction holds out no image, since the classes are too small. Raise it.")
+        return mask
