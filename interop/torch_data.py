@@ -82,7 +82,7 @@ class _Order:
 
     def indices(self, epoch: int) -> list[Any]:
         batches = self.loader.batch_sampler
-        samplers = [batches, getattr(batches, "sampler", None)]
+        samplers: list[Any] = [batches, getattr(batches, "sampler", None)]
         with contextlib.ExitStack() as stack:
             for sampler in samplers:
                 if getattr(sampler, "num_replicas", 1) > 1:
