@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.batch_plan import BatchPlan
 from ..core.components import as_list
 from ..core.errors import JComposerError, require
 from ..core.fingerprint import fingerprint
@@ -18,7 +17,6 @@ from .brats_files import Classes, Scan, find_scans
 from .brats_patches import Patches, Tiles
 from .brats_volume import Volume
 from .dataset import Dataset
-from .loader import Loader
 from .nifti import converted, is_nifti
 from .source import RecordSource, Source
 
@@ -78,16 +76,13 @@ class BraTS(Dataset):
     def read(self, train: bool) -> Source:
         return _source(Tiles(self._volumes(train), self.patch_size))
 
-    def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
+    def source(self, seed: int, *, training: bool) -> Source:
         if not training:
-            return super().loader(batch_size, seed, training=False)
-        volumes = self._volumes(self.split in (None, "train"))
-        patches = Patches(volumes, self.patch_size, self.patches_per_volume, self.oversampling, self.augment, seed)
-        drop_last = self.drop_last is not False
-        problem = f"makes {len(patches)} patches an epoch, too few for a batch of {batch_size}. Raise it."
-        require(len(patches) >= batch_size or not drop_last, "patches_per_volume", problem)
-        plan = BatchPlan(batch_size, len(patches), drop_last=drop_last)
-        return Loader(_source(patches), plan, shuffle=self.shuffle is not False, seed=seed)
+            return super().source(seed, training=False)
+        volumes = self._volumes(self.takes_train_split(training))
+        return _source(
+            Patches(volumes, self.patch_size, self.patches_per_volume, self.oversampling, self.augment, seed)
+        )
 
     def _volumes(self, train: bool) -> list[Volume]:
         if self.datadir is None:

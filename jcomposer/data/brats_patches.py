@@ -49,7 +49,7 @@ def _start(span: slice, size: int, length: int, rng: np.random.RandomState) -> i
 
 def augment(example: Example, rng: np.random.RandomState) -> Example:
     """Flips, then noise, blur, brightness and contrast, each now and then."""
-    from scipy import ndimage
+    from scipy import ndimage  # type: ignore[import-untyped]
 
     flipped = tuple(axis for axis in (0, 1) if rng.rand() < 0.5)
     image, label = np.flip(example["image"], flipped), np.flip(example["label"], flipped)

@@ -51,7 +51,7 @@ class Volume:
 
     def largest_components(self, label: int) -> list[Box]:
         """The bounds of the two connected parts of a class that have the most voxels."""
-        from scipy import ndimage
+        from scipy import ndimage  # type: ignore[import-untyped]
 
         if label not in self._largest:
             components, _ = ndimage.label(self._classes(()) == label)
