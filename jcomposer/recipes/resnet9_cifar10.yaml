@@ -1,0 +1,9 @@
+# ResNet-9 on CIFAR-10, with Composer's baseline. Pass --datadir, or it downloads to ~/datasets.
+# Composer published 92.9% for it, which was not reproduced here.
+model: resnet9_cifar10  # Composer lists initializers here, but never applied them
+train_dataset: {cifar10: {datadir: ~/datasets, download: true}}
+val_dataset: {cifar10: {datadir: ~/datasets, download: true}}
+batch_size: 1024
+max_duration: 160ep
+optimizer: {decoupled_sgdw: {lr: 1.2, momentum: 0.9, weight_decay: 2e-3}}
+schedulers: [{multistep: {t_warmup: 5ep, milestones: [80ep, 120ep], gamma: 0.1}}]

@@ -1,0 +1,31 @@
+"""The vision recipes. That each one resolves is tested with the config; here, their parts must work together."""
+
+import pytest
+
+from jcomposer.config import load, recipes, with_datadir, with_overrides
+from jcomposer.config.resolve import resolve
+from jcomposer.models import MODELS
+from jcomposer.trainer.plan import plan_run
+from tests.support import ONE_DEVICE
+
+SMALLEST = {"jcomposer.models:CifarResNet": {"depth": 8, "initializers": ["linear_log_constant_bias"]}}
+
+
+def test_every_vision_model_has_a_recipe():
+    for name in MODELS.entries:
+        if name.startswith(("resnet", "efficientnet", "unet")):
+            assert resolve(load(recipes()[name])).config.model.name == name
+
+
+@pytest.mark.parametrize(("name", "epochs"), [("resnet50_mild", 32.4), ("resnet50_medium", 135), ("resnet50_hot", 270)])
+def test_the_faster_resnet_50s_scale_the_baseline_s_length(name, epochs):
+    config = resolve(load(name)).config
+    assert config.max_duration.value * config.scale_schedule_ratio == pytest.approx(epochs)
+
+
+def test_all_the_methods_of_the_hot_recipe_trace_together(shared_data):
+    changes = {"model": SMALLEST, "batch_size": 8, "parallelism": ONE_DEVICE, "methods.progressive_resizing.buckets": 2}
+    config = with_overrides(with_datadir(load("resnet50_hot"), str(shared_data / "imagenet")), changes)
+    plan = plan_run(resolve(config), "hot")
+    assert len(plan.step.program.methods) == 9
+    assert [x.sample()["image"].shape[1] for x in (plan.loader, plan.examiners[0].loader)] == [176, 224]
