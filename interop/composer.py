@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jcomposer.checkpoint import Checkpoint, open_checkpoint
+from jcomposer.checkpoint import Checkpoint, Manifest, open_checkpoint
 from jcomposer.checkpoint.pieces import named_leaves
 from jcomposer.checkpoint.selection import Selection
 from jcomposer.core.clock import Clock
@@ -23,7 +23,7 @@ from jcomposer.core.state import TrainState
 from jcomposer.core.step import Step
 from jcomposer.core.timeline import Timeline
 from jcomposer.methods import EMA
-from jcomposer.optim import OPTIMIZERS
+from jcomposer.optim import OPTIMIZERS, SCHEDULERS, plan_schedule
 from jcomposer.storage import Location
 
 from . import formats
@@ -276,7 +276,7 @@ def _optimizer_state(checkpoint: Checkpoint, parameters: Mapping[str, Link], ten
     for own in held.values() if "SGD" not in kind else ():
         own["step"] = as_tensor(np.array(read(count), np.float32))
 
-    multiplier = float(read("opt_state.lr_multiplier")) if "opt_state.lr_multiplier" in arrays else 1.0
+    multiplier = _next_multiplier(checkpoint.manifest, read)
     groups, left = [], dict(parameters)
     for globs, group in [*optimizer.groups(), (["*"], optimizer)]:
         names = [key for key, link in left.items() if matches(link.moves[0].variable, globs)]
@@ -284,3 +284,15 @@ def _optimizer_state(checkpoint: Checkpoint, parameters: Mapping[str, Link], ten
         settings = {name: value for name, value in vars(group).items() if name != "param_groups"}
         groups += [settings | {"lr": group.lr * multiplier, "initial_lr": group.lr, "params": names}] * bool(names)
     return {kind: {"state": {key: own for key, own in held.items() if own}, "param_groups": groups}}
+
+
+def _next_multiplier(manifest: Manifest, read: Any) -> float:
+    """Composer takes its first step at the rate in the file. Of a schedule in the user's code, only the last is known."""
+    specs = manifest.config["schedulers"]
+    if not all(isinstance(spec, Mapping) and next(iter(spec)) in SCHEDULERS.entries for spec in specs):
+        return float(read("opt_state.lr_multiplier"))
+    every_batch = manifest.config["step_schedulers_every_batch"]
+    schedule = plan_schedule(
+        SCHEDULERS.build_all(specs), Timeline.from_dict(manifest.timeline), every_batch=every_batch
+    )
+    return float(schedule(manifest.step))

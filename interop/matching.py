@@ -11,6 +11,7 @@ import numpy as np
 from jcomposer.checkpoint.selection import Selection
 from jcomposer.core.errors import JComposerError
 
+from .formats import Opaque
 from .links import Link
 
 __all__ = ["Match", "is_tensor", "read_variables", "weights_in"]
@@ -44,6 +45,8 @@ def weights_in(content: Any, source: object) -> dict[str, Any]:
         if holder := next((key for key in _HOLDERS if isinstance(content.get(key), Mapping)), None):
             content = content[holder]
         elif weights := {name: x for name, x in content.items() if isinstance(name, str) and is_tensor(x)}:
+            if unread := next((name for name, x in content.items() if _is_unread_tensor(x)), None):
+                raise JComposerError(f"{unread} in {source} is no plain tensor. Save it dense, and not quantized.")
             return weights
         else:
             break
@@ -90,6 +93,10 @@ def read_variables(
     return {
         name: put(name, x) for key, link in chosen.items() for name, x in link.to_flax(_array(weights[key])).items()
     }
+
+
+def _is_unread_tensor(value: Any) -> bool:
+    return isinstance(value, Opaque) and value.name.startswith("torch._")
 
 
 def _spellings(keys: list[str], links: Mapping[str, Link]) -> Iterator[list[str]]:

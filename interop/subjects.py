@@ -109,7 +109,7 @@ def _live(model: nnx.Module, inputs: jax.ShapeDtypeStruct | None = None) -> Subj
         name: x if getattr(x, "is_fully_addressable", True) else multihost_utils.process_allgather(x, tiled=True)
         for name, x in (variables.params | variables.buffers).items()
     }
-    like = {name: jax.ShapeDtypeStruct(np.shape(x), np.result_type(x)) for name, x in arrays.items()}
+    like = {name: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype) for name, x in arrays.items()}
     return Subject(
         describe_layers(model), like, lambda name: jax.device_get(arrays[name]), lambda: (skeleton, variables), inputs
     )

@@ -178,7 +178,7 @@ def _recording(module: Any) -> Iterator[dict[str, list[np.ndarray]]]:
 def _arrays(outputs: Any) -> list[np.ndarray]:
     """Copies, since the next layer may work in place."""
     leaves = jax.tree.leaves(getattr(outputs, "logits", outputs))
-    return [np.array(x.float().cpu() if hasattr(x, "cpu") else x) for x in leaves if hasattr(x, "shape")]
+    return [np.array(x.float().cpu().numpy() if hasattr(x, "cpu") else x) for x in leaves if hasattr(x, "shape")]
 
 
 def _difference(ours: np.ndarray, theirs: np.ndarray) -> float:

@@ -67,16 +67,18 @@ def _window(layer: Any, value: Any) -> tuple[int, ...]:
 
 def _conv(layer: Any) -> nn.Module:
     strides, padding = _window(layer, layer.strides), layer.padding
-    if isinstance(padding, str):
-        padding = {"VALID": 0, "SAME": "same" if max(strides) == 1 else None}.get(padding)
+    kind = getattr(nn, f"Conv{len(strides)}d", None)
+    if padding == "SAME" and max(strides) > 1:
+        padding, kind = 0, layers.SameConv2d if len(strides) == 2 else None
+    elif isinstance(padding, str):
+        padding = {"VALID": 0, "SAME": "same"}.get(padding)
     elif not isinstance(padding, int):
         pairs = [np.broadcast_to(pad, 2).tolist() for pad in padding]
         padding = tuple(low for low, _ in pairs) if all(low == high for low, high in pairs) else None
-    if padding is None or len(strides) > 3:
+    if padding is None or kind is None:
         raise NoCounterpart(f"PyTorch's convolutions have no padding {layer.padding} at the strides {strides}")
     sizes = layer.in_features, layer.out_features, layer.kernel_size, strides
-    dilation, kind = _window(layer, layer.kernel_dilation), getattr(nn, f"Conv{len(strides)}d")
-    return kind(*sizes, padding, dilation, layer.feature_group_count, layer.use_bias)
+    return kind(*sizes, padding, _window(layer, layer.kernel_dilation), layer.feature_group_count, layer.use_bias)
 
 
 def _conv_transpose(layer: Any) -> nn.Module:

@@ -16,6 +16,7 @@ __all__ = [
     "Factorized",
     "FeedForward",
     "GatedFeedForward",
+    "SameConv2d",
     "SqueezeExcite2d",
     "SqueezeExciteConv2d",
     "distance_bias",
@@ -31,6 +32,19 @@ class Conv1D(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight.T, self.bias)
+
+
+class SameConv2d(nn.Conv2d):
+    """Flax's SAME padding at a stride, which depends on the image's size, and pads the far side more."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        pads: list[int] = []
+        for size, window, stride, dilation in zip(
+            x.shape[2:], self.kernel_size, self.stride, self.dilation, strict=True
+        ):
+            total = max((size - 1) // stride * stride + (window - 1) * dilation + 1 - size, 0)
+            pads = [total // 2, total - total // 2, *pads]
+        return super().forward(F.pad(x, pads))
 
 
 class Attention(nn.Module):

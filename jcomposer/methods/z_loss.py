@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from ..core.errors import ConfigError, require
 from ..core.job import Job
-from ..core.losses import binary_cross_entropy, is_counted, squared_error
+from ..core.losses import binary_cross_entropy, is_counted, one_vs_rest_cross_entropy, squared_error
 from ..core.method import Context, Method, Stage
 from ..core.task import Criterion, Losses
 
@@ -39,7 +39,8 @@ class ZLoss(Method):
 
     def check(self, job: Job) -> None:
         shape: tuple[int, ...] = getattr(job.outputs, "shape", ())
-        if job.task.criterion in (squared_error, binary_cross_entropy) or len(shape) < 2 or shape[-1] < 2:
+        without_softmax = (squared_error, binary_cross_entropy, one_vs_rest_cross_entropy)
+        if job.task.criterion in without_softmax or len(shape) < 2 or shape[-1] < 2:
             raise ConfigError("needs one array of logits, for a softmax over two or more classes.")
 
     def criterion(self, context: Context, criterion: Criterion) -> Criterion:

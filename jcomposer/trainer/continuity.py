@@ -32,10 +32,20 @@ from ..parallel import World
 from ..storage import Location
 from .foreign import trace_of
 
-__all__ = ["Continuation", "check_same_everywhere", "code_fingerprint", "has_own_code", "identity_of", "start_of"]
+__all__ = [
+    "Continuation",
+    "check_same_everywhere",
+    "code_fingerprint",
+    "has_own_code",
+    "identity_of",
+    "start_of",
+    "without_tuning",
+]
 
 _SETTINGS = ("seed", "batch_size", "task", "optimizer", "schedulers", "step_schedulers_every_batch")
-_LOCATIONS = ("datadir", "download", "files")  # the data may move, since its content is compared
+# The data may move, since its content is compared.
+_LOCATIONS = ("datadir", "download", "files", "images", "labels", "class_index")
+_TUNING = ("num_workers", "cache_dir")
 _ADVICE = "Change that back, choose another run_name or run_dir, or pass --restart (restart=True in Python)."
 _MOST_LINES = 8
 
@@ -47,7 +57,7 @@ def identity_of(written: Mapping[str, Any], model: Any, loader: Loader, precisio
     """What decides the course of the training, apart from its length."""
     dataset = written["train_dataset"]
     settings = next(iter(dataset.values())) if isinstance(dataset, dict) else {}
-    settings = {key: value for key, value in settings.items() if key not in (*_LOCATIONS, "per_process")}
+    settings = {key: value for key, value in settings.items() if key not in (*_LOCATIONS, *_TUNING, "per_process")}
     order = {"shuffle": loader.shuffle, "drop_last": loader.plan.drop_last, "content": loader.content}
     methods: list[Any] = [{spec: {}} if isinstance(spec, str) else spec for spec in written["methods"]]
     return {key: written[key] for key in _SETTINGS} | {
@@ -126,6 +136,13 @@ class Continuation:
         keys = (key for key in current if key not in {*now.identity, "run_name", "allow_changes"} - {"val_dataset"})
         harmless = [line for key in keys for _, line in _differences(key, saved.config.get(key), current[key])]
         return [*self.changes.values(), *harmless, *(line for _, line in _differences("devices", saved.mesh, now.mesh))]
+
+
+def without_tuning(datasets: Any) -> Any:
+    """Data sets as they are written, less the settings that change only how fast they are read."""
+    if isinstance(datasets, dict):
+        return {key: without_tuning(value) for key, value in datasets.items() if key not in _TUNING}
+    return list(map(without_tuning, datasets)) if isinstance(datasets, list) else datasets
 
 
 def has_own_code(settings: Any) -> bool:

@@ -23,6 +23,7 @@ from ..core.validation import PYTHON_OBJECT, expand_path
 from ..loggers.journal import METRICS
 from ..parallel import World
 from ..storage import StorageError, is_url, locate
+from .continuity import without_tuning
 
 __all__ = ["RunFolder"]
 
@@ -173,6 +174,7 @@ def _default_name(stem: str, written: Mapping[str, Any]) -> str:
     """The same for the same settings. Python objects cannot be compared, so with one it is new each time."""
     kept = {key: value for key, value in written.items() if key not in _NOT_IN_THE_NAME}
     kept["callbacks"] = [spec for spec in kept["callbacks"] if not _WATCHERS & set(spec)]
+    kept |= {key: without_tuning(kept[key]) for key in ("train_dataset", "val_dataset")}
     settings = json.dumps(kept, sort_keys=True)
     if PYTHON_OBJECT in settings:
         return f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"

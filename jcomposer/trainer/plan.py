@@ -28,7 +28,15 @@ from ..layers.description import describe_layers
 from ..optim import make_optimizer, plan_schedule
 from ..parallel import World, make_layout
 from .assembly import checked, count_microbatches, model_source, sized, task_for
-from .continuity import Continuation, check_same_everywhere, code_fingerprint, has_own_code, identity_of, start_of
+from .continuity import (
+    Continuation,
+    check_same_everywhere,
+    code_fingerprint,
+    has_own_code,
+    identity_of,
+    start_of,
+    without_tuning,
+)
 from .diagnosis import explaining_mismatches, trace_phases, warn_of_pairs, warn_of_unsplit_inputs
 from .evaluators import Examiner, examiner_for
 from .foreign import Foreign, load_path_of, open_load_path, resolve_pretrained
@@ -101,13 +109,15 @@ def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world
         if job.task.loss:
             warn_of_pairs("The loss", job.task.loss, job)
     examiners = [examiner_for(evaluator, config, step.program, world) for evaluator in config.val_dataset]
+    for examiner in examiners:
+        loader.source.check_held_out(examiner.loader.source)
     held_out = [examiner.loader.content for examiner in examiners]
     if isinstance(config.train_dataset, LM) and loader.content in held_out:
         warn("The text for evaluation is the training text. Set val_fraction on both data sets to hold some out.")
     best = _best(config, [*keys, *(key for examiner in examiners for key in examiner.keys)])
 
     identity["code"] = code_fingerprint(step.program) if has_own_code(identity) else {}
-    identity["val_dataset"] = [written["val_dataset"], held_out]
+    identity["val_dataset"] = [without_tuning(written["val_dataset"]), held_out]
     if continuation and own:
         continuation.check_code(own.manifest, identity["code"], config)
     start = start_of(step.origin.given, load_path, own, finished=finished)

@@ -1,73 +1,172 @@
+"""From a checkpoint to files and modules."""
+
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 import safetensors.torch
 import torch
 from flax import nnx
+from jcomposer.interop import verification
+from jcomposer.interop.twins import models
 
 import jcomposer
 from jcomposer import JComposerError, interop
+from jcomposer.checkpoint import reader
+from jcomposer.cli import main
 from jcomposer.models import LanguageModeling
 from tests.interop import twins
 from tests.reference import nchw
-from tests.support import assert_close, tiny
+from tests.support import ConvNet, assert_close, assert_same_bits, images, tiny
+
+pytestmark = pytest.mark.xdist_group("export")
+
+SIZES = {"n_layer": 2, "n_head": 2, "n_embd": 32, "n_positions": 12, "vocab_size": 50}
+IDS = np.random.default_rng(0).integers(50, size=(16, 12))
+MASK = (np.arange(12) < np.arange(2, 18)[:, None]).astype(int)
+MASK[0] = MASK[3, ::-1]  # padded on the left
+
+
+def trained(folder, **changes):
+    return jcomposer.train(tiny(run_dir=folder, save_interval="1dur") | changes)
+
+
+@pytest.fixture(scope="module")
+def mlp(tmp_path_factory):
+    data = {"synthetic": {"shape": (4, 5, 3), "num_samples": 32}}
+    return trained(
+        tmp_path_factory.mktemp("mlp"), model="mlp", train_dataset=data, methods=[{"ema": {"half_life": "1ba"}}]
+    )
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    config = {"model": {"gpt2": SIZES}, "train_dataset": {"input_ids": IDS}, "optimizer": {"adam": {"lr": 0.03}}}
+    return trained(tmp_path_factory.mktemp("gpt2"), **config, parallelism={"fsdp": 2, "tensor": 2})
 
 
 def state_dicts(result):
     yield interop.to_torch(result.model)
     yield interop.to_torch(result.run_dir)
-    yield torch.load(interop.export(result.run_dir, "model.pt"), weights_only=True)
-    yield safetensors.torch.load_file(interop.export(result.run_dir, "model.safetensors"))
+    yield torch.load(interop.export(result.run_dir, "model.pt", verify=False), weights_only=True)
+    yield safetensors.torch.load_file(interop.export(result.run_dir, "model.safetensors").path)
 
 
-@pytest.mark.parametrize(
-    ("model", "shape", "methods", "twin"),
-    [
-        ("mlp", (4, 5, 3), [{"ema": {"half_life": "1ba", "ema_start": "0ba"}}], lambda: twins.MLP(60)),
-        ("mnist_classifier", (28, 28, 1), [], twins.MnistClassifier),
-        ("resnet20_cifar10", (16, 16, 3), ["blurpool"], lambda: twins.ResNet20(blur=True)),
-    ],
-)
-def test_vision_models_load_strictly_and_agree(model, shape, methods, twin):
-    data = {"synthetic": {"shape": shape, "num_samples": 32}}
-    result = jcomposer.train(tiny(model=model, train_dataset=data, methods=methods, save_interval="1dur"))
-    images = np.random.default_rng(0).normal(size=(4, *shape)).astype(np.float32)
-    logits = jax.jit(lambda model: model(images))(jcomposer.load_model(result.run_dir))
-    for state in state_dicts(result):
-        (module := twin().eval()).load_state_dict(state, strict=True)
-        assert_close(module(torch.tensor(nchw(images))).detach().numpy(), logits, 1e-4)
+def command(capsys, *args):
+    with pytest.raises(SystemExit) as exit:
+        main(["export", *map(str, args)])
+    return exit.value.code or 0, "".join(capsys.readouterr())
 
 
-def test_gpt2_trained_on_a_mesh_equals_transformers_with_its_head_tied():
+def test_the_average_loads_strictly_into_an_independent_module(mlp):
+    x = np.random.default_rng(0).normal(size=(4, 4, 5, 3)).astype(np.float32)
+    for state in state_dicts(mlp):
+        (module := twins.MLP(60)).load_state_dict(state, strict=True)
+        assert_close(module(torch.tensor(nchw(x))).detach().numpy(), mlp.model(x), 1e-4)
+
+
+def test_raw_weights_and_another_dtype(mlp):
+    for source in (mlp, mlp.run_dir):
+        assert_same_bits(interop.to_numpy(source, raw=True)["fc1.weight"].T, mlp.state.params["fc1.kernel"])
+    average = interop.to_torch(mlp.run_dir)["fc1.weight"]
+    assert (mlp.state.params["fc1.kernel"] != average.numpy().T).any()
+    assert interop.to_torch(mlp.run_dir, dtype=torch.bfloat16)["fc1.weight"].equal(average.bfloat16())
+    large = nnx.Linear(1, 1, kernel_init=nnx.initializers.constant(1e6), rngs=nnx.Rngs(0))
+    with pytest.raises(JComposerError, match="weight holds values beyond float16"):
+        interop.to_torch(large, dtype="fp16")
+
+
+def test_gpt2_trained_on_a_mesh_equals_transformers_with_its_head_tied(gpt2):
     import transformers
 
-    sizes = {"n_layer": 2, "n_head": 2, "n_embd": 32, "n_positions": 12, "vocab_size": 50}
-    ids = np.random.default_rng(0).integers(50, size=(16, 12))
-    config = tiny(model={"gpt2": sizes}, train_dataset={"input_ids": ids}, optimizer={"adam": {"lr": 0.03}})
-    result = jcomposer.train(config, save_interval="1dur", parallelism={"fsdp": 4})
-    mask = (np.arange(12) < np.arange(2, 18)[:, None]).astype(int)
-    mask[0] = mask[3, ::-1]  # padded on the left
-    batch, task = {"input_ids": ids, "attention_mask": mask}, LanguageModeling()
-    logits = np.asarray(result.model(ids, mask))
-    loss = task.losses(result.model, batch, None).sum() / task.loss_weights(batch).sum()
-    labels = np.where(mask & np.roll(mask, 1, axis=1), ids, -100)
-    for state in state_dicts(result):
-        module = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
+    batch, task = {"input_ids": IDS, "attention_mask": MASK}, LanguageModeling()
+    logits, loss = jax.jit(
+        lambda model: (model(IDS, MASK), task.losses(model, batch, None).sum() / task.loss_weights(batch).sum())
+    )(gpt2.model)
+    labels = np.where(MASK & np.roll(MASK, 1, axis=1), IDS, -100)
+    for state in state_dicts(gpt2):
+        module = transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES)).eval()
         module.load_state_dict(state, strict=True)
-        theirs = module(torch.tensor(ids), attention_mask=torch.tensor(mask), labels=torch.tensor(labels))
-        assert_close(theirs.logits.detach().numpy()[mask == 1], logits[mask == 1], 1e-4)
+        theirs = module(torch.tensor(IDS), attention_mask=torch.tensor(MASK), labels=torch.tensor(labels))
+        assert_close(theirs.logits.detach().numpy()[MASK == 1], logits[MASK == 1], 1e-4)
         assert_close(theirs.loss.item(), loss, 1e-4)
     state = torch.load("model.pt", weights_only=True)
     assert state["lm_head.weight"].data_ptr() == state["transformer.wte.weight"].data_ptr()
+    ours = interop.to_torch_module(gpt2.run_dir)
+    assert ours.lm_head.weight is ours.transformer.wte.weight
+    assert_close(ours(torch.tensor(IDS), torch.tensor(MASK)).detach().numpy()[MASK == 1], logits[MASK == 1], 1e-4)
 
 
-def test_a_layer_without_a_rule_is_named():
-    model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.PReLU())
-    with pytest.raises(JComposerError, match=r"'layers\.1' \(PReLU\)"):
-        interop.to_torch(model)
+def test_transformers_gpt2_takes_the_rewrites_and_generates_with_its_cache(gpt2):
+    import transformers
+
+    functional = jcomposer.functional
+    model = functional.apply_gated_linear_units(functional.apply_alibi(gpt2.model, 32))
+    stock = transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES | {"n_positions": 32}))
+    module = interop.to_torch_module(model, into=stock, sample=IDS)
+    logits = jax.jit(lambda model: model(IDS, MASK))(model)
+    theirs = module(torch.tensor(IDS), attention_mask=torch.tensor(MASK)).logits
+    assert_close(theirs.detach().numpy()[MASK == 1], logits[MASK == 1], 1e-4)
+
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    made = module.generate(torch.tensor(IDS[:1, :5]), attention_mask=torch.ones(1, 5), **options)
+    assert_close(made.logits[-1].numpy(), module(made.sequences).logits[:, -2].detach().numpy(), 1e-4)
+
+
+def test_a_large_model_is_read_and_verified_a_tensor_at_a_time(mlp, monkeypatch):
+    expected, reads, read = interop.to_numpy(mlp), [], reader.read_arrays
+    monkeypatch.setattr(reader, "_READ_AT_ONCE", 0)
+    monkeypatch.setattr(verification, "_HELD_AT_ONCE", 0)
+    monkeypatch.setattr(reader, "read_arrays", lambda folder, names: reads.append(names) or read(folder, names))
+    assert interop.export(mlp.run_dir, "model.safetensors").difference < 1e-5
+    assert {len(names) for names in reads} == {1}
+    assert_same_bits(safetensors.numpy.load_file("model.safetensors"), expected)
+
+
+def test_the_command_verifies_and_on_a_mismatch_names_the_layer_and_writes_nothing(mlp, capsys, monkeypatch):
+    status, text = command(capsys, mlp.run_dir, "out/model.pt")
+    assert (status, "the outputs differ by at most" in text) == (0, True)
+    monkeypatch.setattr(models.MLP, "forward", lambda self, x: self.fc2(self.fc1(x.flatten(1)).tanh()))
+    status, text = command(capsys, mlp.run_dir, "out/wrong.pt")
+    assert (status, "The first layer that diverges is 'fc2'" in text) == (1, True)
+    assert [file.name for file in Path("out").iterdir()] == ["model.pt"]
+
+
+@pytest.mark.filterwarnings("ignore:.*SAME padding")
+def test_a_model_of_one_s_own_is_exported_without_its_code_and_verified_with_it(capsys):
+    trained("run", model="tests.support:ConvNet", train_dataset=images(8), max_duration="1ba")
+    status, text = command(capsys, "run", "model.safetensors")
+    assert (status, "not verified" in text, "--allow-imports" in text) == (0, True, True)
+    twins.ConvNet().load_state_dict(safetensors.torch.load_file("model.safetensors"))
+    status, text = command(capsys, "run", "model.pt", "--into", "tests.interop.twins:ConvNet", "--allow-imports")
+    assert (status, "Verified" in text) == (0, True)
+    with pytest.raises(JComposerError, match="(?s)does not fit the PyTorch module.*Missing from it: fc1"):
+        interop.to_torch_module("run", twins.MLP(3), ConvNet())
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "model.onnx"])
+def test_programs_run_at_any_batch_size_and_length(gpt2, name):
+    import onnxruntime
+
+    assert interop.export(gpt2.run_dir, name).difference < 1e-4
+    ids = IDS[:3, :7]
+    if name.endswith("onnx"):
+        (logits,) = onnxruntime.InferenceSession(name).run(None, {"input": ids})
+    else:
+        logits = torch.export.load(name).module()(torch.tensor(ids)).detach().numpy()
+    assert_close(logits, jax.jit(lambda model: model(ids))(gpt2.model), 1e-4)
+
+
+def test_the_callback_exports_at_the_end_and_refuses_at_the_start():
+    result = jcomposer.train(tiny(callbacks=["export_for_inference"]))
+    assert_same_bits(safetensors.numpy.load_file(result.run_dir / "model.safetensors"), interop.to_numpy(result))
+    own = {"model": ConvNet(), "train_dataset": images(8)}
+    with pytest.raises(JComposerError, match="export_for_inference: ConvNet has no built-in PyTorch counterpart"):
+        jcomposer.Trainer(tiny(**own, callbacks=[{"export_for_inference": {"save_path": "model.onnx"}}]))
 
 
 def test_bf16_weights_convert_and_safetensors_needs_no_torch(monkeypatch):
@@ -76,12 +175,8 @@ def test_bf16_weights_convert_and_safetensors_needs_no_torch(monkeypatch):
     np.testing.assert_array_equal(expected.float(), model.kernel[...].astype("float32").T)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "torch", None)
-        path = interop.export(model, "model.safetensors")
+        written = interop.export(model, "model.safetensors")
         with pytest.raises(JComposerError, match="pip install torch"):
             interop.export(model, "model.pt")
-    assert safetensors.torch.load_file(path)["weight"].equal(expected)
-
-
-def test_padding_that_pytorch_cannot_express_warns():
-    with pytest.warns(jcomposer.JComposerWarning, match="SAME padding with a stride"):
-        interop.to_numpy(nnx.Conv(3, 4, (3, 3), 2, rngs=nnx.Rngs(0)))
+    assert "not verified: PyTorch is not installed" in str(written)
+    assert safetensors.torch.load_file(written.path)["weight"].equal(expected)

@@ -1,7 +1,7 @@
 """PyTorch models written from Composer's description of them, sharing nothing with the Flax ones."""
 
 import torch.nn.functional as F
-from torch import nn, zeros
+from torch import nn
 
 
 class MLP(nn.Module):
@@ -14,9 +14,9 @@ class MLP(nn.Module):
 
 
 class MnistClassifier(nn.Module):
-    def __init__(self):
+    def __init__(self, channels):
         super().__init__()
-        self.conv1, self.conv2, self.bn = nn.Conv2d(1, 16, 3), nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32)
+        self.conv1, self.conv2, self.bn = nn.Conv2d(channels, 16, 3), nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32)
         self.fc1, self.fc2 = nn.Linear(512, 32), nn.Linear(32, 10)
 
     def forward(self, x):
@@ -24,38 +24,45 @@ class MnistClassifier(nn.Module):
         return self.fc2(self.fc1(F.adaptive_avg_pool2d(x, 4).flatten(1)).relu())
 
 
-class BlurConv(nn.Module):
-    def __init__(self, conv):
+class ConvNet(nn.Module):
+    """Of the one in `tests.support`. At even sizes, Flax's SAME pads only the far side for a stride of 2."""
+
+    def __init__(self):
         super().__init__()
-        self.conv = conv
-        self.register_buffer("blur_filter", zeros(conv.in_channels, 1, 3, 3))
+        self.stem, self.norm = nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16)
+        self.pool, self.down, self.classify = nn.MaxPool2d(2), SameConv(16, 16, 3, 2), nn.Linear(16, 4)
 
     def forward(self, x):
-        return self.conv(F.conv2d(x, self.blur_filter, padding=1, groups=x.shape[1]))
+        x = self.pool(F.gelu(self.norm(self.stem(x)), approximate="tanh"))
+        return self.classify(F.gelu(self.down(x), approximate="tanh").mean((2, 3)))
 
 
-class Block(nn.Module):
-    def __init__(self, inputs, outputs, blur):
+class SameConv(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(F.pad(x, (0, 1, 0, 1)))
+
+
+class Residual(nn.Module):
+    def __init__(self):
         super().__init__()
-        wrap = BlurConv if blur and outputs > inputs else lambda conv: conv
-        self.conv1 = wrap(nn.Conv2d(inputs, outputs, 3, outputs // inputs, 1, bias=False))
-        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
-        self.bn1, self.bn2 = nn.BatchNorm2d(outputs), nn.BatchNorm2d(outputs)
-        self.shortcut = nn.Sequential()
-        if outputs > inputs:
-            self.shortcut.extend([wrap(nn.Conv2d(inputs, outputs, 1, 2, bias=False)), nn.BatchNorm2d(outputs)])
+        self.layers = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16))
 
     def forward(self, x):
-        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.shortcut(x)).relu()
+        return x + self.layers(x)
 
 
-class ResNet20(nn.Module):
-    def __init__(self, blur):
+class ResidualNet(ConvNet):
+    def __init__(self):
         super().__init__()
-        widths = [16, 16, 16, 16, 32, 32, 32, 64, 64, 64]
-        self.conv, self.bn = nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16)
-        self.blocks = nn.Sequential(*(Block(*widths[i : i + 2], blur) for i in range(9)))
-        self.fc = nn.Linear(64, 10)
+        self.down = nn.Sequential(self.down, Residual())
 
+
+class ChannelNorm(nn.LayerNorm):
     def forward(self, x):
-        return self.fc(self.blocks(self.bn(self.conv(x)).relu()).mean((2, 3)))
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class NormedNet(ConvNet):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.down = nn.GroupNorm(4, 16, 1e-6), nn.Sequential(self.down, ChannelNorm(16, 1e-6))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jcomposer import Method, methods
+from tests.interop import twins
 from tests.support import ONE_DEVICE, ConvNet, images
 
 STEPS = 8
@@ -33,6 +34,7 @@ class Contract:
         job: Returns the config keys for the model and the data, and any others that the method needs.
         active_at: A step in the middle of its work, at which the run is stopped and resumed.
         no_op: Whether it is meant to leave the run as it is.
+        twin: Makes a stock PyTorch counterpart of the job's model, unless that is built in.
         tolerance: How far a sharded run may be from one device's.
     """
 
@@ -41,6 +43,7 @@ class Contract:
     active_at: int = 5
     no_op: bool = False
     tolerance: float = 2e-4
+    twin: Callable[[], object] = twins.ConvNet
 
     def config(self, *listed, **changes):
         shared = {

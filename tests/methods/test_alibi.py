@@ -150,6 +150,6 @@ def test_an_old_config_still_applies():
     assert method.rewrite(Encoder(), None, None).pos_embed.num_embeddings == 8192
 
 
-def test_export_is_refused():
-    with pytest.raises(JComposerError, match="without ALiBi"):
+def test_export_warns_that_a_stock_module_differs():
+    with pytest.warns(JComposerWarning, match="without ALiBi"):
         interop.to_numpy(apply_alibi(gpt2(nnx.Rngs(0))))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jcomposer
-from tests.methods.contract import Contract, all_methods, contract_of
+from tests.methods.contract import Contract, all_methods, contract_of, language
 from tests.support import StopAt, assert_close, assert_same_bits, counting_compiles, losses
 
 METHODS = all_methods()
@@ -72,6 +72,16 @@ def test_a_sharded_mesh_matches_one_device(name):
     sharded = jcomposer.train(config(name, parallelism={"replicas": 2, "fsdp": 2}, eval_interval=None))
     single = first_run(name)[0]
     assert_close((losses(sharded), sharded.state), (losses(single), single.state), contract_of(name).tolerance)
+
+
+def test_its_model_is_served_by_pytorch(name):
+    contract, result = contract_of(name), first_run(name)[0]
+    into = None if contract.job is language else contract.twin()
+    if name == "no_op_model":
+        with pytest.raises(jcomposer.JComposerError, match="no_op_model replaced the model"):
+            jcomposer.interop.to_torch_module(result, into)
+    else:  # which raises unless the outputs match
+        assert not jcomposer.interop.to_torch_module(result, into).training
 
 
 def test_its_state_keeps_shapes_and_types_under_bf16(name):

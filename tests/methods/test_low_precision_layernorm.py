@@ -13,6 +13,7 @@ from jcomposer.methods.low_precision_norms import (
     apply_low_precision_layernorm,
 )
 from jcomposer.models import Classification
+from tests.interop import twins
 from tests.methods.contract import Contract, vision
 from tests.support import ConvNet, assert_close
 
@@ -30,7 +31,7 @@ def mixed_precision():
     return vision(NormedNet) | {"precision": "bf16"}
 
 
-CONTRACT = Contract(job=mixed_precision, tolerance=3e-2)
+CONTRACT = Contract(job=mixed_precision, tolerance=3e-2, twin=twins.NormedNet)
 
 
 def norm_types(method, precision):

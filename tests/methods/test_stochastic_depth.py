@@ -9,6 +9,7 @@ from jcomposer import ConfigError, JComposerError, JComposerWarning, interop, ma
 from jcomposer.layers.residual import Residual
 from jcomposer.methods.stochastic_depth import BranchDrop, StochasticDepth, apply_stochastic_depth
 from jcomposer.models import Classification, resnet56_cifar10
+from tests.interop import twins
 from tests.methods.contract import Contract, vision
 from tests.reference import cases
 from tests.support import ConvNet, assert_close, points
@@ -24,7 +25,7 @@ class ResidualNet(ConvNet):
         self.down = nnx.Sequential(self.down, Residual(*branch))
 
 
-CONTRACT = Contract({"drop_rate": 0.5, "drop_warmup": 0.25}, lambda: vision(ResidualNet))
+CONTRACT = Contract({"drop_rate": 0.5, "drop_warmup": 0.25}, lambda: vision(ResidualNet), twin=twins.ResidualNet)
 
 
 class Backwards(nnx.Module):
@@ -127,8 +128,9 @@ def test_another_name_picks_blocks_by_class_and_none_twice():
 
 
 def test_export_refuses_to_lose_the_scale():
-    with pytest.raises(JComposerError, match=r"branch by 0\.8"):
-        interop.to_numpy(apply_stochastic_depth(Backwards(1)))
+    block = Residual(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.relu)
+    with pytest.raises(JComposerError, match="scales the branch.*last_layer"):
+        interop.to_numpy(apply_stochastic_depth(block, drop_distribution="uniform"))
 
 
 @pytest.mark.parametrize("settings", [{"drop_rate": 0}, {"drop_warmup": "9ba"}, {"use_same_gpu_seed": False}])

@@ -32,29 +32,32 @@ class Net(nnx.Module):
         return self.fc(x.mean((1, 2)))
 
 
-@pytest.mark.filterwarnings("ignore:If this model flattens")
-@pytest.mark.parametrize("devices", [1, 4])
-def test_losses_evaluations_weights_and_events(devices):
-    data, settings, events = load_arrays("trainer_trace/data.npz"), TRACE["settings"], []
-    listener = type("Listener", (jcomposer.Callback,), {e: lambda self, run, e=e: events.append(e) for e in EVENTS})
+def replay(**changes):
+    data, settings = load_arrays("trainer_trace/data.npz"), TRACE["settings"]
     # Composer cuts a batch into runs of rows, and we deal its rows out in turn.
     order = np.arange(32).reshape(4, 2, 4).swapaxes(1, 2).ravel()
     multipliers = jnp.array(TRACE["lr"]) / settings["optimizer"]["args"]["lr"]
-    result = jcomposer.train(
-        model=Net(load_arrays("trainer_trace/initial_weights.npz")),
-        train_dataset={"x": nhwc(data["train_x"])[order], "y": data["train_y"][order], "shuffle": False},
-        val_dataset=(nhwc(data["eval_x"]), data["eval_y"]),
-        batch_size=8,
-        eval_batch_size=8,
-        microbatches=2,
-        max_duration="3ep",
-        log_interval="1ba",
-        optimizer={"decoupled_sgdw": settings["optimizer"]["args"]},
-        schedulers=[lambda step: multipliers[step]],
-        methods=[{name: settings[name]} for name in ("label_smoothing", "gradient_clipping")],
-        parallelism={"fsdp": devices},
-        callbacks=[listener()],
-    )
+    return {
+        "model": Net(load_arrays("trainer_trace/initial_weights.npz")),
+        "train_dataset": {"x": nhwc(data["train_x"])[order], "y": data["train_y"][order], "shuffle": False},
+        "val_dataset": (nhwc(data["eval_x"]), data["eval_y"]),
+        "batch_size": 8,
+        "eval_batch_size": 8,
+        "microbatches": 2,
+        "max_duration": "3ep",
+        "log_interval": "1ba",
+        "optimizer": {"decoupled_sgdw": settings["optimizer"]["args"]},
+        "schedulers": [lambda step: multipliers[step]],
+        "methods": [{name: settings[name]} for name in ("label_smoothing", "gradient_clipping")],
+        "parallelism": {"fsdp": 1},
+    } | changes
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_losses_evaluations_weights_and_events(devices):
+    events = []
+    listener = type("Listener", (jcomposer.Callback,), {e: lambda self, run, e=e: events.append(e) for e in EVENTS})
+    result = jcomposer.train(replay(parallelism={"fsdp": devices}, callbacks=[listener()]))
 
     def expect(key, steps, values):
         assert [step for step, _ in result.history[key]] == list(steps)

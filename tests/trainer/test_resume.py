@@ -41,10 +41,11 @@ def test_ctrl_c_saves_and_then_interrupts():
             if run.step == 2:
                 signal.raise_signal(signal.SIGINT)
 
+    handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         jcomposer.train(saving(callbacks=[CtrlC()]))
     assert open_checkpoint("runs/run").folder.name == "3"
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 @pytest.mark.parametrize(("first", "then"), [({"fsdp": 1}, {"replicas": 2, "fsdp": 2})])
