@@ -50,7 +50,8 @@ class Server:
             return self.app(environ, start_response)
         environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
         start_response(f"{error[0]} Fault", [("Content-Type", "application/xml")])
-        return [f"<Error><Code>{error[1]}</Code><Message>{error[1]} for {SECRET}</Message></Error>".encode()]
+        body = f"<Error><Code>{error[1]}</Code><Message>{error[1]} for {SECRET}</Message></Error>"
+        return [] if request.startswith("HEAD") else [body.encode()]
 
 
 @functools.cache

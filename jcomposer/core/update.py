@@ -38,7 +38,8 @@ def guard(old: TrainState, new: TrainState, loss: jax.Array, grads: Arrays) -> T
     """`new` if the step was finite, else `old`. Either way the clock advances."""
     finite_loss = jnp.isfinite(loss)
     # A sum is finite only if its terms are, and is the cheapest pass over the gradients.
-    finite = jnp.isfinite(loss + sum(jnp.sum(grad, dtype=jnp.float32) for grad in grads.values()))
+    # The sums are not added up: XLA would copy that chain into every array's update, and compile in quadratic time.
+    finite = jnp.isfinite(jnp.stack([loss, *(jnp.sum(grad, dtype=jnp.float32) for grad in grads.values())])).all()
     loss_scale, diverged = old.loss_scale, ~finite
     if loss_scale is not None:  # fp16 gradients overflow now and then, and a smaller scale cures that
         diverged &= ~finite_loss | (loss_scale.scale < 1)
