@@ -8,32 +8,33 @@ The sides take turns. Each trains and saves in one process, and resumes in anoth
 import argparse
 import itertools
 import json
-import resource
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 
 WIDTHS = [784, *[4096] * 6, 10]
 SAVE_EVERY, STEPS = 3, 7
-SECONDS_BETWEEN_SAVES = 10  # stands in for the training that lets a background save end
+SECONDS_FOR_A_SAVE = 6  # training pauses for these, so that the peak is the background save's own
 
 
 class Watch:
     """The events that both trainers fire around a save and a load."""
 
     def __init__(self):
-        self.figures, self.stalls, self.began, self.steps = {}, [], None, 0
+        self.figures, self.saves, self.began, self.steps, self.peak = {}, [], None, 0, 0
 
     def before_load(self, *_):
         self.began = time.perf_counter()
 
     def after_load(self, *_):
-        self.figures = {"restore": time.perf_counter() - self.began, "restore_peak": peak()}
+        self.figures = {"restore": time.perf_counter() - self.began, "restore_peak": memory("VmHWM")}
         self.began = None
 
     def batch_end(self, run, *_):
@@ -41,19 +42,20 @@ class Watch:
         if hasattr(run, "train_step"):
             run.state.step.block_until_ready()
         if self.steps % SAVE_EVERY == 0:
-            self.figures.setdefault("training_peak", peak())
+            self.peak, self.before = max(self.peak, memory("VmHWM")), memory("VmRSS")
+            Path("/proc/self/clear_refs").write_text("5")  # starts the peak anew
             self.began = time.perf_counter()
 
     def batch_start(self, *_):
         if self.began:
-            self.stalls.append(time.perf_counter() - self.began)
-            self.began = None
-        if self.steps % SAVE_EVERY == SAVE_EVERY - 1 and self.stalls:
-            time.sleep(SECONDS_BETWEEN_SAVES)
+            stall, self.began = time.perf_counter() - self.began, None
+            time.sleep(SECONDS_FOR_A_SAVE)
+            self.saves.append((stall, memory("VmHWM") - self.before))
 
 
-def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+def memory(field):
+    """In GB."""
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
 
 
 def data():
@@ -67,7 +69,8 @@ def jcomposer_trainer(folder):
     watch = type("Watch", (Watch, jcomposer.Callback), {})()
     config = {"model": {"mlp": {"hidden": WIDTHS[1:-1]}}, "train_dataset": data(), "batch_size": 8, "optimizer": "adam"}
     config |= {"max_duration": f"{STEPS}ba", "save_interval": f"{SAVE_EVERY}ba", "run_dir": folder, "loggers": []}
-    return watch, jcomposer.Trainer(config, callbacks=[watch])
+    # As on a GPU's host. Tuned, the allocator would hide a save in memory that it had kept.
+    return watch, jcomposer.Trainer(config, callbacks=[watch], tune_allocator=False)
 
 
 def composer_trainer(folder):
@@ -97,8 +100,8 @@ def side(name, mode, folder):
     watch, trainer = {"jcomposer": jcomposer_trainer, "composer": composer_trainer}[name](folder)
     if mode == "save":
         trainer.fit()
-        extra = peak() - watch.figures["training_peak"]
-        watch.figures = {"stall": statistics.mean(watch.stalls), "peak": peak(), "extra": extra}
+        stalls, extras = zip(*watch.saves, strict=True)
+        watch.figures = {"stall": statistics.mean(stalls), "extra": max(extras), "peak": watch.peak}
     print(json.dumps(watch.figures))
 
 
@@ -123,8 +126,8 @@ def main():
     titles = {
         "stall": "Stall a save, s",
         "restore": "Restore, s",
-        "peak": "Peak memory in training with saves, GB",
-        "extra": "Of that, added by saving, GB",
+        "peak": "Peak memory of the run, GB",
+        "extra": "Memory that a save adds, GB",
         "restore_peak": "Peak memory in a restore, GB",
     }
     print("| | jcomposer | Composer | Ratio |\n|---|---|---|---|")

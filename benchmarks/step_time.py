@@ -65,7 +65,7 @@ def main():
     print("|---|---|---|---|---|---|")
     for name in args.workloads:
         times = measure(name, args.composer_python, args.rounds)
-        ms = {mode: f"{1000 * statistics.median(values):.3g}" for mode, values in times.items()}
+        ms = {mode: f"{1000 * statistics.median(values):.4g}" for mode, values in times.items()}
         speed = ratio(times["composer"], times["trainer"]) if "composer" in times else ""
         cells = [name, ms["trainer"], ms["bare"], ms.get("composer", ""), speed, ratio(times["trainer"], times["bare"])]
         print("|", " | ".join(cells), "|", flush=True)
