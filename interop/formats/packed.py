@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from jcomposer.checkpoint import archives
+from jcomposer.checkpoint import compression, tars
 from jcomposer.core.errors import JComposerError
 from jcomposer.storage.disk import replacing
 
@@ -41,16 +41,16 @@ def write_compressed(raw: Path, target: Path) -> None:
     if not (match := _NAME.search(target.name)):
         raise JComposerError(f"Composer packs no checkpoint under the name {target.name}. End it in .pt.gz or .tar.")
     suffix = ".xz" if match["tar"] == "tar.lzma" else f".{target.name.rpartition('.')[2]}"
-    codec = archives._choose_codec(archives._BY_SUFFIX[suffix], target)
+    codec = compression.choose_codec(compression.BY_SUFFIX[suffix], target)
     try:
         with raw.open("rb") as source, replacing(target) as file, codec.writer(file) as stream:
             if match["tar"]:
-                archives._write_member(stream, _STATES, raw.stat().st_size, source)
+                tars.write_member(stream, _STATES, raw.stat().st_size, source)
                 stream.write(bytes(tarfile.RECORDSIZE))
             else:
                 shutil.copyfileobj(source, stream, CHUNK)
     except OSError as error:
-        raise JComposerError(f"Cannot write {target}: {archives._cause(error)}.") from error
+        raise JComposerError(f"Cannot write {target}: {error.strerror or error}.") from error
 
 
 def is_deepspeed(name: str) -> bool:
@@ -63,22 +63,18 @@ def refuse_deepspeed(name: object) -> JComposerError:
     return refusal(name, f"is a DeepSpeed checkpoint, whose weights are split in DeepSpeed's own way. {fix}")
 
 
-def _is_tar(start: bytes) -> bool:
-    return start[257:262] == b"ustar"
-
-
 def is_packed(start: bytes) -> bool:
-    return _form(start) is not None
+    return compression.form_of(start) is not None
 
 
 def peek(file: Span) -> bytes | bool:
     """The first bytes of a compressed file. For a tar, whether it is Composer's or PyTorch's. `file` may end early."""
     start, is_foreign = b"", False
-    with contextlib.suppress(archives._Damaged), _decompressed(file) as stream:
-        start = archives._read(stream, tarfile.BLOCKSIZE, exactly=False)
-    if not _is_tar(start):
+    with contextlib.suppress(compression.Damaged), _decompressed(file) as stream:
+        start = compression.read_stream(stream, tarfile.BLOCKSIZE, exactly=False)
+    if not compression.is_tar(start):
         return start
-    with contextlib.suppress(archives._Damaged, archives._Refused), _decompressed(file) as stream:
+    with contextlib.suppress(compression.Damaged, tars.Refused), _decompressed(file) as stream:
         path = next(member.path for member in _members(stream))
         is_foreign = path.name in (_STATES, *_OLDEST_FORMAT) or any(map(is_deepspeed, path.parts))
     return is_foreign
@@ -91,37 +87,32 @@ def unpack(file: Span) -> Span:
         with _decompressed(file) as stream:
             if holds_tar:
                 return _states(stream, file.name)
-            return spool(iter(lambda: archives._read(stream, CHUNK, exactly=False), b""), file.name)
-    except archives._Refused as error:
+            return spool(iter(lambda: compression.read_stream(stream, CHUNK, exactly=False), b""), file.name)
+    except tars.Refused as error:
         raise refusal(file.name, f"cannot be unpacked: {error}.") from None
-    except archives._Damaged as error:
+    except compression.Damaged as error:
         raise damaged(file.name) from error
-
-
-def _form(start: bytes) -> archives._Form | None:
-    forms = (form for form in archives._BY_SUFFIX.values() if start.startswith(form.magic))
-    return archives._TAR if _is_tar(start) else next(forms, None)
 
 
 @contextlib.contextmanager
 def _decompressed(file: Span) -> Iterator[Any]:
-    codec = archives._choose_codec(_form(file.read(0, tarfile.BLOCKSIZE)) or archives._TAR, file.name)
+    codec = compression.choose_codec(compression.form_of(file.read(0, tarfile.BLOCKSIZE)) or compression.TAR, file.name)
     with file.open_whole_file() as source, codec.reader(source) as stream:
         yield stream
 
 
-def _members(stream: Any) -> Iterator[archives._Member]:
+def _members(stream: Any) -> Iterator[tars.Member]:
     """Without what macOS adds, and ending on a nameless one."""
-    for member in archives._members(stream):
+    for member in tars.read_members(stream):
         if member.path.name.startswith("._") or member.path.name == ".DS_Store":
             _skip(stream, member.size)
         else:
             yield member
-    yield archives._Member(PurePosixPath(), 0)
+    yield tars.Member(PurePosixPath(), 0)
 
 
 def _skip(stream: Any, size: int) -> None:
-    for _ in archives._content(stream, size):
+    for _ in tars.read_content(stream, size):
         pass
 
 
@@ -137,7 +128,7 @@ def _states(stream: Any, name: str) -> Span:
         elif states:
             raise refusal(name, f"holds more than one {_STATES}. Unpack it, and name one.")
         else:
-            states = spool(archives._content(stream, size), name)
+            states = spool(tars.read_content(stream, size), name)
     if not states:
         raise refusal(name, f"holds no {_STATES}, as Composer's tars do. Unpack it, and name the weights in it.")
     return states

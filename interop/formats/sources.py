@@ -1,6 +1,5 @@
 """From what a user names to the reader of its format."""
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from typing import Any
 from jcomposer.checkpoint.finding import find_shelf
 from jcomposer.checkpoint.manifest import MANIFEST
 from jcomposer.core.errors import JComposerError
-from jcomposer.storage import Location, locate, retrying
+from jcomposer.storage import Location, locate
 
 from .distributed import METADATA, read_distributed
 from .index import WEIGHTS, read_index
@@ -131,24 +130,9 @@ def _is_foreign(place: Location) -> bool:
     return _is_weights(start) or start.startswith(_LFS) or name.endswith(SUFFIXES) or is_linked
 
 
-class _Enough(JComposerError):
-    """Ends a download."""
-
-
 def _beginning(place: Location) -> Span:
-    def attempt() -> bytes:
-        start = bytearray()
-
-        def sink(chunk: bytes) -> None:
-            start.extend(chunk)
-            if len(start) >= (_COMPRESSED_START if is_packed(bytes(start[:_START])) else _START):
-                raise _Enough
-
-        with contextlib.suppress(_Enough):
-            place._store.fetch(place._path, sink)
-        return bytes(start)
-
-    return spool([retrying(attempt, f"read {place}")], str(place))
+    start = place.head(_START)
+    return spool([place.head(_COMPRESSED_START) if is_packed(start) else start], str(place))
 
 
 # Folders and markers.

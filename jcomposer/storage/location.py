@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from ..core.errors import printable
+from ..core.errors import JComposerError, printable
 from .disk import Disk, replacing
 from .retries import StorageError, retrying
 from .store import Store
@@ -90,6 +90,23 @@ class Location:
 
         return self._reading(attempt, f"read {self}")
 
+    def head(self, count: int) -> bytes:
+        """Its first `count` bytes. The rest is not fetched."""
+
+        def attempt() -> bytes:
+            start = bytearray()
+
+            def sink(chunk: bytes) -> None:
+                start.extend(chunk)
+                if len(start) >= count:
+                    raise _Enough
+
+            with contextlib.suppress(_Enough):
+                self._store.fetch(self._path, sink)
+            return bytes(start[:count])
+
+        return self._reading(attempt, f"read {self}")
+
     def download(self, file: Path, progress: Callable[[int], None] | None = None) -> None:
         """Streams it to `file`, which appears only when whole.
 
@@ -154,3 +171,7 @@ class Location:
             retrying(action, what)
         except FileNotFoundError:
             raise StorageError(f"Could not {what}: its bucket or folder does not exist. Create it.") from None
+
+
+class _Enough(JComposerError):
+    """Ends a download."""
