@@ -1,6 +1,6 @@
 """The peak memory of `jcomposer export` to safetensors, for 2 GB of weights that four devices saved. Linux only.
 
-    python benchmarks/export_memory.py
+python benchmarks/export_memory.py
 """
 
 import os

@@ -38,8 +38,14 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], num_classes: int | N
     """A model in eval mode. With another number of classes it gets a new head, drawn from `seed`."""
     pretrained = Pretrained(name_or_folder, num_classes)
     build = MODELS.parse(pretrained.architecture)
-    model = nnx.jit(lambda: build.given(rngs=nnx.Rngs(seed)).build())()
     weights = pretrained.weights()
+
+    def make() -> Any:
+        return build.given(rngs=nnx.Rngs(seed)).build()
+
+    model = nnx.eval_shape(make)
+    if weights.head:  # XLA drops the drawing of all the rest
+        setattr(model, weights.head, nnx.jit(lambda: getattr(make(), _HEAD))())
     return from_torch(model, weights.weights, ignore=[weights.head] if weights.head else [])
 
 

@@ -16,7 +16,7 @@ from .errors import ConfigError, suggest, warn
 from .layout import Layout, Placement
 from .modules import extend, layers_by_path
 from .paths import path_name
-from .variables import Variables, split
+from .variables import Arrays, Variables, split
 
 __all__ = ["Blocks", "Checkpointing", "Stack"]
 
@@ -102,14 +102,18 @@ class Blocks:
         return cls(scanned, _recomputed(layers, checkpointing.blocks), policy, keeps)
 
     def compiler_options(self, layout: Layout) -> dict[str, Any]:
-        """Left to itself, XLA's CPU compiler undoes the recomputing, and gathers every weight at the start."""
-        saves_memory = layout.device.platform == "cpu" and (self.recomputed or self.keeps)
+        """Left to itself, XLA's CPU compiler drops every barrier, and gathers all weights at the start."""
+        saves_memory = layout.device.platform == "cpu" and (self.recomputed or self.keeps or self.scanned)
         return dict(_MEMORY_FIRST) if saves_memory else {}
 
     def resharding(self, objective: Callable[..., Any]) -> Any:
         """For a model whose blocks do not reshard their own weights. Around a scan, this would stack all of them."""
         is_whole = self.keeps and not self.scanned and not self.recomputed
         return jax.checkpoint(objective, policy=self.keeps) if is_whole else objective
+
+    def unstacked(self, grads: Arrays) -> Arrays:
+        """Fused with its slice of a scan's gradients, each block's update would be a kernel to compile of its own."""
+        return jax.lax.optimization_barrier(grads) if self.scanned else grads
 
     def owner(self, name: str) -> str | None:
         """The innermost block that holds a parameter."""

@@ -87,7 +87,7 @@ class Program:
         gradient = _through(hooks, "gradient", self._gradient(hooks, state, batch, key))
         forward, grads = gradient({name: p for name, p in state.params.items() if name in trainable})
 
-        loss = forward.metrics["loss/train/total"]
+        loss, grads = forward.metrics["loss/train/total"], self.blocks.unstacked(grads)
         updated = apply_gradients(self.optimizer, state, loss, grads).replace(buffers=forward.buffers)
         rates = _applied_rates(updated.opt_state)
         if state.loss_scale is not None:

@@ -78,6 +78,8 @@ def test_transformers_resnet_comes_in_from_its_folder_and_is_fine_tuned_with_a_n
     model = interop.from_pretrained(tmp_path)
     assert_close(jax.jit(lambda model: model(x.movedim(1, -1).numpy()))(model), theirs(x).logits.detach().numpy(), 1e-4)
 
+    assert interop.from_pretrained(tmp_path, 3).fc.kernel[...].std() > 0.01
+
     data = {"synthetic": {"shape": (32, 32, 3), "num_classes": 3}}
     config = {"model": {"pretrained": {"name": str(tmp_path)}}, "train_dataset": data, "methods": ["blurpool"]}
     state = jcomposer.Trainer(config, batch_size=2, max_duration="1ba", parallelism={"fsdp": 2}).state
