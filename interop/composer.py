@@ -17,7 +17,7 @@ from jcomposer.checkpoint import Checkpoint, Manifest, open_checkpoint
 from jcomposer.checkpoint.pieces import named_leaves
 from jcomposer.checkpoint.selection import Selection
 from jcomposer.core.clock import Clock
-from jcomposer.core.errors import ConfigError, JComposerError, JComposerWarning, warn
+from jcomposer.core.errors import ConfigError, JComposerError, JComposerWarning, RunError, warn
 from jcomposer.core.paths import matches
 from jcomposer.core.state import TrainState
 from jcomposer.core.step import Step
@@ -30,8 +30,9 @@ from . import formats
 from .importing import Weights
 from .links import Link
 from .mapping import Rules, link_model
-from .matching import is_tensor, weights_in
+from .matching import Match, is_tensor, read_variables, weights_in
 from .state_dict import as_tensor, import_torch
+from .subjects import saved_subject
 
 __all__ = ["ComposerRun", "write_composer"]
 
@@ -104,7 +105,10 @@ class ComposerRun(Weights):
         state = super().first_state(step, seed, selection)
         arrays, done = named_leaves(state), self.clock(job.timeline).batch
         with warnings.catch_warnings(action="ignore", category=JComposerWarning):  # they have just been given
-            chosen = self.choose(selection, step)[1]
+            fitted, chosen = self.choose(selection, step)
+        if fitted is not job:
+            problem = f"rewrite the model, and {self.source} was saved without that. {_ONLY_WEIGHTS}"
+            raise ConfigError(problem, ("methods",))
 
         def replace(name: str, value: Any) -> None:
             arrays[name] = step.program.layout.distribute(np.asarray(value, arrays[name].dtype), arrays[name].sharding)
@@ -144,8 +148,8 @@ class ComposerRun(Weights):
         """Each of Optax's moments by the key of its weight, and the updates that made them."""
         ours, saved = type(optimizer).__name__, self.state.get("optimizers") or {}
         kinds = {found[1] for name in arrays if (found := _MOMENT.fullmatch(name))}
-        if not saved:
-            warn(f"{self.source} has no optimizer state, so that starts afresh.")
+        if not saved or "SAMOptimizer" in saved:  # under SAM, Composer saves none of the optimizer that it wraps
+            warn(f"{self.source} has no moments of its optimizer, so they start afresh.")
             return {}, 0
         if ours not in saved or ours not in _OPTIMIZERS:
             problem = f"is {ours}, but {self.source} has the state of {', '.join(saved)}. Name that. {_ONLY_WEIGHTS}"
@@ -196,13 +200,28 @@ def write_composer(source: Any, rules: Rules, path: Path) -> None:
     is_saved = isinstance(source, str | os.PathLike | Location)
     if not is_saved and not hasattr(source, "run_dir"):
         raise JComposerError("Composer's format holds a whole run. Give a run's folder or a checkpoint.")
-    content = {"state": _state(open_checkpoint(source if is_saved else source.run_dir), rules)}
+    checkpoint = open_checkpoint(source if is_saved else source.run_dir)
+    content = {"state": _state(checkpoint, rules)}
     plain = path.with_name(f".{path.name}") if formats.is_composer_name(path.name) else path
     with plain.open("wb") as file:
         import_torch().save(content, file)
+    _check_written(plain, checkpoint, rules)
     if plain != path:
         formats.write_compressed(plain, path)
         plain.unlink()
+
+
+def _check_written(file: Path, checkpoint: Checkpoint, rules: Rules) -> None:
+    """Read as a run would read it, the file must give back the trained weights bit for bit."""
+    subject = saved_subject(checkpoint, raw=not checkpoint.manifest.weights_only)
+    weights, links = (
+        weights_in(formats.read(file), file.name),
+        link_model(subject.layers, subject.shapes, rules, fold=False),
+    )
+    chosen = Match.of(weights, links).choose(weights, Selection(), file.name)
+    same = read_variables(weights, chosen, lambda name, x: np.array_equal(x, subject.read(name), equal_nan=True))
+    if wrong := [name for name, is_same in same.items() if not is_same]:
+        raise RunError(f"{wrong[0]} does not read back from Composer's format as it was.")
 
 
 def _state(checkpoint: Checkpoint, rules: Rules) -> dict[str, Any]:
@@ -287,7 +306,7 @@ def _optimizer_state(checkpoint: Checkpoint, parameters: Mapping[str, Link], ten
 
 
 def _next_multiplier(manifest: Manifest, read: Any) -> float:
-    """Composer takes its first step at the rate in the file. Of a schedule in the user's code, only the last is known."""
+    """Composer takes its first step at the rate in the file. Of a user's own schedule, only the last is known."""
     specs = manifest.config["schedulers"]
     if not all(isinstance(spec, Mapping) and next(iter(spec)) in SCHEDULERS.entries for spec in specs):
         return float(read("opt_state.lr_multiplier"))

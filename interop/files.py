@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jcomposer.core.errors import JComposerError, suggest
 from jcomposer.core.job import Job
@@ -16,7 +17,7 @@ from jcomposer.storage import Location, locate
 
 from . import formats
 from .composer import write_composer
-from .mapping import Rules, warn_of_hazards
+from .mapping import Rules, warn_of_alibi, warn_of_hazards
 from .modules import loaded_module, streaming_twin
 from .serving import require_onnx, write_onnx, write_program
 from .state_dict import StateDict, import_torch
@@ -35,6 +36,7 @@ class Export(NamedTuple):
     path: str
     difference: float | None
     unverified: str = ""
+    largest_output: float | None = None
 
     def __fspath__(self) -> str:
         return self.path
@@ -42,7 +44,8 @@ class Export(NamedTuple):
     def __str__(self) -> str:
         if self.difference is None:
             return f"Wrote {self.path}. It is not verified: {self.unverified}"
-        return f"Wrote {self.path}. Verified in float32: the outputs differ by at most {self.difference:.1e}."
+        figures = f"differ by at most {self.difference:.1e}, where the largest is {self.largest_output:.3g}"
+        return f"Wrote {self.path}. Verified in float32: the outputs {figures}."
 
 
 def export(
@@ -81,11 +84,14 @@ def export(
             module, trial = _trial(exact, into, sample, whole=is_needed)
             difference = trial.check(module) if verify else None
     except JComposerError as error:
-        if is_needed or isinstance(error, MismatchError):
+        is_guessed = subject.layers[""]["type"] == "Sequential"  # its twin may take another axis for the channels
+        if is_needed or (isinstance(error, MismatchError) and not is_guessed):
             raise
         unverified = str(error)
     if not is_needed:  # the weights will go into a module that has not been seen
         warn_of_hazards(subject.layers, subject.shapes, exact.rules)
+    if kind not in _PROGRAMS:
+        warn_of_alibi(subject.layers)
 
     with _drafting(target) as draft:
         if kind in _PROGRAMS:
@@ -98,7 +104,11 @@ def export(
         else:
             with draft.open("wb") as file:
                 import_torch().save(written.tensors(), file)
-    return Export(str(target), difference, unverified * (difference is None))
+    return (
+        Export(str(target), None, unverified)
+        if difference is None
+        else Export(str(target), difference, largest_output=trial.largest_output)
+    )
 
 
 def check_export(job: Job, name: str, format: str | None, into: Any) -> None:
@@ -130,6 +140,10 @@ def _trial(state: StateDict, into: Any, sample: Any, *, whole: bool) -> tuple[An
     module = loaded_module(state, into) if whole else streaming_twin(state)
     if (inputs := made_up_inputs(state.subject) if sample is None else sample) is None:
         raise JComposerError("The model's input is not known. Pass one as sample=.")
+    # Traced with one row, a program would take no other number.
+    inputs = jax.tree.map(
+        lambda x: np.repeat(x, 2, 0) if len(x) == 1 else x, inputs, is_leaf=lambda x: not isinstance(x, tuple)
+    )
     return module, Trial(state, inputs)
 
 

@@ -95,14 +95,29 @@ class Weights:
         """Weights of the stock architecture go in before its rewrites, and those of a rewritten one after."""
         origin = step.origin
         described = {job: (job.inspect(describe_layers), job.variables) for job in (origin.job, origin.stock)}
-        matches = {job: _match(self.weights, *parts, Rules()) for job, parts in described.items()}
-        job = min(matches, key=lambda job: matches[job].misses)
+        job = min(described, key=lambda job: _spelled(self.weights, *described[job], Rules()).misses)
         selection = dataclasses.replace(selection, ignored=[*selection.ignored, *filter(None, [self.head])])
-        return job, matches[job].choose(self.weights, selection, self.source)
+        return job, _match(self.weights, *described[job], Rules()).choose(self.weights, selection, self.source)
+
+
+def _shapes(variables: Variables) -> dict[str, tuple[int, ...]]:
+    return {name: x.shape for name, x in (variables.params | variables.buffers).items()}
+
+
+def _spelled(weights: Mapping[str, Any], layers: Layers, variables: Variables, rules: Rules) -> Match:
+    return Match.of(weights, link_model(layers, _shapes(variables), rules, fold=False))
 
 
 def _match(weights: Mapping[str, Any], layers: Layers, variables: Variables, rules: Rules) -> Match:
-    shapes = {name: x.shape for name, x in (variables.params | variables.buffers).items()}
-    match = Match.of(weights, link_model(layers, shapes, rules, fold=False))
-    warn_of_hazards({path: {**layer, "has_alibi": False} for path, layer in layers.items()}, shapes, rules)
+    match = _spelled(weights, layers, variables, rules)
+    for name, key in match.keys.items():
+        if (
+            key.endswith(".original")
+            and name in match.links
+            and layers[match.links[name].layer]["type"] != "StandardizedConv"
+        ):
+            raise JComposerError(
+                f"{key} is not the kernel that PyTorch uses. If it is standardized, add weight_standardization."
+            )
+    warn_of_hazards(layers, _shapes(variables), rules)
     return match

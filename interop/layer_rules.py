@@ -26,12 +26,14 @@ class Layer:
 
     Attributes:
         flattened: The channels of the feature maps that its input was flattened from, if it was.
+        unflattened: The channels of the feature maps that its output becomes.
     """
 
     path: str
     settings: Mapping[str, Any]
     variables: Mapping[str, tuple[str, Shape]]
-    flattened: int | None = None
+    flattened: int = 1
+    unflattened: int = 1
 
     def shape(self, name: str) -> Shape:
         return self.variables[name][1]
@@ -60,11 +62,16 @@ def _linear(layer: Layer) -> Entries:
     if axes is None:
         layer.require_axes("kernel", 2)
     inputs, outputs = math.prod(shape[: axes or 1]), math.prod(shape[axes or 1 :])
-    channels = layer.flattened or 1
-    if inputs % channels:
-        raise JComposerError(f"flatten: the {inputs} inputs of '{layer.path}' cannot come from {channels} channels.")
-    weight = layer.link("kernel", (2, 1, 0), view=(inputs // channels, channels, outputs), shape=(outputs, inputs))
-    return {"weight": weight} | ({"bias": layer.link("bias", view=(outputs,))} if "bias" in layer.variables else {})
+    for count, channels in ((inputs, layer.flattened), (outputs, layer.unflattened)):
+        if channels < 1 or count % channels:
+            raise JComposerError(
+                f"flatten: the {count} features of '{layer.path}' cannot come from {channels} channels."
+            )
+    rows, columns = (inputs // layer.flattened, layer.flattened), (outputs // layer.unflattened, layer.unflattened)
+    entries = {"weight": layer.link("kernel", (3, 2, 1, 0), view=(*rows, *columns), shape=(outputs, inputs))}
+    if "bias" in layer.variables:
+        entries["bias"] = layer.link("bias", (1, 0), view=columns, shape=(outputs,))
+    return entries
 
 
 def _conv(layer: Layer) -> Entries:

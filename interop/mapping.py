@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from jcomposer.core.components import as_list
 from jcomposer.core.errors import JComposerError, suggest, warn
 from jcomposer.core.paths import matches
 
 from .layer_rules import RULES, Layer, packed_attention
 from .links import Link, Shape
 
-__all__ = ["Layers", "Rules", "link_model", "torch_path", "warn_of_hazards"]
+__all__ = ["Layers", "Rules", "link_model", "torch_path", "warn_of_alibi", "warn_of_hazards"]
 
 Layers = Mapping[str, Mapping[str, Any]]
 
@@ -32,14 +33,19 @@ class Rules:
         rename: Regular expressions and their replacements, applied in turn to each PyTorch name.
         flatten: For each linear layer that reads flattened feature maps, their shape or their number of channels.
             Flax flattens with the channels last, and PyTorch with them first.
+        unflatten: Likewise, for each linear layer whose outputs are reshaped into feature maps.
         keep: Globs over variables that no layer's rule covers, to copy as they are.
         packed_attention: Whether attention becomes a `torch.nn.MultiheadAttention`, or else four linear layers.
     """
 
     rename: Mapping[str, str] = field(default_factory=dict)
     flatten: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
+    unflatten: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
     keep: Sequence[str] = ()
     packed_attention: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keep", as_list(self.keep))
 
     def renamed(self, name: str) -> str:
         for pattern, replacement in self.rename.items():
@@ -60,7 +66,13 @@ def link_model(layers: Layers, shapes: Mapping[str, Shape], rules: Rules, *, fol
         while (path := path.rpartition(".")[0]) not in layers:
             pass
         owned[path][name.removeprefix(_prefix(path))] = (stored, shapes[stored])
-    entries = {path: _entries(Layer(path, layers[path], owned[path], _channels(rules, path)), rules) for path in layers}
+    entries = {
+        path: _entries(
+            Layer(path, layers[path], owned[path], _channels(rules.flatten, path), _channels(rules.unflatten, path)),
+            rules,
+        )
+        for path in layers
+    }
 
     for path, layer in layers.items():
         if fold and layer.get("branch_scale", 1) != 1:
@@ -99,22 +111,25 @@ def warn_of_hazards(layers: Layers, shapes: Mapping[str, Shape], rules: Rules) -
         names = {path: _prefix(path) + "kernel" for path, layer in layers.items() if layer["type"] in types}
         return {path: shapes[name] for path, name in names.items() if name in shapes}
 
-    def those_with(setting: str) -> str:
-        return ", ".join([path or "model" for path, layer in layers.items() if layer.get(setting)][:4])
-
-    if paths := those_with("pads_unevenly"):
-        warn(f"{paths}: SAME padding with a stride may pad one side more. PyTorch's padding= is symmetric.")
-    if those_with("has_alibi"):
-        warn("A stock module would attend without ALiBi. Pass it through jcomposer.interop.apply_rewrites first.")
+    if uneven := [path or "model" for path, layer in layers.items() if layer.get("pads_unevenly")]:
+        warn(f"{', '.join(uneven[:4])}: SAME padding with a stride may pad one side more. PyTorch's is symmetric.")
     channels, linears = {shape[-1] for shape in kernels(*_CONVOLUTIONS).values()}, kernels("Linear", "Dense")
-    widths = channels | {shape[-1] for shape in linears.values()}
     is_own = layers[""]["type"] in ("Module", "Sequential", "LinenModel")
+    is_explained = rules.flatten or any(inputs in channels for inputs, _ in linears.values())  # by a global pool
     for path, (inputs, _) in linears.items() if is_own else ():
-        if path not in rules.flatten and inputs not in widths and any(inputs % count == 0 for count in channels):
+        follows_linear = any(shape[-1] == inputs for other, shape in linears.items() if other != path)
+        may_be_flat = inputs not in channels and any(inputs % count == 0 for count in channels)
+        if path not in rules.flatten and may_be_flat and not (follows_linear and is_explained):
             warn(
                 f"'{path}' seems to read flattened feature maps, which PyTorch flattens in another order. "
                 f"Pass flatten={{'{path}': their channels}}, or 1 for the channels if both orders are the same."
             )
+            is_explained = True
+
+
+def warn_of_alibi(layers: Layers) -> None:
+    if any(layer.get("has_alibi") for layer in layers.values()):
+        warn("A stock module would attend without ALiBi. Pass it through jcomposer.interop.apply_rewrites first.")
 
 
 def _prefix(path: str) -> str:
@@ -133,14 +148,14 @@ def _with_aliases(layers: Layers, names: Iterable[str]) -> tuple[Layers, dict[st
 
 def _check(rules: Rules, layers: Layers, variables: Mapping[str, str]) -> None:
     linears = [path for path, layer in layers.items() if layer["type"] in ("Linear", "Dense")]
-    for path in rules.flatten.keys() - set(linears):
+    for path in {*rules.flatten, *rules.unflatten} - set(linears):
         raise JComposerError(f"flatten: '{path}' is no linear layer. {suggest(path, linears)}")
     for glob in (glob for glob in rules.keep if not any(matches(name, [glob]) for name in variables)):
         raise JComposerError(f"keep: '{glob}' matches no variable. {suggest(glob, list(variables)[:200])}")
 
 
-def _channels(rules: Rules, path: str) -> int | None:
-    shape = rules.flatten.get(path)
+def _channels(shapes: Mapping[str, int | Sequence[int]], path: str) -> int:
+    shape = shapes.get(path, 1)
     return shape[-1] if isinstance(shape, Sequence) else shape
 
 

@@ -15,12 +15,14 @@ from .state_dict import import_torch
 
 __all__ = ["require_onnx", "write_onnx", "write_program"]
 
+_OF_ONE_SIZE = ("MLP", "MnistClassifier", "ResNet9")  # they flatten their maps
+
 
 def write_program(module: Any, inputs: tuple[Any, ...], path: Path) -> Callable[..., Any]:
     """Returns what was written, loaded again."""
     torch = import_torch()
     with _quietly():
-        torch.export.save(torch.export.export(module, inputs, dynamic_shapes=_dynamic_shapes(inputs)), path)
+        torch.export.save(torch.export.export(module, inputs, dynamic_shapes=_dynamic_shapes(module, inputs)), path)
         program = torch.export.load(path).module()
     return lambda *inputs: program(*inputs)
 
@@ -32,7 +34,7 @@ def write_onnx(module: Any, inputs: tuple[Any, ...], path: Path) -> Callable[...
 
     names = ["input", *(f"input{index}" for index in range(1, len(inputs)))]
     with _quietly():
-        options = {"input_names": names, "output_names": ["output"], "dynamic_shapes": _dynamic_shapes(inputs)}
+        options = {"input_names": names, "output_names": ["output"], "dynamic_shapes": _dynamic_shapes(module, inputs)}
         import_torch().onnx.export(module, inputs, dynamo=True, **options).save(path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return lambda *inputs: session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})
@@ -43,10 +45,16 @@ def require_onnx() -> None:
         raise JComposerError("Export to ONNX needs its extra: pip install 'jcomposer[onnx]'.")
 
 
-def _dynamic_shapes(inputs: tuple[Any, ...]) -> tuple[dict[int, Any], ...]:
-    """The batch is free, and so is the length of token ids where the module allows it."""
-    free = import_torch().export.Dim.AUTO
-    return tuple({0: free} | ({1: free} if x.ndim == 2 and not x.is_floating_point() else {}) for x in inputs)
+def _dynamic_shapes(module: Any, inputs: tuple[Any, ...]) -> tuple[dict[int, Any], ...]:
+    """The batch is free, and so are the length of token ids and the sides of images, where the module allows it."""
+
+    def free_axes(x: Any) -> list[int]:
+        if x.ndim == 2 and not x.is_floating_point():
+            return [0, 1]
+        is_fixed = any(type(layer).__name__ in _OF_ONE_SIZE for layer in module.modules())
+        return [0, 2, 3] if x.ndim == 4 and not is_fixed else [0]
+
+    return tuple(dict.fromkeys(free_axes(x), import_torch().export.Dim.AUTO) for x in inputs)
 
 
 @contextlib.contextmanager

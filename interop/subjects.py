@@ -22,7 +22,7 @@ from jcomposer.storage import Location
 
 from .mapping import Layers
 
-__all__ = ["Subject", "subject_of"]
+__all__ = ["Subject", "saved_subject", "subject_of"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ def subject_of(
 ) -> Subject:
     """`raw` takes the weights that training goes on from, where an average is kept beside them."""
     if isinstance(source, str | os.PathLike | Location):
-        return _saved(open_checkpoint(source), model, raw, allow_imports)
+        return saved_subject(open_checkpoint(source), model, raw=raw, allow_imports=allow_imports)
     if isinstance(source, Mapping) and "params" in source:
         source, model = LinenModel.around(source, model, sample), None
     if isinstance(source, nnx.Module):
@@ -83,7 +83,9 @@ def subject_of(
     return _live(live, _input_of(job.batch, job.task.input_key))
 
 
-def _saved(checkpoint: Checkpoint, model: Any, raw: bool, allow_imports: bool) -> Subject:
+def saved_subject(
+    checkpoint: Checkpoint, model: Any = None, *, raw: bool = False, allow_imports: bool = False
+) -> Subject:
     manifest = checkpoint.manifest
     stored = manifest.weights
     if raw and manifest.weights_only:
@@ -99,7 +101,9 @@ def _saved(checkpoint: Checkpoint, model: Any, raw: bool, allow_imports: bool) -
         return job.skeleton, job.variables
 
     like = {name: checkpoint.shape_of(array) for name, array in stored.items()}
-    inputs = _input_of(manifest.sample_shapes(), None)
+    task = manifest.config["task"]
+    settings = next(iter(task.values())) if isinstance(task, dict) else {}
+    inputs = _input_of(manifest.sample_shapes(), settings.get("input_key"))
     return Subject(manifest.layers, like, lambda name: reader()(stored[name]), rebuild, inputs)
 
 

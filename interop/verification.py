@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
 
-from jcomposer.core.errors import RunError
+from jcomposer.core.errors import JComposerError, RunError
 from jcomposer.core.modules import extend, layers_by_path
 
 from .state_dict import StateDict, as_tensor, import_torch
@@ -32,12 +32,12 @@ def made_up_inputs(subject: Subject) -> np.ndarray | None:
     like, rng = subject.inputs or _input_by_weights(subject), np.random.default_rng(0)
     if like is None:
         return None
-    if jnp.issubdtype(like.dtype, jnp.floating):
-        return rng.standard_normal((2, *like.shape[1:]), np.float32)
     tables = [x.shape[0] for name, x in subject.like.items() if name.endswith("embedding")]
+    if jnp.issubdtype(like.dtype, jnp.floating) or not tables:
+        return rng.standard_normal((2, *like.shape[1:]), np.float32)
     shape = (2, min(like.shape[1], _MOST_TOKENS)) if subject.layers[""]["type"] == "GPT2" else (2, *like.shape[1:])
     vocabulary = subject.like["transformer.wte.embedding"].shape[0] if subject.layers[""]["type"] == "GPT2" else None
-    return rng.integers(vocabulary or min(tables, default=2), size=shape).astype(like.dtype)
+    return rng.integers(vocabulary or min(tables), size=shape).astype(like.dtype)
 
 
 def _input_by_weights(subject: Subject) -> jax.ShapeDtypeStruct | None:
@@ -60,7 +60,16 @@ class Trial:
         self._state = state
         self._inputs = tuple(map(np.asarray, inputs if isinstance(inputs, tuple) else (inputs,)))
         self._calls: list[str] = []
-        self._expected = jax.tree.leaves(self._run_flax(keep_layers=False)[0])
+        try:
+            self._expected = jax.tree.leaves(self._run_flax(keep_layers=False)[0])
+        except (TypeError, ValueError) as error:
+            shapes, cause = [x.shape for x in self._inputs], str(error).partition("\n")[0][:200]
+            advice = "Pass a sample= that it takes, with the channels last."
+            raise JComposerError(f"The Flax model fails on inputs of the shapes {shapes}: {cause}. {advice}") from error
+
+    @property
+    def largest_output(self) -> float:
+        return max(float(np.abs(x).max()) for x in self._expected)
 
     @functools.cached_property
     def torch_inputs(self) -> tuple[Any, ...]:
@@ -77,8 +86,12 @@ class Trial:
 
     def check(self, module: Callable[..., Any], what: str = "The PyTorch module") -> float:
         """The largest difference between the outputs, which must be within the tolerance."""
-        with import_torch().no_grad():
-            actual = _arrays(module(*self.torch_inputs))
+        try:
+            with import_torch().no_grad():
+                actual = _arrays(module(*self.torch_inputs))
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0][:200].rstrip(".")
+            raise MismatchError(f"{what} fails on the Flax model's input: {cause}. {self._locate(module)}") from error
         pairs = list(zip(self._expected, actual, strict=False))
         differences = [_difference(*pair) for pair in pairs]
         if len(actual) >= len(self._expected) and not any(_diverges(*pair) for pair in pairs):
@@ -96,7 +109,7 @@ class Trial:
         if not hasattr(module, "named_modules"):
             return ""
         names = {link.layer: name.rpartition(".")[0] for name, link in reversed(self._state.links.items())}
-        with _recording(module) as theirs, import_torch().no_grad():
+        with _recording(module) as theirs, import_torch().no_grad(), contextlib.suppress(RuntimeError):
             module(*self.torch_inputs)
         last = None
         for path, outputs in zip(self._calls, self._run_flax(keep_layers=True)[1], strict=True):

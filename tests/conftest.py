@@ -27,6 +27,11 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, m
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not item.get_closest_marker("optimized"))
+
+
 def pytest_collection_finish():
     """Tracing makes many small objects, and each full collection would walk all that was imported."""
     gc.freeze()

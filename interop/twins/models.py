@@ -14,7 +14,7 @@ _SLOPE = 0.01
 class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         *hidden, head = self.children()
-        x = x.flatten(1)
+        x = (x.movedim(1, -1) if x.ndim > 4 else x).flatten(1)  # only images are flattened channels first in Flax
         for layer in hidden:
             x = layer(x).relu()
         return head(x)

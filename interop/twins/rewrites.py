@@ -30,12 +30,15 @@ _REPLACEMENTS = (
 
 
 def rewrite_in_place(module: nn.Module, model: nnx.Module, name_of: Callable[[str], str]) -> None:
-    """`name_of` gives the PyTorch name for a layer's path. New layers have no values until weights are loaded."""
+    """`name_of` gives the PyTorch name for a layer's path. New layers hold NaN until weights are loaded."""
     like, replaced = next(module.parameters()), list[str]()
     for path, layer in sorted(layers_by_path(model).items()):
         if isinstance(layer, _REPLACEMENTS) and not path.startswith(tuple(replaced)):
             _find(module, name_of(path), layer)
-            module.set_submodule(name_of(path), build_twin(layer).to_empty(device=like.device).to(like.dtype))
+            new = build_twin(layer).to_empty(device=like.device).to(like.dtype).train(module.training)
+            for tensor in new.state_dict().values():
+                tensor.fill_(torch.nan)
+            module.set_submodule(name_of(path), new)
             replaced.append(f"{path}.")
         elif getattr(layer, "has_alibi", False):
             # Our `Attention` lies inside the module that holds the projections, which is what PyTorch calls.

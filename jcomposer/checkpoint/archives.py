@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from ..core.errors import JComposerError
 from .compression import BY_SUFFIX, TAR, Damaged, Form, Stream, choose_codec, form_of
+from .manifest import DamageError
 from .shelf import sync
 from .tars import Member, Refused, read_content, read_members, relative_path, write_member
 
@@ -80,7 +81,7 @@ def unpack(archive: Path, folder: Path) -> None:
     except Refused as error:
         raise JComposerError(f"Cannot unpack {archive}: {error}.") from None
     except Damaged as error:
-        raise JComposerError(f"{archive} is damaged or cut short. Copy or download it again.") from error
+        raise DamageError(archive, "it is garbled or cut short") from error
     except OSError as error:
         raise JComposerError(f"Cannot unpack {archive} into {folder}: {_cause(error)}.") from error
 

@@ -1,14 +1,19 @@
 """NumPy arrays by name, as one Orbax checkpoint. The only module that talks to Orbax, which is slow to import."""
 
 import asyncio
+import contextlib
 import functools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+
+from ..core.errors import JComposerError
 
 __all__ = ["read_arrays", "write_arrays"]
 
@@ -17,8 +22,10 @@ def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """By this process alone, whatever the others do."""
     import orbax.checkpoint as ocp
 
-    with _checkpointer() as checkpointer:
-        checkpointer.save(folder, args=ocp.args.PyTreeSave(dict(arrays)), force=True)
+    with _checkpointer() as checkpointer, _plainly(folder) as path:
+        checkpointer.save(path, args=ocp.args.PyTreeSave(dict(arrays)), force=True)
+    if not (folder / "manifest.ocdbt").exists():
+        raise JComposerError(f"Orbax has left {folder} without its index. Choose a folder with a plainer name.")
     for marker in folder.glob("commit_success*"):
         marker.write_text("Complete.")  # Orbax puts this machine's path there
 
@@ -27,9 +34,20 @@ def read_arrays(folder: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
     import orbax.checkpoint as ocp
 
     requests = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
-    with _checkpointer() as checkpointer:
+    with _checkpointer() as checkpointer, _plainly(folder) as path:
         args = ocp.args.PyTreeRestore(dict.fromkeys(requests, 0), restore_args=requests, partial_restore=True)
-        return checkpointer.restore(folder, args=args)
+        return checkpointer.restore(path, args=args)
+
+
+@contextlib.contextmanager
+def _plainly(folder: Path) -> Iterator[Path]:
+    """Another way to the folder, if Orbax would take its path for a glob, or a backslash in it for a slash."""
+    if not re.search(r"[\[\]\\]", folder.as_posix()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch, "parent")).symlink_to(folder.parent.absolute())
+        yield link / folder.name
 
 
 def _checkpointer() -> Any:

@@ -12,7 +12,7 @@ from .archives import is_archive, unpack
 from .manifest import MANIFEST, DamageError
 from .reader import Checkpoint
 from .retention import Best
-from .shelf import Shelf
+from .shelf import Shelf, is_contents
 
 __all__ = ["POINTER", "Source", "find_shelf", "open_checkpoint"]
 
@@ -33,12 +33,12 @@ def open_checkpoint(source: Source) -> Checkpoint:
         return _unpacked(place)
     if place.name == "best" and (shelf := find_shelf(place.parent)):
         return _best(shelf)
-    if (place / MANIFEST).exists() or "state" in place.names():
+    if (place / MANIFEST).exists() or any(map(is_contents, place.names())):
         return Checkpoint.at(place)
     problem = "does not exist" if place.local and not place.local.exists() else "holds no checkpoint"
-    raise JComposerError(
-        f"{place} {problem}. Give a run's folder, one of its checkpoints/<step>, or an archive of one."
-    )
+    run = "" if str(place).startswith(("http:", "https:")) else "a run's folder, "  # the web lists no folder
+    problem += f", and nor does the place in its {POINTER}" * (POINTER in place.names())
+    raise JComposerError(f"{place} {problem}. Give {run}a checkpoint's folder, or an archive of one.")
 
 
 def find_shelf(place: Location) -> Shelf | None:
@@ -53,7 +53,7 @@ def _best(shelf: Shelf) -> Checkpoint:
     newest = shelf.open(shelf.steps()[-1]).manifest
     if not (settings := newest.config["keep_best"]):
         raise JComposerError(f"The run in {shelf.folder} has no keep_best, so no checkpoint is its best. Name a step.")
-    if not (ranked := Best(**settings).rank(shelf.manifests(shelf.steps()))):
+    if not (ranked := Best(**settings).rank({step: shelf.open(step).manifest for step in shelf.steps()})):
         raise JComposerError(f"No checkpoint in {shelf.folder} has a value of {settings['metric']}. Name a step.")
     return shelf.open(ranked[0])
 

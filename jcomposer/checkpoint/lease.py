@@ -16,12 +16,14 @@ from typing import Any
 
 from ..core.errors import JComposerError, RunError, printable
 from ..storage import Location, StorageError
+from ..storage.threads import within
 
 __all__ = ["Lease"]
 
 SECONDS_BETWEEN_BEATS = 5.0
 SECONDS_UNTIL_STALE = 30.0
 
+SECONDS_TO_RELEASE = 5.0
 _OWNER = ".owner.json"
 _held: set[str] = set()  # the tokens of this process's leases
 
@@ -46,12 +48,22 @@ class Lease:
             time.sleep(SECONDS_BETWEEN_BEATS / 50)  # of two that take over at once, the later writer stays
             self.check()
         _held.add(self._token)
+        self._beaten = time.time()
         threading.Thread(target=self._beat, name="lease", daemon=True).start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._released.set()
         _held.discard(self._token)
+        with contextlib.suppress(TimeoutError):  # a store that has stalled must not hold up the exit
+            within(SECONDS_TO_RELEASE, self._release)
+
+    def check_if_stalled(self) -> None:
+        """`check`, if this process has been silent for long enough to be taken over. Otherwise it costs nothing."""
+        if self.is_lost or (time.time() - self._beaten > SECONDS_UNTIL_STALE and not self._released.is_set()):
+            self.check()
+
+    def _release(self) -> None:
         with self._writing, contextlib.suppress(JComposerError, OSError):
             self.check()
             self._file.delete()
@@ -61,9 +73,7 @@ class Lease:
     def check(self) -> None:
         if self.is_lost or self._owner().get("token", self._token) != self._token:
             self.is_lost = True
-            raise RunError(
-                f"Another run has taken over {self._folder}, so this one stops. Nothing of that run's was changed."
-            )
+            raise RunError(f"Another run has taken over {self._folder}, so this one stops.")
 
     def _wait_out_owner(self) -> None:
         owner = self._owner()
@@ -91,6 +101,7 @@ class Lease:
                 self.check()
                 if not self._released.is_set():
                     self._file.write(self._claim())
+                    self._beaten = time.time()
 
     def _claim(self) -> bytes:
         process = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "born": _birth(os.getpid())}

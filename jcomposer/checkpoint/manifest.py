@@ -22,7 +22,7 @@ MANIFEST = "manifest.json"
 class DamageError(JComposerError):
     """A checkpoint is not as it was written. A store that cannot be reached is no damage."""
 
-    def __init__(self, folder: Location, problem: str) -> None:
+    def __init__(self, folder: object, problem: str) -> None:
         super().__init__(folder, problem)
         self.problem, self.summary = problem, f"{folder} is damaged: {problem}."
 

@@ -47,7 +47,14 @@ class Best:
         return [step for _, step in ranked[: self.count]]
 
     def rank(self, manifests: Mapping[int, Manifest]) -> list[int]:
-        return self.choose({step: manifest.scores.get(self.metric) for step, manifest in manifests.items()})
+        """Of those that were evaluated on the same data as the newest."""
+        newest = _evaluated_on(manifests[max(manifests)])
+        return self.choose({s: m.scores.get(self.metric) for s, m in manifests.items() if _evaluated_on(m) == newest})
+
+
+def _evaluated_on(manifest: Manifest) -> int:
+    """The first step whose scores compare with this checkpoint's."""
+    return manifest.start.get("scores_from", 0)
 
 
 @dataclass(frozen=True)
@@ -58,5 +65,9 @@ class Retention:
     def expired(self, manifests: Mapping[int, Manifest]) -> list[int]:
         if self.keep_last is None:
             return []
-        best = self.keep_best.rank(manifests) if self.keep_best else []
+        groups = [
+            {s: m for s, m in manifests.items() if _evaluated_on(m) == key}
+            for key in {*map(_evaluated_on, manifests.values())}
+        ]
+        best = [step for group in groups for step in self.keep_best.rank(group)] if self.keep_best else []
         return [step for step in sorted(manifests)[: -self.keep_last] if step not in best and not manifests[step].kept]

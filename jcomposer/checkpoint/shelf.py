@@ -8,6 +8,8 @@ import contextlib
 import itertools
 import json
 import os
+import re
+import secrets
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,7 +19,7 @@ from ..storage import Location, retrying
 from .manifest import MANIFEST, DamageError, Manifest
 from .reader import Checkpoint
 
-__all__ = ["Shelf", "sync"]
+__all__ = ["Shelf", "is_contents", "sync"]
 
 _UNFINISHED = ".unfinished-"
 _DAMAGED = "manifest.damaged.json"
@@ -34,7 +36,7 @@ class Shelf:
 
         def was_committed(name: str) -> bool:
             held = (self.folder / name).names()
-            lost_its_manifest = _CONTENTS in held and _DAMAGED not in held and _UNFINISHED + name not in names
+            lost_its_manifest = any(map(is_contents, held)) and _DAMAGED not in held and _UNFINISHED + name not in names
             return MANIFEST in held or lost_its_manifest
 
         return sorted(int(name) for name in names if _is_step(name) and was_committed(name))
@@ -53,11 +55,11 @@ class Shelf:
     def begin(self, step: int) -> tuple[str, str]:
         """The folder to write a checkpoint to, and the name of its contents there. No saved file is written over."""
         self.clear_unfinished()
-        target = self.folder / str(step)
+        # The name is this save's own, in case a run that was taken over wakes and goes on with its save.
+        target, mark = self.folder / str(step), secrets.randbelow(10**9)
         if target.local and not target.local.exists():
-            return f"{_UNFINISHED}{step}", _CONTENTS
-        held, names = target.names(), itertools.chain([_CONTENTS], (f"{_CONTENTS}{n}" for n in itertools.count(2)))
-        contents = next(name for name in names if name not in held)
+            return f"{_UNFINISHED}{step}-{mark}", _CONTENTS
+        contents = f"{_CONTENTS}{mark}"
         self._note(step, [contents, *(old.contents for old in self.manifests([step]).values())])
         return target.name, contents
 
@@ -97,7 +99,7 @@ class Shelf:
             elif _is_step(step):
                 in_use = [manifest.contents for manifest in self.manifests([int(step)]).values()]
                 for contents in json.loads(entry.read()):
-                    if contents not in in_use and contents.removeprefix(_CONTENTS).strip("0123456789") == "":
+                    if contents not in in_use and is_contents(contents):
                         _remove(self.folder / step / contents)
                 (self.folder / step).delete()
                 entry.delete()
@@ -108,6 +110,10 @@ class Shelf:
     def _rename(self, source: Location, target: Location) -> None:
         retrying(lambda: Path(str(source.local)).rename(str(target.local)), f"rename {source}")
         retrying(lambda: sync(Path(str(self.folder.local))), f"write to {self.folder}")
+
+
+def is_contents(name: str) -> bool:
+    return re.fullmatch(rf"{_CONTENTS}[0-9]*", name) is not None
 
 
 def _is_step(name: str) -> bool:

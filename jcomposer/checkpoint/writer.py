@@ -27,6 +27,7 @@ from .shelf import Shelf, sync
 
 __all__ = ["Writer"]
 
+_TO_PACK = ".packing"  # while an archive of that name may still be an earlier step's
 _SECONDS_FOR_A_PEER = 6 * 3600  # its upload may be slow; a dead one is found by its missing heartbeat
 
 
@@ -36,6 +37,7 @@ class Writer:
     Args:
         scratch: A local folder for the part that is being uploaded.
         check_lease: Raises if the folder is no longer this run's.
+        on_commit: Gets each step that is safe, in the first process.
         committed: The step that the run goes on from, if that is on the shelf.
     """
 
@@ -46,10 +48,12 @@ class Writer:
         world: World,
         scratch: Path,
         check_lease: Callable[[], None],
+        on_commit: Callable[[int], None],
         committed: int | None = None,
     ) -> None:
         self.committed = committed
         self._shelf, self._retention, self._scratch, self._check_lease = shelf, retention, scratch, check_lease
+        self._on_commit = on_commit
         self._world = dataclasses.replace(world, channel="save", timeout=_SECONDS_FOR_A_PEER)
         self._known: dict[int, Manifest] = {}
         self._thread: threading.Thread | None = None
@@ -124,10 +128,12 @@ class Writer:
         if world.rank == 0:
             (folder / HISTORY).write(history)
             self._check_lease()
+            if manifest.archive:
+                (self._shelf.folder / _TO_PACK).write(b"")
             checkpoint = self._shelf.commit(draft, manifest)
         world.exchange()
         self.committed = manifest.step
-        world.first(lambda: self._tidy(checkpoint, is_new=True))
+        world.first(lambda: self._tidy(checkpoint))
 
     def _begin(self, step: int) -> tuple[str, str]:
         self._check_lease()
@@ -152,11 +158,13 @@ class Writer:
             shutil.rmtree(root / name)
         return files
 
-    def _tidy(self, newest: Checkpoint, *, is_new: bool = False) -> None:
+    def _tidy(self, newest: Checkpoint) -> None:
         shelf, manifest = self._shelf, newest.manifest
+        self._on_commit(manifest.step)
         shelf.clear_unfinished()
-        if manifest.archive and (is_new or not (shelf.folder / manifest.archive).exists()):
+        if manifest.archive and ((shelf.folder / _TO_PACK).exists() or not (shelf.folder / manifest.archive).exists()):
             self._pack(newest, shelf.folder / manifest.archive)
+            (shelf.folder / _TO_PACK).delete()
         if self._retention.keep_last is None:
             return
         steps = [step for step in shelf.steps() if step < manifest.step]
@@ -187,7 +195,10 @@ class Writer:
         def write() -> None:
             for folder in (self._scratch, file.parent):
                 folder.mkdir(parents=True, exist_ok=True)
-            pack(members(), sizes, file)
+            try:
+                pack(members(), sizes, file)
+            except JComposerError as error:  # a fault of the disk may pass
+                raise error.__cause__ if isinstance(error.__cause__, OSError) else error from None
 
         retrying(write, f"write {file}")
         if not target.local:

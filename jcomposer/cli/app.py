@@ -64,6 +64,7 @@ def plan(
     config: ConfigName,
     overrides: Overrides = None,
     devices: Annotated[int, typer.Option(min=1, max=2048, metavar="N", help="How many devices to plan for.")] = 1,
+    devices_per_host: Annotated[int, typer.Option(min=1, metavar="N", help="What `fsdp: host` shards over.")] = 8,
     methods: Methods = None,
     datadir: Datadir = None,
     as_json: AsJson = False,
@@ -76,7 +77,7 @@ def plan(
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
-    figures = forecast(_load(config, overrides, methods, datadir))
+    figures = forecast(_load(config, overrides, methods, datadir), devices_per_host)
     print(json.dumps(figures, indent=2) if as_json else printable(render_forecast(figures)))
 
 
@@ -130,6 +131,9 @@ def export(
     flatten: Annotated[
         list[str] | None, typer.Option(metavar="LAYER=CHANNELS", help="A linear layer that reads flattened maps.")
     ] = None,
+    unflatten: Annotated[
+        list[str] | None, typer.Option(metavar="LAYER=CHANNELS", help="One whose outputs become maps.")
+    ] = None,
     keep: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Variables to copy as they are.")] = None,
     verify: Annotated[bool, typer.Option(help="Compare both sides' outputs.")] = True,
     allow_imports: AllowImports = False,
@@ -151,6 +155,7 @@ def export(
         allow_imports=allow_imports,
         rename=_pairs("--rename", rename, ".*"),
         flatten={layer: int(channels) for layer, channels in _pairs("--flatten", flatten, r"[1-9]\d*").items()},
+        unflatten={layer: int(channels) for layer, channels in _pairs("--unflatten", unflatten, r"[1-9]\d*").items()},
         keep=keep or (),
     )
     print(printable(written))
@@ -183,7 +188,9 @@ def main(args: Sequence[str] | None = None) -> None:
         try:
             app(_repeat_variadic(sys.argv[1:] if args is None else args), prog_name="jcomposer")
         except JComposerError as error:
-            print(printable(f"Error: {error}"), file=sys.stderr)
+            from ..storage import redact
+
+            print(printable(f"Error: {redact(str(error))}"), file=sys.stderr)
             sys.exit(1 if isinstance(error, RunError) else 2)
 
 

@@ -63,7 +63,7 @@ def render_summary(summary: Mapping[str, Any]) -> str:
         ("run", summary["run_name"]),
         (
             "step",
-            f"{summary['step']} of {summary['planned_steps'] or '?'}, in epoch {clock['epoch']}",
+            f"{summary['step']} on a schedule of {summary['planned_steps'] or '?'}, in epoch {clock['epoch']}",
         ),
         ("parameters", f"{summary['parameters']:,}" + ", with buffers; weights only" * summary["weights_only"]),
         ("methods", ", ".join(summary["methods"]) or "none"),

@@ -63,7 +63,8 @@ class Stack(nnx.List):
         def call(block: Any, x: Any) -> Any:
             return block(x, *args, **options)
 
-        for alike in _groups(list(self)) if self.scanned else ([block] for block in self):
+        scans = self.scanned and not _nodes_in((args, options))  # generators that all blocks share cannot be scanned
+        for alike in _groups(list(self)) if scans else ([block] for block in self):
             x = _scan(call, alike, x)
         return x
 
@@ -175,13 +176,31 @@ class _Block(nnx.Module):
         handling = self.handling
         graphdef, params, state = nnx.graphdef(self), nnx.state(self, nnx.Param), nnx.state(self, _MUTABLE)
 
-        def run(params: nnx.State, state: nnx.State) -> tuple[Any, nnx.State]:
-            block = nnx.merge(graphdef, handling.gather(params), state, copy=True)
-            return super(_Block, block).__call__(*args, **options), nnx.state(block, _MUTABLE)
+        nodes = _nodes_in((args, options))
+        nodes_def, nodes_state = nnx.split(nodes)
 
-        y, state = (jax.checkpoint(run, policy=handling.policy) if handling.policy else run)(params, state)
+        def run(params: nnx.State, state: nnx.State, nodes_state: nnx.State) -> tuple[Any, nnx.State, nnx.State]:
+            block = nnx.merge(graphdef, handling.gather(params), state, copy=True)
+            copies = nnx.merge(nodes_def, nodes_state, copy=True)
+            own = dict(zip(map(id, nodes), copies, strict=True))
+            inputs, settings = jax.tree.map(lambda x: own.get(id(x), x), (args, options), is_leaf=_is_node)
+            y = super(_Block, block).__call__(*inputs, **settings)
+            return y, nnx.state(block, _MUTABLE), nnx.state(copies, _MUTABLE)
+
+        run = jax.checkpoint(run, policy=handling.policy) if handling.policy else run
+        y, state, nodes_state = run(params, state, nodes_state)
         nnx.update(self, state)
+        nnx.update(nodes, nodes_state)
         return y
+
+
+def _is_node(x: Any) -> bool:
+    return isinstance(x, nnx.Pytree)
+
+
+def _nodes_in(arguments: Any) -> list[Any]:
+    """The arguments with state of their own, such as `nnx.Rngs`."""
+    return list(filter(_is_node, jax.tree.leaves(arguments, is_leaf=_is_node)))
 
 
 def _all_but_weights(variables: Variables, layout: Layout) -> Callable[..., bool] | None:

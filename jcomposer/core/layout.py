@@ -15,10 +15,9 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .batch import count_rows
-from .modules import extend
 from .variables import Variables
 
-__all__ = ["Layout", "Placement", "Rules", "Shape", "Sharded", "attach"]
+__all__ = ["Layout", "Placement", "Rules", "Shape", "Sharded"]
 
 Tree = TypeVar("Tree")
 Shape = tuple[int, ...]
@@ -203,27 +202,3 @@ class Sharded(nnx.Module):
     def shard(self, x: jax.Array, *axes: str | None) -> jax.Array:
         """`x`, split as its leading axes are: `batch`, `length`, `heads` or `features`, or None for not at all."""
         return x if self.layout is None else self.layout.constrain(x, self.layout.sharding(*axes))
-
-
-class _WholeImages(Sharded):
-    """XLA's gradient of a convolution that is split along its window can be wrong, so the rows are split instead."""
-
-    kernel_size: Any
-
-    def __call__(self, x: jax.Array, *args: Any, **options: Any) -> jax.Array:
-        return self._by_rows(super().__call__(self._by_rows(x), *args, **options))
-
-    def _by_rows(self, x: jax.Array) -> jax.Array:
-        assert self.layout is not None
-        axes = [self.layout.axes["images"], *[None] * (x.ndim - 2), PartitionSpec.UNCONSTRAINED]
-        axes[0] = axes[0] if x.ndim > np.size(self.kernel_size) + 1 else None
-        return self.layout.constrain(x, NamedSharding(self.layout.mesh, PartitionSpec(*axes)))
-
-
-def attach(model: nnx.Module, layout: Layout) -> None:
-    """Tells the layers of `model` their layout, in place."""
-    for _, layer in list(nnx.iter_modules(model)):
-        if isinstance(layer, nnx.Conv | nnx.ConvTranspose) and layout.shards("length") > 1:
-            extend(layer, _WholeImages)
-        if isinstance(layer, Sharded):
-            layer.layout = layout

@@ -12,10 +12,11 @@ from flax import nnx
 
 from .batch import Batch, count_rows, split_microbatches
 from .blocks import Blocks
+from .convolutions import guard_convolutions, refuse_unguarded
 from .errors import JComposerError
 from .fast_paths import use_fast_paths
 from .job import Job
-from .layout import Layout, attach
+from .layout import Layout, Sharded
 from .method import Context, Gradient, Method
 from .microbatches import Forward, accumulate
 from .precision import compute_in
@@ -61,9 +62,20 @@ class Program:
         compute_in(model, self.job.precision)
         if self.fast_paths:
             use_fast_paths(model, layout)
-        attach(model, layout)
+        for _, layer in nnx.iter_modules(model):
+            if isinstance(layer, Sharded):
+                layer.layout = layout
+        guard_convolutions(model, layout)
         self.blocks.arrange(model, variables.params, layout, frozen)
         return model
+
+    def check_layout(self) -> None:
+        def losses(variables: Variables, batch: Batch, key: jax.Array) -> Any:
+            return self.job.task.losses(self.private_model(variables, key, train=True), batch, key)
+
+        if self.layout.shards("features") > 1:
+            key = jax.eval_shape(jax.random.key, 0)
+            refuse_unguarded(jax.make_jaxpr(losses)(self.job.variables, self.job.batch, key).jaxpr, self.layout)
 
     def train(self, state: TrainState, batch: Batch, phase: Phase) -> tuple[TrainState, Arrays]:
         """One update, and its metrics."""

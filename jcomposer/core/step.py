@@ -280,6 +280,7 @@ class Step:
                     )
                 method.check(job)
                 method.phase(0, job)
+        self.program.check_layout()
 
     def _steps_done(self, state: TrainState) -> int:
         """Counted on the host. Only a state that this step did not just return is asked."""

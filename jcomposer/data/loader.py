@@ -126,7 +126,7 @@ class Loader:
 
         def read() -> tuple[Reading, int, bool]:
             wanted, is_last = self.plan.batch(step, done)
-            reading = reader.read(wanted, only_whole=self.plan.drop_last and not self.plan.examples)
+            reading = reader.read(wanted, done, only_whole=self.plan.drop_last and not self.plan.examples)
             rows = sum(reading.counts)
             if self.plan.examples and rows < wanted:
                 raise JComposerError(f"The stream ended after {done + rows} examples. Lower its limit to that.")

@@ -33,10 +33,19 @@ class StreamReader:
         if cursor is not None:
             self._examples.set_state(cursor[world.rank] if self._per_process else cursor)
 
-    def read(self, wanted: int, *, only_whole: bool) -> Reading:
-        """Up to `wanted` examples. With `only_whole`, none if any process's stream has run out."""
+    def read(self, wanted: int, done: int, *, only_whole: bool) -> Reading:
+        """Up to `wanted` examples, after `done`. With `only_whole`, none if any process's stream has run out."""
+        for turn in range(done, done + self._world.size, wanted):  # a batch may be too small to ask every process
+            reading = self._read(wanted, turn, only_whole)
+            if any(reading.counts) or only_whole or not self._per_process:
+                break
+        return reading
+
+    def _read(self, wanted: int, turn: int, only_whole: bool) -> Reading:
+        """Processes take turns at the rows that do not divide."""
         world = self._world
-        asked = [len(range(rank, wanted, world.size)) if self._per_process else wanted for rank in range(world.size)]
+        shares = [len(range((rank - turn) % world.size, wanted, world.size)) for rank in range(world.size)]
+        asked = shares if self._per_process else [wanted] * world.size
         examples = list(itertools.islice(self._examples, asked[world.rank]))
         cursor = self._examples.get_state()
         counts, cursors = zip(*world.exchange([len(examples), cursor if self._per_process else None]), strict=True)

@@ -35,6 +35,6 @@ def _describe(layer: Any) -> dict[str, Any]:
     kind = getattr(layer, "linen_type", None) or known.__name__
     if kind in ("LinearGeneral", "DenseGeneral"):
         settings["input_axes"] = int(np.size(original.axis))
-    if kind in ("Conv", "StandardizedConv") and getattr(original, "padding", None) == "SAME":
+    if kind in ("Conv", "ConvTranspose", "StandardizedConv") and getattr(original, "padding", None) == "SAME":
         settings["pads_unevenly"] = bool(np.max(original.strides or 1) > 1)
     return {"class": getattr(layer, "linen_type", None) or type(layer).__name__, "type": kind, **settings}

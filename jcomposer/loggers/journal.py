@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ class Journal:
         self.latest: dict[str, float] = {}
         self.history: dict[str, list[tuple[int, float]]] = {}
         self._folder, self._loggers = folder, loggers
+        self.guard: Callable[[], None] = lambda: None  # raises if the folder is no longer this run's
         self._row: dict[str, float] = {}
         self._text = bytearray()
 
@@ -81,6 +82,7 @@ class Journal:
                 file.write(text)
 
         if path := self._folder and self._folder / METRICS:
+            self.guard()
             retrying(lambda: write(path), f"write {path}")
 
     def _remember(self, values: Mapping[str, float], step: int) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import re
 import secrets
@@ -20,8 +21,9 @@ from ..core.batch_plan import BatchPlan
 from ..core.clock import Clock
 from ..core.errors import ConfigError, JComposerError, require, warn
 from ..core.fingerprint import fingerprint, fingerprint_program
+from ..core.job import Job
 from ..core.paths import matches
-from ..core.program import Program
+from ..core.step import Step
 from ..core.time import Time
 from ..core.timeline import Timeline
 from ..core.validation import PYTHON_OBJECT
@@ -35,7 +37,7 @@ from .foreign import trace_of
 __all__ = [
     "Continuation",
     "check_same_everywhere",
-    "code_fingerprint",
+    "code_fingerprints",
     "has_own_code",
     "identity_of",
     "start_of",
@@ -48,6 +50,12 @@ _LOCATIONS = ("datadir", "download", "files", "images", "labels", "class_index")
 _TUNING = ("num_workers", "cache_dir")
 _ADVICE = "Change that back, choose another run_name or run_dir, or pass --restart (restart=True in Python)."
 _MOST_LINES = 8
+# The parts of the user's code that are compared, and the keys that allow each to change.
+_CODE = {
+    "model or loss": ("model", "task"),
+    "optimizer": ("optimizer",),
+    "schedule or method": ("schedulers", "methods"),
+}
 
 # The arrays that may come, go or change shape with a setting.
 _ARRAYS = {"optimizer": ["opt_state"], "schedulers": ["opt_state"], "methods": ["methods"], "precision": ["loss_scale"]}
@@ -94,9 +102,15 @@ class Continuation:
         cls, checkpoint: Checkpoint, config: Config, identity: Mapping[str, Any], planned: Timeline, *, is_own: bool
     ) -> "Continuation":
         """Of another run's checkpoint, only the clock and the place in the data must keep their meaning."""
-        manifest, keys = checkpoint.manifest, identity if is_own else ("batch_size", "train_dataset", "precision")
+        manifest, keys = checkpoint.manifest, {*identity} if is_own else {"batch_size", "train_dataset", "precision"}
+        keys = {*keys, "seed"} if manifest.clock["batch_in_epoch"] and identity["train_dataset"]["shuffle"] else keys
         current = _through_json(identity)
-        changes = {path: line for key in keys for path, line in _differences(key, manifest.identity[key], current[key])}
+        changes = {
+            path: line
+            for key in identity
+            if key in keys
+            for path, line in _differences(key, manifest.identity[key], current[key])
+        }
         _refuse(checkpoint.source, changes, config)
 
         clock, cursor = Clock(**manifest.clock), manifest.cursor
@@ -124,17 +138,27 @@ class Continuation:
 
     def check_code(self, manifest: Manifest, code: Mapping[str, str], config: Config) -> None:
         """Where the settings are the same, the user's own code may still have changed."""
-        is_comparable = not self.changes and self.timeline == Timeline.from_dict(manifest.timeline)
-        if is_comparable and any(manifest.identity["code"].get(versions, own) != own for versions, own in code.items()):
-            self.changes["code"] = "code: the model, loss or optimizer from Python now computes something else"
-            if not any(matches(key, config.allow_changes) for key in ("model", "task", "optimizer")):
-                _refuse(self.source, self.changes, config)
+        changed = {path.partition(".")[0] for path in self.changes}
+        is_comparable = {
+            "model or loss": not changed & {"model", "task", "batch_size", "train_dataset", "precision"},
+            "optimizer": not changed & {"model", "optimizer", "methods"},
+            "schedule or method": not changed and self.timeline == Timeline.from_dict(manifest.timeline),
+        }
+        for name, digest in code.items():
+            if is_comparable[part := name.partition(";")[0]] and manifest.identity["code"].get(name, digest) != digest:
+                key, line = _CODE[part][0], f"code: the {part} from Python now computes something else"
+                if not any(matches(other, config.allow_changes) for other in _CODE[part]):
+                    _refuse(self.source, {key: line}, config)
+                self.changes[key] = line
+                is_comparable["schedule or method"] = False
 
     def describe(self, saved: Manifest, now: Manifest) -> list[str]:
         """Every setting that differs from the run's own checkpoint, the harmless ones too."""
         current = _through_json(now.config)
         keys = (key for key in current if key not in {*now.identity, "run_name", "allow_changes"} - {"val_dataset"})
         harmless = [line for key in keys for _, line in _differences(key, saved.config.get(key), current[key])]
+        if saved.identity["val_dataset"][1] != now.identity["val_dataset"][1]:
+            harmless.append("val_dataset: other examples, so keep_best compares only the scores from here on")
         return [*self.changes.values(), *harmless, *(line for _, line in _differences("devices", saved.mesh, now.mesh))]
 
 
@@ -149,18 +173,28 @@ def has_own_code(settings: Any) -> bool:
     return bool(re.search(rf'{PYTHON_OBJECT}|"[\w.]+:\w+"', json.dumps(settings)))
 
 
-def code_fingerprint(program: Program) -> dict[str, str]:
-    """What the model, the loss and the optimizer compute, by the library versions that traced them."""
-    job, optimizer = program.job, optax.with_extra_args_support(program.optimizer)
+def code_fingerprints(step: Step, optimizer: Any) -> dict[str, str]:
+    """What the parts of `_CODE` compute, each with the library versions that traced it."""
 
-    def compute(variables: Any, batch: Any, key: jax.Array) -> Any:
-        model, params = job.skeleton.merge(variables, key), variables.params
+    def loss(job: Job, variables: Any, batch: Any, key: jax.Array) -> Any:
+        model = job.skeleton.merge(variables, key)
         model.train()
-        updates = optimizer.update(params, optimizer.init(params), params, value=jnp.float32(0))
-        return job.task.losses(model, batch, key), job.task.loss_weights(batch), updates
+        return job.task.losses(model, batch, key), job.task.loss_weights(batch)
 
-    digest = fingerprint_program(compute, job.variables, job.batch, jax.eval_shape(jax.random.key, 0))
-    return {f"jax {jax.__version__}, flax {flax.__version__}, optax {optax.__version__}": digest}
+    def update(optimizer: Any, params: Any) -> Any:
+        optimizer = optax.with_extra_args_support(optimizer)
+        return optimizer.update(params, optimizer.init(params), params, value=jnp.float32(0))
+
+    def whole(variables: Any, *inputs: Any) -> Any:
+        return loss(job, variables, *inputs), update(step.program.optimizer, variables.params)
+
+    job, stock, key = step.program.job, step.origin.stock, jax.eval_shape(jax.random.key, 0)
+    digests = {"model or loss": fingerprint_program(functools.partial(loss, stock), stock.variables, job.batch, key)}
+    if isinstance(optimizer, optax.GradientTransformation):
+        digests["optimizer"] = fingerprint_program(functools.partial(update, optimizer), job.variables.params)
+    digests["schedule or method"] = fingerprint_program(whole, job.variables, job.batch, key)
+    versions = f"jax {jax.__version__}, flax {flax.__version__}, optax {optax.__version__}"
+    return {f"{part}; {versions}": digest for part, digest in digests.items()}
 
 
 def start_of(
@@ -202,23 +236,31 @@ def check_same_everywhere(world: World, identity: Mapping[str, Any], start: dict
 
 
 def _refuse(source: object, changes: Mapping[str, str], config: Config) -> None:
-    if refused := {path: line for path, line in changes.items() if not matches(path, config.allow_changes)}:
+    if refused := {path: line for path, line in changes.items() if not _is_allowed(path, config.allow_changes)}:
         keys = ", ".join(dict.fromkeys(path.partition(".")[0] for path in refused))
         lines = [f"  {line}" for line in refused.values()][:_MOST_LINES]
         advice = f"{_ADVICE} To go on with the change, set allow_changes: [{keys}]."
         raise JComposerError("\n".join([f"{source} is from a run with other settings.", *lines, advice]))
 
 
+def _is_allowed(path: str, globs: list[str]) -> bool:
+    """As in an override, a component's name may be left out."""
+    key, _, rest = path.partition(".")
+    return matches(path, globs) or ("." in rest and matches(f"{key}.{rest.partition('.')[2]}", globs))
+
+
 def _differences(path: str, saved: Any, current: Any) -> Iterator[tuple[str, str]]:
-    if isinstance(saved, dict) and isinstance(current, dict) and saved.keys() == current.keys():
-        for key in saved:
-            yield from _differences(f"{path}.{key}", saved[key], current[key])
+    if isinstance(saved, dict) and isinstance(current, dict) and (saved.keys() == current.keys() or path == "methods"):
+        for key in saved | current:
+            yield from _differences(f"{path}.{key}", saved.get(key, "absent"), current.get(key, "absent"))
     elif isinstance(saved, list) and isinstance(current, list) and len(saved) == len(current) > 1:
         for index, pair in enumerate(zip(saved, current, strict=True)):
             yield from _differences(f"{path}.{index}", *pair)
     elif isinstance(saved, list) and isinstance(current, list) and len(saved) == len(current) == 1:
         yield from _differences(path, saved[0], current[0])
     elif saved != current:
+        if "absent" in (saved, current):
+            saved, current = (value if value == "absent" else "listed" for value in (saved, current))
         saved, current = (list(value) if isinstance(value, dict) else value for value in (saved, current))
         yield path, f"{path}: {saved} there, {current} here"
 

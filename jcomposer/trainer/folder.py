@@ -22,12 +22,14 @@ from ..core.errors import ConfigError, JComposerError, require
 from ..core.validation import PYTHON_OBJECT, expand_path
 from ..loggers.journal import METRICS
 from ..parallel import World
-from ..storage import StorageError, is_url, locate
+from ..storage import Location, StorageError, is_url, locate
 from .continuity import without_tuning
 
 __all__ = ["RunFolder"]
 
 _CONFIG = "config.yaml"
+_PROBE = ".probe"
+_PROGRESS = ".progress.json"  # where the last checkpoint went, and whether `fit_end` has followed it
 _HEADER = "# The resolved config of this run, written by jcomposer.\n"
 
 # These change how a run is watched, stored or placed, but not what it computes.
@@ -37,6 +39,7 @@ _NOT_IN_THE_NAME = {
     *("parallelism", "activation_checkpointing", "scan_layers", "memory_limit", "dist_timeout"),
     *("log_interval", "loggers", "tune_allocator", "compile_cache", "eval_interval", "eval_first", "eval_batch_size"),
 }
+_RANDOM_NAME = re.compile(r"-\d{8}-\d{6}-\w{6}$")
 _WATCHERS = {"speed_monitor", "run_directory_uploader", "export_for_inference"}  # other callbacks may steer
 
 
@@ -75,12 +78,16 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[list[Lease]]:
         """Keeps other runs out, and so also shows that this one may write."""
-        places = {"run_dir": locate(self.path.parent, "run_dir") / self.path.name, "save_folder": self.shelf.folder}
+        places = {"run_dir": self._place, "save_folder": self.shelf.folder}
+        places = {key: place for key, place in places.items() if key == "run_dir" or place != places["run_dir"]}
         with contextlib.ExitStack() as stack:
             leases = []
             for key, place in places.items() if self.world.rank == 0 else ():
                 try:
                     leases.append(stack.enter_context(Lease(place)))
+                    if not place.local:  # a store may grant writing, and not deleting
+                        (place / _PROBE).write(b"")
+                        (place / _PROBE).delete()
                 except StorageError as error:
                     raise ConfigError(f"cannot write there. {error}", (key,)) from None
             self._check_shared()
@@ -92,6 +99,15 @@ class RunFolder:
         A shared `save_folder` may hold another run's, which is not ours to take.
         """
         steps, newest = self.world.first(self.shelf.steps), None
+        noted = self.world.first(self._progress)
+        is_noted = noted.get("save_folder") == self._pointer
+        if resuming and noted and (not steps or (not is_noted and noted["step"] > steps[-1])):
+            where = self.shelf.folder if is_noted else noted["save_folder"]
+            found = "which is no longer there" if is_noted else f"but save_folder is now {self.shelf.folder}"
+            raise JComposerError(
+                f"{self.path} last saved step {noted['step']} in {where}, {found}. Put its checkpoints in "
+                "save_folder, or pass --restart (restart=True in Python) to train afresh."
+            )
         for step in (step for step in reversed(steps) if step not in damaged):
             try:
                 newest = self.shelf.open(step) if resuming or not self._holds_shelf else None
@@ -100,7 +116,8 @@ class RunFolder:
                 damaged[step] = error
         if newest and not self._holds_shelf and (owner := newest.manifest.config["run_name"]) != self.name:
             problem = f"holds the checkpoints of the run {owner}. End it in /{{run_name}}, or choose another."
-            require(resuming and not named, "save_folder", problem)
+            is_same = owner.rpartition("-")[2] == self.name.rpartition("-")[2] or _RANDOM_NAME.search(self.name)
+            require(resuming and not named and (is_same or is_noted), "save_folder", problem)
         if steps and not resuming:
             problem = "holds an earlier run, which a store cannot set aside. Delete it, or choose another run_name."
             require(self.shelf.folder.local, "save_folder", problem)
@@ -118,20 +135,46 @@ class RunFolder:
             has_metrics = (self.path / METRICS).exists()
             if (old is None and has_metrics and not resuming) or not (old or text).startswith(_HEADER):
                 raise ConfigError(f"{self.path} has files that the run would overwrite. Choose another.", ("run_dir",))
-            aside = (
-                self._set_aside() if not resuming and (self.shelf.steps() or (has_metrics and old != text)) else None
-            )
+            is_in_the_way = self.shelf.steps() or self._progress() or (has_metrics and old != text)
+            aside = self._set_aside() if not resuming and is_in_the_way else None
             for folder in filter(None, (self.path / "logs", self.shelf.folder.local)):
                 folder.mkdir(parents=True, exist_ok=True)
             (draft := self.path / f".{_CONFIG}").write_text(text, encoding="utf-8")
             draft.replace(file)
             (self.path / POINTER).unlink(missing_ok=True)
-            if (local := self.shelf.folder.local) != self.path / "checkpoints":
-                target = local.relative_to(self.path) if local and self._holds_shelf else self.shelf.folder
-                (self.path / POINTER).write_text(str(target), encoding="utf-8")
+            if self._pointer != "checkpoints":
+                (self.path / POINTER).write_text(self._pointer, encoding="utf-8")
         except OSError as error:
             raise ConfigError(f"cannot write to {error.filename}: {error.strerror}.", ("run_dir",)) from None
         return aside
+
+    def note_saved(self, step: int, *, ended: bool = False) -> None:
+        """So that checkpoints which have gone missing are not taken for a run that never began."""
+        note = {"save_folder": self._pointer, "step": step}
+        if self.world.rank == 0 and (ended or not note.items() <= self._progress().items()):
+            with contextlib.suppress(StorageError):
+                (self._place / _PROGRESS).write(json.dumps(note | {"ended": ended}).encode())
+
+    def has_ended(self, step: int) -> bool:
+        """Whether the callbacks have seen this folder's run end at this step."""
+        return self.world.first(lambda: {"step": step, "ended": True}.items() <= self._progress().items())
+
+    def _progress(self) -> dict[str, Any]:
+        try:
+            noted = json.loads((self.path / _PROGRESS).read_bytes())
+            return {"save_folder": str(noted["save_folder"]), "step": int(noted["step"]), "ended": noted["ended"]}
+        except (OSError, ValueError, KeyError, TypeError):
+            return {}
+
+    @property
+    def _place(self) -> Location:
+        return locate(self.path.parent, "run_dir") / self.path.name
+
+    @property
+    def _pointer(self) -> str:
+        """The shelf, in a way that survives a move of the run folder."""
+        local = self.shelf.folder.local
+        return str(local.relative_to(self.path) if local and self._holds_shelf else self.shelf.folder)
 
     @property
     def _holds_shelf(self) -> bool:
@@ -142,7 +185,7 @@ class RunFolder:
         if self.world.size == 1:
             return
         token = self.world.first(lambda: secrets.token_hex(4))
-        probes = [self.shelf.folder / f".probe-{token}-{rank}" for rank in range(self.world.size)]
+        probes = [self.shelf.folder / f"{_PROBE}-{token}-{rank}" for rank in range(self.world.size)]
         probes[self.world.rank].write(b"")
         self.world.exchange()
         unseen = self.world.first(lambda: [rank for rank, probe in enumerate(probes) if not probe.exists()])
@@ -158,7 +201,7 @@ class RunFolder:
         archives = {manifest.archive for manifest in self.shelf.manifests(steps).values() if manifest.archive}
         moves = {checkpoints / name: aside / "checkpoints" / name for name in [*map(str, steps), *archives]}
         for source, target in (
-            moves | {self.path / name: aside / name for name in (_CONFIG, METRICS, "logs/run.log")}
+            moves | {self.path / name: aside / name for name in (_CONFIG, METRICS, _PROGRESS, "logs/run.log")}
         ).items():
             if source.exists():
                 target.parent.mkdir(parents=True, exist_ok=True)

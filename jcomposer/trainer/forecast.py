@@ -14,21 +14,24 @@ from ..core.layout import Layout, Placement
 from ..parallel.collectives import collectives
 from ..parallel.memory import compiled_bytes
 from .plan import Plan, plan_run
-from .sizing import fit_to_memory, largest_phase, microbatch_size, state_bytes
+from .sizing import fit_to_memory, large_phases, microbatch_size, state_bytes
 
 __all__ = ["forecast"]
 
 
-def forecast(config: Config) -> dict[str, Any]:
+def forecast(config: Config, devices_per_host: int = 8) -> dict[str, Any]:
     """For the devices that JAX has, which may be simulated. Sizes are in bytes on one device."""
     config = dataclasses.replace(config, load_path=None, load_weights_only=False)
     with config.locating_errors():
         resolved = resolve(dataclasses.replace(config, load_ignore_keys=[], load_strict_model_weights=True))
+        if (asked := resolved.config.parallelism).fsdp == "host":  # simulated devices are all on one
+            shards = asked.sizes(jax.device_count(), min(devices_per_host, jax.device_count()))["fsdp"]
+            resolved.config.parallelism = dataclasses.replace(asked, fsdp=shards)
         plan = plan_run(resolved, "plan")
         if limit := resolved.config.memory_limit:
             plan = fit_to_memory(plan, int(limit))
     job, layout = plan.step.program.job, plan.step.program.layout
-    compiled = largest_phase(plan.step, plan)[1].lower().compile()
+    compiled = max((each.lower().compile() for each in large_phases(plan.step, plan).values()), key=compiled_bytes)
     state = state_bytes(plan.step)
 
     traffic: dict[str, dict[str, int]] = collections.defaultdict(lambda: {"count": 0, "bytes": 0})

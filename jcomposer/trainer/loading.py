@@ -157,7 +157,7 @@ def _foreign(spec: Any) -> str | None:
 def _refuse_foreign(key: str, spec: Any, allow_imports: bool) -> None:
     name = _foreign(spec)
     if name and name.startswith(PYTHON_OBJECT):
-        way = f"Name it, as in {key}=module:attribute." if key in _EVAL_KEYS else f"Pass {key}= to load_model."
+        way = f"Name it, as in {key}=module:attribute." if key in _EVAL_KEYS else f"Pass it from Python, as {key}=."
         raise JComposerError(f"The run's {key} was {name}, which a checkpoint cannot hold. {way}")
     if name and not allow_imports:
         raise JComposerError(

@@ -31,7 +31,7 @@ from .assembly import checked, count_microbatches, model_source, sized, task_for
 from .continuity import (
     Continuation,
     check_same_everywhere,
-    code_fingerprint,
+    code_fingerprints,
     has_own_code,
     identity_of,
     start_of,
@@ -42,6 +42,13 @@ from .evaluators import Examiner, examiner_for
 from .foreign import Foreign, load_path_of, open_load_path, resolve_pretrained
 
 __all__ = ["Plan", "plan_run"]
+
+# Beside what decides the result: with any of these apart, processes would run other programs, or at other times.
+_SHARED_BY_PROCESSES = (
+    *("max_duration", "scale_schedule_ratio", "microbatch_size", "eval_batch_size", "parallelism"),
+    *("activation_checkpointing", "scan_layers", "fast_paths", "eval_interval", "eval_first", "log_interval"),
+    *("save_interval", "save_weights_only", "keep_best", "keep_every"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,12 +123,17 @@ def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world
         warn("The text for evaluation is the training text. Set val_fraction on both data sets to hold some out.")
     best = _best(config, [*keys, *(key for examiner in examiners for key in examiner.keys)])
 
-    identity["code"] = code_fingerprint(step.program) if has_own_code(identity) else {}
+    identity["code"] = code_fingerprints(step, config.optimizer) if has_own_code(identity) else {}
     identity["val_dataset"] = [without_tuning(written["val_dataset"]), held_out]
     if continuation and own:
         continuation.check_code(own.manifest, identity["code"], config)
+        if own.manifest.config["max_duration"] != written["max_duration"] and has_own_code(written["optimizer"]):
+            warn("max_duration has changed. If your optimizer has its own schedule, see that its rate is not spent.")
     start = start_of(step.origin.given, load_path, own, finished=finished)
-    start = check_same_everywhere(world, identity | {"max_duration": written["max_duration"]}, start)
+    if own and own.manifest.identity["val_dataset"][1] != held_out:
+        start = start | {"scores_from": own.manifest.step + 1}
+    shared = {key: written[key] for key in _SHARED_BY_PROCESSES} | {"microbatches": job.microbatches}
+    start = check_same_everywhere(world, identity | shared, start)
     written |= {"load_path": start["load_path"], "keep_best": best and dataclasses.asdict(best)}
     return Plan(
         config=config,

@@ -32,12 +32,18 @@ class Saver:
         self._deadline: float | None = None
         own = plan.own and plan.own.manifest
         self._number = own.number if own else 0
-        self._saved = (own.step, own.stopped) if own else None
+        self._saved = (own.step, own.stopped, own.weights_only) if own else None
         self._kept_step = own.step if own and own.kept else None
         retention = Retention(plan.config.keep_last, plan.best)
         scratch = folder.path / f".uploading-{folder.world.rank}"
         self._writer = Writer(
-            folder.shelf, retention, folder.world, scratch, self._check_leases, own.step if own else None
+            folder.shelf,
+            retention,
+            folder.world,
+            scratch,
+            self._check_leases,
+            folder.note_saved,
+            own.step if own else None,
         )
 
     @property
@@ -53,6 +59,8 @@ class Saver:
     def begin(self, leases: Sequence[Lease], must_stop: Callable[[], bool] = bool) -> None:
         """Before any save. `must_stop` says whether a signal has come."""
         self._leases, self._must_stop, self._deadline = leases, must_stop, None
+        if leases:
+            self._journal.guard = leases[0].check_if_stalled
         shelf, own = self._folder.shelf, self._plan.own
         if self._folder.world.first(lambda: max(shelf.steps(), default=None)) != self.committed:
             raise JComposerError(f"Another run has changed {shelf.folder} since this Trainer was made. Make a new one.")
@@ -68,7 +76,8 @@ class Saver:
 
     def save(self, cursor: Any, *, stopped: bool) -> None:
         plan, run, journal = self._plan, self._run, self._journal
-        if self._saved == (run.step, stopped):
+        weights_only = plan.manifest.weights_only and not self._must_stop()  # a run that is cut short must go on
+        if self._saved == (run.step, stopped, weights_only):
             return
         self.wait()
         journal.commit()
@@ -79,6 +88,7 @@ class Saver:
             clock=run.clock._asdict(),
             cursor=cursor,
             stopped=stopped,
+            weights_only=weights_only,
             callbacks=self._events.state_dicts(),
             metrics=finite_or_none(journal.latest),
             scores=finite_or_none(
@@ -89,7 +99,7 @@ class Saver:
             archive=pattern and format_filename(pattern, self._folder.file_name, run.clock, self._folder.world.size),
         )
         self._writer.save(run.state, plan.step.eval_variables(run.state), manifest, journal.text)
-        self._saved = (run.step, stopped)
+        self._saved = (run.step, stopped, weights_only)
         has_evaluated = all(f"loss/{examiner.label}/total" in journal.latest for examiner in plan.examiners)
         if plan.best and has_evaluated and "loss/train/total" in journal.latest:
             plan.best.among(journal.latest)  # after the save, so that a misspelt key costs no training
@@ -115,6 +125,8 @@ class Saver:
             lease.check()
 
     def _is_among_the_best(self) -> bool:
-        best, step = self._plan.best, self._run.step
+        best, step, since = self._plan.best, self._run.step, self._plan.manifest.start.get("scores_from", 0)
         scores = self._journal.history.get(best.metric) if best else None
-        return bool(best and scores and scores[-1][0] == step and step in best.choose(dict(scores)))
+        return bool(
+            best and scores and scores[-1][0] == step and step in best.choose({s: x for s, x in scores if s >= since})
+        )

@@ -19,7 +19,7 @@ from ..parallel.memory import bytes_a_device, capacity, compiled_bytes, format_b
 from .evaluators import Examiner
 from .plan import Plan
 
-__all__ = ["fit_to_memory", "is_automatic", "largest_phase", "memory_budget", "microbatch_size", "state_bytes"]
+__all__ = ["fit_to_memory", "is_automatic", "large_phases", "memory_budget", "microbatch_size", "state_bytes"]
 
 _SURELY_FITS = 1 / 4  # of the budget; a program whose every value fits in that at once is not measured
 
@@ -48,11 +48,12 @@ def state_bytes(step: Step) -> dict[str, int]:
     return sizes | {"buffers and counters": bytes_a_device(state) - sum(sizes.values())}
 
 
-def largest_phase(step: Step, plan: Plan) -> tuple[int, jax.stages.Traced]:
-    """Of those still to come: one of its steps, and its program."""
+def large_phases(step: Step, plan: Plan) -> dict[int, jax.stages.Traced]:
+    """Of the phases still to come, those that may need the most memory: each one's program, by one of its steps."""
     steps = step.phases(plan.first_step).values()
     traced = {done: step.trace(step.program.layout.as_put(plan.loader.sample(done)), done) for done in steps}
-    return max(traced.items(), key=lambda pair: traced_bytes(pair[1]))
+    sizes = {done: traced_bytes(program) for done, program in traced.items()}
+    return {done: traced[done] for done, size in sizes.items() if 2 * size >= max(sizes.values())}
 
 
 def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, more_than: int = 0) -> Plan:
@@ -68,16 +69,16 @@ def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, mo
     search = functools.partial(_Search, budget or math.inf, world)
     rows, layout, first = count_rows(plan.loader.sample()), plan.step.program.layout, plan.step.program.job.microbatches
     step_with = functools.cache(lambda count: plan.step if count == first else plan.step_with(count))
-    phase_of = functools.cache(lambda count: largest_phase(step_with(count), plan))
+    phases_of = functools.cache(lambda count: large_phases(step_with(count), plan))
 
     def try_step(count: int) -> None:
-        done, _ = phase_of(count)
-        step_with(count).try_out(_zeros(plan.loader.sample(done), layout), done)
+        for done in phases_of(count):
+            step_with(count).try_out(_zeros(plan.loader.sample(done), layout), done)
 
     counts = [first, *(count for count in _counts(rows, layout) if count > first and automatic)]
     counts = [count for count in counts if count >= 2 * more_than] or counts[-1:]
     state = state_bytes(plan.step)
-    training = search(lambda count: phase_of(count)[1], try_step, fixed=sum(state.values()))
+    training = search(lambda count: list(phases_of(count).values()), try_step, fixed=sum(state.values()))
     if (count := training.fewest(counts)) is None:
         rows = math.ceil(rows / counts[-1] / layout.batch_shards)
         raise _too_large(plan.config, f"A step with {rows} example(s) a device", training, counts[-1], state)
@@ -107,7 +108,9 @@ def _fit_examiner(
         examiner.evaluation.try_out(step.eval_variables(made), made.seed, _zeros(split(count).loader.sample(), layout))
 
     idle = sum(state.values()) - bytes_a_device(step.abstract_state.variables)
-    found = search(lambda n: examiner.evaluation.trace(split(n).loader.sample()), try_batch, sum(state.values()), idle)
+    found = search(
+        lambda n: [examiner.evaluation.trace(split(n).loader.sample())], try_batch, sum(state.values()), idle
+    )
     if (count := found.fewest([count for count in counts if count >= limit] or counts[-1:])) is None:
         raise _too_large(config, f"The evaluator '{examiner.label}'", found, counts[-1], state)
     return split(count)
@@ -131,7 +134,7 @@ class _Search:
 
     budget: float
     world: World | None
-    trace: Callable[[int], jax.stages.Traced]
+    trace: Callable[[int], list[jax.stages.Traced]]
     try_out: Callable[[int], None]
     fixed: int  # what no split makes smaller
     idle: int = 0  # what lies on the device beside the program's own arrays
@@ -141,7 +144,7 @@ class _Search:
     def fewest(self, counts: Sequence[int]) -> int | None:
         if self.fixed > self.budget:
             return None
-        if self.idle + traced_bytes(self.trace(counts[0])) < _SURELY_FITS * self.budget:
+        if self.idle + max(map(traced_bytes, self.trace(counts[0]))) < _SURELY_FITS * self.budget:
             return counts[0]
         unknown, fitting, count = list(counts), [], counts[0]
         while unknown:
@@ -159,7 +162,9 @@ class _Search:
 
     def _need(self, count: int) -> float:
         if count not in self.needs:
-            size = self._unless_out_of_memory(lambda: compiled_bytes(self.trace(count).lower().compile()))
+            size = self._unless_out_of_memory(
+                lambda: max(compiled_bytes(each.lower().compile()) for each in self.trace(count))
+            )
             self.needs[count] = math.inf if size is None else self.idle + size
         return self.needs[count]
 

@@ -99,7 +99,7 @@ def _job(plan: Plan) -> list[Any]:
 def _first_state(plan: Plan) -> TrainState:
     config, step, checkpoint = plan.config, plan.step, plan.own or plan.loaded
     optional = plan.continuation.optional_arrays if plan.continuation else []
-    selection = Selection(optional=optional)
+    selection = Selection(optional=optional, advice="To start a new run from it, use load_path and load_weights_only.")
     if not plan.own:
         selection = Selection(config.load_ignore_keys, config.load_strict_model_weights, optional, _LOADING_ADVICE)
     if plan.foreign:

@@ -7,6 +7,7 @@ import gc
 import json
 import os
 import signal
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,7 @@ from ..core.variables import copy_of
 from ..data import as_dataset
 from ..loggers.journal import Journal
 from ..parallel.memory import is_out_of_memory
+from ..storage import StorageError
 from .continuity import has_own_code
 from .evaluators import examiner_for
 from .folder import RunFolder
@@ -131,6 +133,7 @@ class Trainer:
                 self._loop.saver.begin(leases)
                 self._loop.saver.wait()
                 self._report_finished()
+                self._end_again_if_cut_short()
             else:
                 self._fit(leases)
         history = {key: list(series) for key, series in journal.history.items()}
@@ -219,12 +222,26 @@ class Trainer:
                     else saver.describe_committed(),
                 )
             fire("fit_end")
+        except StorageError as error:
+            raise RunError(f"{error} {self._loop.saver.describe_committed()}") from None
         except GraceExpired:
             outcome = f"Its upload outlasted save_grace_period. {self._loop.saver.describe_committed()}"
             self._stop(self._loop.stop_signal or signal.SIGTERM, outcome)
         finally:
-            self._journal.commit()
+            with contextlib.suppress(JComposerError) if sys.exception() else contextlib.nullcontext():
+                self._journal.commit()
             fire("close")
+        if self._loop.is_over and self._loop.saver.committed == run.step:
+            self._folder.note_saved(run.step, ended=True)
+
+    def _end_again_if_cut_short(self) -> None:
+        """A kill after the last save would otherwise cost what callbacks do at the end, such as an export."""
+        step = self._run.step
+        if self._loop.saver.committed == step and not self._folder.has_ended(step):
+            for event in ("fit_start", "fit_end", "close"):
+                self._events.fire(event)
+            self._journal.commit()
+            self._folder.note_saved(step, ended=True)
 
     def _train_until_out_of_memory(self, leases: Sequence[Lease], caught: Sequence[signal.Signals]) -> str | None:
         """Returns only the error's text, since its traceback holds on to the arrays."""

@@ -118,10 +118,10 @@ def test_damage_is_noticed(suffix):
     whole = archive.read_bytes()
     for length in (12, len(whole) // 2, len(whole) - 4, len(whole) - 1):
         archive.write_bytes(whole[:length])
-        assert_refused(archive, "damaged or cut short")
+        assert_refused(archive, "garbled or cut short")
     if suffix != "lzma":  # which has no checksum
         archive.write_bytes(whole[:2000] + bytes([whole[2000] ^ 1]) + whole[2001:])
-        assert_refused(archive, "damaged or cut short")
+        assert_refused(archive, "garbled or cut short")
 
 
 @pytest.mark.parametrize("suffix", ["gz", "zst", "lz4"], indirect=True)

@@ -139,7 +139,7 @@ def test_harmless_changes_go_on_and_are_shown(source, halfway, capsys):
 
 def test_an_allowed_rate_and_new_methods_keep_the_moments(source, halfway, capsys):
     job = config(optimizer={"adam": {"lr": 0.01}}, methods=["gradient_clipping", {"ema": {"half_life": "1ba"}}])
-    with pytest.raises(JComposerError, match=r"(?s)methods: \[\] there.*allow_changes: \[methods\]"):
+    with pytest.raises(JComposerError, match=r"(?s)methods.ema: absent there.*allow_changes: \[methods\]"):
         jcomposer.Trainer(job, allow_changes="optimizer")
     with pytest.warns(JComposerWarning, match="Missing from it: methods.ema"):
         trainer = jcomposer.Trainer(job, allow_changes=["optimizer.*.lr", "methods"])

@@ -100,7 +100,8 @@ def test_a_step_that_is_saved_again_is_never_without_a_checkpoint():
             run.stop()
 
     result = jcomposer.train(config(callbacks=[Stop()], keep_last=1))
-    assert sorted(path.name for path in Path("run/checkpoints/5").iterdir()) == ["manifest.json", "state2"]
+    assert (contents := open_checkpoint("run").manifest.contents) != "state"
+    assert sorted(path.name for path in Path("run/checkpoints/5").iterdir()) == ["manifest.json", contents]
     assert open_checkpoint("run").manifest.stopped
     assert_same_bits(open_checkpoint("run").weights(), result.state.params)
 

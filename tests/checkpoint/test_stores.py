@@ -42,6 +42,7 @@ def test_a_store_that_fails_halfway_leaves_the_last_commit_and_an_empty_disk_res
     assert Path("third/metrics.jsonl").read_text() == Path("local/metrics.jsonl").read_text()
     assert {name.partition("/")[0] for name in folder_of(job).files()} == {"10"}
     assert sorted(path.name for path in Path("third").iterdir()) == [
+        ".progress.json",
         "config.yaml",
         "logs",
         "metrics.jsonl",
@@ -72,7 +73,7 @@ def test_damage_is_skipped_but_a_store_that_refuses_is_no_damage(job):
         jcomposer.train(job)
     s3_server().fault = None
     assert saved_steps(folder_of(job)) == [5, 10]
-    (folder_of(job) / "10/state/00-0/_METADATA").write(b"{}")
+    (folder_of(job) / "10" / open_checkpoint(folder_of(job)).manifest.contents / "00-0/_METADATA").write(b"{}")
     with pytest.warns(JComposerWarning, match="10 is damaged"):
         assert_same_bits(jcomposer.train(job).state, finished.state)
     open_checkpoint(folder_of(job) / "10").verify()

@@ -38,7 +38,7 @@ def test_train_then_eval_and_export(command):
     assert command("eval", "a b", "optimizer.lr=1")[0] == 2
     assert command("export", "a b", "out/model.safetensors")[0] == 0
     assert os.listdir("out") == ["model.safetensors"]  # noqa: PTH208
-    assert command("export", "a b", "model.onnx")[0] == 2
+    assert command("export", "a b", "model.h5")[0] == 2
 
 
 OWN = """

@@ -10,7 +10,7 @@ import optax
 import pytest
 from flax import nnx
 
-from jcomposer import JComposerError, JComposerWarning, Timeline, layers, methods
+from jcomposer import JComposerError, JComposerWarning, Task, Timeline, layers, make_step, methods
 from jcomposer.core.layout import Layout
 from jcomposer.core.step import Step
 from jcomposer.models import GPT2, MLP, Classification, LanguageModeling
@@ -139,3 +139,25 @@ def test_settings_that_find_nothing_say_so():
     assert jax.tree.leaves(step_of(activation_checkpointing=Checkpointing()).program.blocks.recomputed) == [
         f"blocks.{index}" for index in range(3)
     ]
+
+
+def test_blocks_that_take_generators_as_an_argument_draw_as_they_do_unrolled():
+    class Noisy(nnx.Module):
+        def __init__(self, rngs):
+            self.linear, self.drop = nnx.Linear(4, 4, rngs=rngs), nnx.Dropout(0.5)
+
+        def __call__(self, x, rngs):
+            return x + self.drop(self.linear(x), rngs=rngs)
+
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.blocks, self.rngs = layers.Stack([Noisy(rngs) for _ in range(3)]), rngs
+
+        def __call__(self, x):
+            return self.blocks(x, rngs=self.rngs)
+
+    def stepped(**options):
+        step, state = make_step(Net, Task(lambda model, x, key: model(x) ** 2), optax.sgd(0.1), **options)
+        return step(state, np.ones((8, 4), np.float32))[0].params
+
+    assert_close(stepped(scan_layers=True, activation_checkpointing=Checkpointing()), stepped())

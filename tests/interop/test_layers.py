@@ -193,3 +193,30 @@ def test_linen_variables():
         interop.to_torch(variables)
     plain = {kind: {name: x for name, x in held.items() if name[0].isupper()} for kind, held in variables.items()}
     assert all(x.equal(module.state_dict()[name]) for name, x in interop.to_torch(plain).items())
+
+
+def test_a_decoder_s_linear_layer_is_unflattened():
+    def build(rngs):
+        return nnx.Sequential(
+            nnx.Linear(3, 24, rngs=rngs), lambda x: x.reshape(-1, 2, 3, 4), conv(nnx.Conv, (1, 1))(rngs)
+        )
+
+    twin = nn.Sequential(nn.Linear(3, 24), nn.Unflatten(1, (4, 2, 3)), nn.Conv2d(4, 6, 1))
+    with pytest.raises(interop.MismatchError):
+        interop.to_torch_module(drawn(build), twin, sample=noise(2, 3))
+    interop.to_torch_module(drawn(build), twin, sample=noise(2, 3), unflatten={"layers.0": 4})
+
+
+def test_a_module_that_cannot_run_still_has_its_layer_named():
+    twin, rules = sequential(), {"rename": {"^conv": "0", "^head": "3"}, "flatten": {"head": 4}}
+    twin[0].padding = (1, 1)
+    with pytest.raises(interop.MismatchError, match="fails on the Flax model's input.*diverges is 'conv'"):
+        interop.to_torch_module(drawn(Flattening), twin, sample=noise(2, 4, 5, 3), **rules)
+
+
+def test_composer_s_raw_kernel_goes_only_into_a_standardized_convolution():
+    model = drawn(conv(nnx.Conv, (3, 3), use_bias=False))
+    state = {"module.parametrizations.weight.original": torch.ones(6, 4, 3, 3)}
+    with pytest.raises(JComposerError, match="add weight_standardization"):
+        interop.from_torch(model, state)
+    assert interop.from_torch(functional.apply_weight_standardization(model), state).kernel[...].min() == 1

@@ -101,3 +101,11 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, config, message):
     (tmp_path / "config.json").write_text(config)
     with pytest.raises(JComposerError, match=message):
         interop.from_pretrained(tmp_path)
+
+
+def test_onnxruntime_serves_a_convolutional_model_at_another_size():
+    import onnxruntime
+
+    model, x = drawn(*ZOO["resnet20_cifar10"], ["blurpool"]), np.random.default_rng(0).random((3, 13, 20, 3), "f")
+    session = onnxruntime.InferenceSession(interop.export(model, "model.onnx").path)
+    assert_close(session.run(None, {"input": x.transpose(0, 3, 1, 2)})[0], jax.jit(lambda model: model(x))(model), 1e-4)

@@ -78,7 +78,8 @@ def unequal_streams(rank):
     )
     jcomposer.train(config, run_name="streams", callbacks=[StopAt(3)])
     trainer = jcomposer.Trainer(config, run_name="streams")
-    return outcome(trainer.fit()) | {"predicted": len(trainer.predict())}
+    result, singly = trainer.fit(), trainer.eval({"dataset": own, "eval_batch_size": 1})
+    return outcome(result) | {"predicted": len(trainer.predict()), "singly": singly["loss/eval/total"]}
 
 
 def one_process_asks(rank):

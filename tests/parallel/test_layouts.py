@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import jcomposer
 from jcomposer import make_step, methods
@@ -153,3 +153,31 @@ def test_2000_steps_on_eight_devices_end_with_flat_memory():
     (arrays, memory), (later_arrays, later_memory) = watch.seen
     assert later_arrays <= arrays
     assert later_memory - memory < 16 * 2**20
+
+
+class Grouped(nnx.Module):
+    def __init__(self, rngs):
+        self.depthwise = nnx.Conv(24, 24, (3, 3), feature_group_count=24, rngs=rngs)
+        self.up, self.down = nnx.Conv(24, 24, (3, 3), feature_group_count=3, rngs=rngs), nnx.Linear(24, 4, rngs=rngs)
+
+    def __call__(self, x):
+        return self.down(nnx.tanh(self.up(self.depthwise(x)))).mean((1, 2))
+
+
+@pytest.mark.parametrize("rows", [8, 6])
+def test_grouped_convolutions_match_one_device_beside_a_tensor_axis(rows):
+    batch = rng.normal(size=(rows, 4, 4, 24)).astype(np.float32), np.arange(rows) % 4
+
+    def stepped(**sizes):
+        layout = make_layout(**sizes, layer_plan={"depthwise": "colwise", "up": "colwise", "down": "rowwise"})
+        step, state = make_step(Grouped, Classification(), optax.sgd(1.0), layout=layout)
+        return step(state, layout.put(batch))[0].params
+
+    assert_close(stepped(fsdp=4, tensor=2), stepped(fsdp=1))
+
+
+def test_a_convolution_that_cannot_be_guarded_is_refused():
+    model = linen.Sequential([linen.Conv(8, (3,)), linen.Dense(4), lambda x: x.mean(1)])
+    layout = make_layout(sequence=2, tensor=2, layer_plan={"layers_0": "colwise"})
+    with pytest.raises(jcomposer.ConfigError, match="parallelism.sequence: is unsafe"):
+        make_step(model, Classification(), optax.sgd(1.0), layout=layout, sample=JOBS["own"][2])

@@ -84,6 +84,7 @@ def test_streams_of_unequal_length_end_the_epoch_together_and_evaluation_counts_
     assert first == second
     assert first["history"]["time/epoch"][-1] == [10, 2]
     assert first["predicted"] == 49
+    assert_close(first["singly"], first["history"]["loss/eval/total"][-1][1])
     data = jax.tree.map(lambda x: x[:49], points(96))
     b1, w1, b2, w2 = map(np.array, first["weights"])
     logits = np.maximum(data["x"] @ w1 + b1, 0) @ w2 + b2

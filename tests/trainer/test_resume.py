@@ -159,7 +159,7 @@ def test_a_finished_run_trains_nothing_and_restart_sets_it_aside(capsys):
     [
         ({"optimizer": {"decoupled_sgdw": {"lr": 0.2}}}, "optimizer.decoupled_sgdw.lr: 0.1 there, 0.2 here"),
         ({"train_dataset": points(seed=1)}, "train_dataset.content"),
-        ({"methods": ["mixup"]}, r"methods: \[\] there, \['mixup'\] here"),
+        ({"methods": ["mixup"]}, "methods.mixup: absent there, listed here"),
         ({"precision": "bf16"}, "precision: fp32 there, bf16 here"),
         ({"max_duration": "1ep"}, "is past that"),
     ],
