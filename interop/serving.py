@@ -15,7 +15,7 @@ from .state_dict import import_torch
 
 __all__ = ["require_onnx", "write_onnx", "write_program"]
 
-_OF_ONE_SIZE = ("MLP", "MnistClassifier", "ResNet9")  # they flatten their maps
+_OF_ONE_SIZE = ("MLP", "MnistClassifier", "ResNet9", "SameConv2d")  # their maps or their padding fit one size
 
 
 def write_program(module: Any, inputs: tuple[Any, ...], path: Path) -> Callable[..., Any]:

@@ -57,9 +57,10 @@ class _ByRows(Sharded):
             return super(_ByRows, nnx.merge(graphdef, params)).__call__(x, *args, **options)
 
         split = PartitionSpec(tuple(axes) or None)
-        return jax.shard_map(run, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)(
-            params, x
-        )
+        by_rows = jax.shard_map(run, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)
+        # By way of the batch's own split, or XLA would gather all of it to get from one to the other.
+        around = ["images" if x.ndim > 3 else "batch"] * (rows > 1)
+        return self.shard(by_rows(params, self.shard(x, *around)), *around)
 
 
 def _unguarded(jaxpr: Any) -> Iterator[int]:

@@ -41,7 +41,8 @@ def drawn(build, side, listed=(), seed=0):
         return gain * (1 + abs(x) / 4) if name.endswith(("scale", "var")) else x / 4
 
     variables = Variables(*({name: value(name, like) for name, like in group.items()} for group in job.variables))
-    return job.skeleton.merge(variables, jax.random.key(0))
+    (model := job.skeleton.merge(variables, jax.random.key(0))).eval()
+    return model
 
 
 @pytest.mark.parametrize("name", ZOO)

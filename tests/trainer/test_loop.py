@@ -20,6 +20,7 @@ def test_the_record_of_a_run():
     assert_close(result.history["lr"], [(4, 0.35), (8, 0.15), (10, 0.05)])
     assert [result.metrics[f"time/{unit}"] for unit in ("epoch", "batch", "sample")] == [2, 10, 80]
     assert sorted(path.name for path in result.run_dir.iterdir()) == [
+        ".progress.json",
         "checkpoints",
         "config.yaml",
         "logs",
