@@ -97,7 +97,7 @@ def test_a_tabular_model_with_two_inputs_and_two_losses_trains_resumes_and_reloa
     reloaded = jcomposer.load_model(result.run_dir, model=Tabular(seed=1))
     assert_same_bits(reloaded(numbers, category), result.model(numbers, category))
 
-    with pytest.raises(JComposerError, match="Pass model= to load_model"):
+    with pytest.raises(JComposerError, match="Pass it from Python, as model="):
         jcomposer.load_model(result.run_dir)
     wider = Tabular()
     wider.extra = nnx.Param(jnp.zeros(2))

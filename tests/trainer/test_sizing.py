@@ -1,6 +1,7 @@
 """`microbatch_size: auto`, running out of memory, and `jcomposer plan`."""
 
 import json
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -179,13 +180,16 @@ def test_the_plan_s_state_and_compiles_are_those_of_the_real_run():
     assert "6/fsdp x 4096/tensor  fc1 is colwise" in render_forecast(figures)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_it_plans_seven_billion_parameters_on_64_devices_in_little_memory(tmp_path):
     (tmp_path / "text.txt").write_text("x" * 2048 * 64)
     model = {"gpt2": {"n_layer": 32, "n_head": 32, "n_embd": 4096, "n_positions": 2048, "vocab_size": 50304}}
     config = {"model": model, "train_dataset": {"lm": {"files": "text.txt", "seq_len": 2048}}, "optimizer": "adamw"}
     config |= {"batch_size": 64, "max_duration": "10ba", "activation_checkpointing": True}
     (tmp_path / "big.yaml").write_text(json.dumps(config))
-    peak = "import atexit, resource; atexit.register(lambda: print(resource.getrusage(0).ru_maxrss))"
+    # `getrusage` would count the peak of the process that started it.
+    status = "open('/proc/self/status').read().partition('VmHWM:')[2].split()[0]"
+    peak = f"import atexit; atexit.register(lambda: print({status}))"
     script = f"{peak}; from jcomposer.cli import main; main('plan big.yaml --devices 64 --json'.split())"
     text, _, kibibytes = finish(python("-c", script, cwd=tmp_path)).strip().rpartition("\n")
     figures = json.loads(text)
