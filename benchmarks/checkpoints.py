@@ -6,6 +6,7 @@ The sides take turns. Each trains and saves in one process, and resumes in anoth
 """
 
 import argparse
+import functools
 import itertools
 import json
 import re
@@ -42,6 +43,7 @@ class Watch:
         if hasattr(run, "train_step"):
             run.state.step.block_until_ready()
         if self.steps % SAVE_EVERY == 0:
+            time.sleep(0.5)  # the step's temporary buffers are freed after its result is ready
             self.peak, self.before = max(self.peak, memory("VmHWM")), memory("VmRSS")
             Path("/proc/self/clear_refs").write_text("5")  # starts the peak anew
             self.began = time.perf_counter()
@@ -63,14 +65,13 @@ def data():
     return rng.standard_normal((800, WIDTHS[0]), np.float32), rng.integers(WIDTHS[-1], size=800)
 
 
-def jcomposer_trainer(folder):
+def jcomposer_trainer(folder, **settings):
     import jcomposer
 
     watch = type("Watch", (Watch, jcomposer.Callback), {})()
     config = {"model": {"mlp": {"hidden": WIDTHS[1:-1]}}, "train_dataset": data(), "batch_size": 8, "optimizer": "adam"}
     config |= {"max_duration": f"{STEPS}ba", "save_interval": f"{SAVE_EVERY}ba", "run_dir": folder, "loggers": []}
-    # As on a GPU's host. Tuned, the allocator would hide a save in memory that it had kept.
-    return watch, jcomposer.Trainer(config, callbacks=[watch], tune_allocator=False)
+    return watch, jcomposer.Trainer(config, callbacks=[watch], **settings)
 
 
 def composer_trainer(folder):
@@ -95,9 +96,17 @@ def composer_trainer(folder):
     )
 
 
+# Untuned, as on a GPU's host, the allocator cannot hide a save in memory that it has kept.
+SIDES = {
+    "jcomposer": jcomposer_trainer,
+    "untuned": functools.partial(jcomposer_trainer, tune_allocator=False),
+    "composer": composer_trainer,
+}
+
+
 def side(name, mode, folder):
     warnings.simplefilter("ignore")
-    watch, trainer = {"jcomposer": jcomposer_trainer, "composer": composer_trainer}[name](folder)
+    watch, trainer = SIDES[name](folder)
     if mode == "save":
         trainer.fit()
         stalls, extras = zip(*watch.saves, strict=True)
@@ -120,9 +129,8 @@ def main():
     args = parser.parse_args()
     if args.side:
         return side(*args.side)
-    rounds = [
-        (measure(sys.executable, "jcomposer"), measure(args.composer_python, "composer")) for _ in range(args.rounds)
-    ]
+    pythons = dict.fromkeys(SIDES, sys.executable) | {"composer": args.composer_python}
+    rounds = [{name: measure(python, name) for name, python in pythons.items()} for _ in range(args.rounds)]
     titles = {
         "stall": "Stall a save, s",
         "restore": "Restore, s",
@@ -130,12 +138,14 @@ def main():
         "extra": "Memory that a save adds, GB",
         "restore_peak": "Peak memory in a restore, GB",
     }
-    print("| | jcomposer | Composer | Ratio |\n|---|---|---|---|")
+    print("| | jcomposer | With `tune_allocator: false` | Composer | Ratios to Composer |\n|---|---|---|---|---|")
     for key, title in titles.items():
-        ours, theirs = (statistics.median(pair[index][key] for pair in rounds) for index in (0, 1))
-        ratios = sorted(a[key] / b[key] for a, b in rounds if key != "extra")
-        spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})" if ratios else ""
-        print(f"| {title} | {ours:.2f} | {theirs:.2f} | {spread} |")
+        medians = [f"{statistics.median(each[name][key] for each in rounds):.2f}" for name in SIDES]
+        ours = ("jcomposer", "untuned") if key != "extra" else ()
+        ratios = [
+            f"{statistics.median(each[name][key] / each['composer'][key] for each in rounds):.2f}" for name in ours
+        ]
+        print("|", " | ".join([title, *medians, ", ".join(ratios)]), "|")
     return None
 
 

@@ -21,6 +21,9 @@ __all__ = ["MismatchError", "Trial", "made_up_inputs"]
 TOLERANCE = 1e-4  # of the largest output
 _MOST_TOKENS = 64
 _HELD_AT_ONCE = 2**27  # bytes of weights; a larger model reads each as it gets to it
+# The built-in models, and where each one's first kernel lies.
+_STEMS = {"CifarResNet": "conv.", "MnistClassifier": "conv1.", "ResNet": "conv1.", "ResNet9": "body.0."}
+_STEMS |= {"EfficientNet": "conv_stem.", "UNet": "input_block.conv1.conv.", "MLP": "fc1.", "GPT2": ""}
 
 
 class MismatchError(RunError):
@@ -42,13 +45,11 @@ def made_up_inputs(subject: Subject) -> np.ndarray | None:
 
 def _input_by_weights(subject: Subject) -> jax.ShapeDtypeStruct | None:
     """For a built-in model that comes without its data."""
-    stems = {"CifarResNet": "conv.", "MnistClassifier": "conv1.", "ResNet": "conv1.", "ResNet9": "body.0."}
-    stems |= {"EfficientNet": "conv_stem.", "UNet": "input_block.conv1.conv.", "MLP": "fc1.", "GPT2": ""}
-    if (kind := subject.layers[""]["type"]) not in stems:
+    if (kind := subject.layers[""]["type"]) not in _STEMS:
         return None
     if kind == "GPT2":
         return jax.ShapeDtypeStruct((2, subject.layers["transformer.wpe"]["num_embeddings"]), np.int32)
-    kernel = next(x for name, x in subject.like.items() if name.startswith(stems[kind]) and name.endswith("kernel"))
+    kernel = next(x for name, x in subject.like.items() if name.startswith(_STEMS[kind]) and name.endswith("kernel"))
     side = () if kind == "MLP" else (64, 64) if kind == "UNet" else (32, 32)
     return jax.ShapeDtypeStruct((2, *side, kernel.shape[-2]), np.float32)
 
@@ -126,50 +127,59 @@ class Trial:
 
     def _run_flax(self, *, keep_layers: bool) -> tuple[Any, list[Any]]:
         subject, linked = self._state.subject, {link.layer for link in self._state.links.values()}
-        is_small = sum(x.size * x.dtype.itemsize for x in subject.like.values()) < _HELD_AT_ONCE
+        # In a built-in model, only a layer itself reads its kernel. So a large one can fetch each for that call alone.
+        is_large = sum(x.size * x.dtype.itemsize for x in subject.like.values()) >= _HELD_AT_ONCE
+        streams = is_large and subject.layers[""]["type"] in _STEMS
+        fetched = {path for path in linked if streams and f"{path}.kernel" in subject.like}
+
+        def read(name: str) -> jax.Array:
+            x = jnp.asarray(subject.read(name))
+            return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
         def run(held: Mapping[str, Any], inputs: tuple[Any, ...]) -> tuple[Any, list[Any]]:
-            def value(name: str) -> Any:
-                x = held[name] if is_small else jax.pure_callback(lambda: subject.read(name), subject.like[name])
-                return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
             calls: list[tuple[str, Any]] = []
-            with _noting(model := subject.model(value), linked, calls):
+
+            def around(path: str, layer: Any, call: Callable[[], Any]) -> Any:
+                if path not in fetched:
+                    y = call()
+                else:
+                    layer.kernel = nnx.Param(read(f"{path}.kernel"))
+                    y = jax.block_until_ready(call())
+                    layer.kernel = nnx.Param(subject.like[f"{path}.kernel"])
+                calls.append((path, y if keep_layers else None))
+                return y
+
+            with _intercepting(model := subject.model(lambda name: held.get(name, subject.like[name])), linked, around):
                 outputs = model(*inputs)
             self._calls = [path for path, _ in calls]
-            return outputs, [y for _, y in calls if keep_layers]
+            return outputs, [y for _, y in calls]
 
-        held = {name: subject.read(name) for name in subject.like if is_small}
-        # The default scheduler would fetch every weight first.
-        options = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
         with jax.transfer_guard("allow"), jax.default_matmul_precision("highest"):
-            return jax.device_get(jax.jit(run, compiler_options=options)(held, self._inputs))
+            held = {name: read(name) for name in subject.like if name.removesuffix(".kernel") not in fetched}
+            return jax.device_get((run if fetched else jax.jit(run))(held, self._inputs))
 
 
-class _Noted(nnx.Module):
-    note: Callable[[Any], None]
+class _Intercepted(nnx.Module):
+    around: Callable[..., Any]
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        self.note(y := super().__call__(*args, **options))
-        return y
+        return self.around(self, functools.partial(super().__call__, *args, **options))
 
 
 @contextlib.contextmanager
-def _noting(model: nnx.Module, paths: set[str], calls: list[tuple[str, Any]]) -> Iterator[None]:
-    """Makes these layers compute in float32, and add their paths and outputs to `calls`."""
+def _intercepting(model: nnx.Module, paths: set[str], around: Callable[..., Any]) -> Iterator[None]:
+    """Makes all layers compute in float32, and those at `paths` run as `around(path, layer, call)`."""
     for path, layer in layers_by_path(model).items():
         if getattr(layer, "dtype", None) in (jnp.bfloat16, jnp.float16):
             layer.dtype = jnp.float32
         if path in paths and callable(layer):
-            extend(layer, _Noted).note = lambda y, path=path: calls.append((path, y))  # type: ignore[misc]
+            extend(layer, _Intercepted).around = functools.partial(around, path)
 
-    def note_linen(call: Any, args: Any, options: Any, context: Any) -> Any:
-        y = call(*args, **options)
-        if context.method_name == "__call__" and (path := ".".join(context.module.path)) in paths - {""}:
-            calls.append((path, y))
-        return y
+    def in_linen(method: Any, args: Any, options: Any, context: Any) -> Any:
+        call, path = functools.partial(method, *args, **options), ".".join(context.module.path)
+        return around(path, None, call) if context.method_name == "__call__" and path in paths - {""} else call()
 
-    with linen.intercept_methods(note_linen):
+    with linen.intercept_methods(in_linen):
         yield
 
 
