@@ -53,6 +53,8 @@ def use_compile_cache() -> None:
     """Keeps compiled programs in the user's cache folder, unless JAX has been given one already."""
     if jax.config.values["jax_compilation_cache_dir"]:
         return
+    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
+        return  # in JAX 0.12, a cached program's collectives between processes can hang
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jcomposer" / "xla"
         folder.mkdir(parents=True, exist_ok=True)
