@@ -49,7 +49,9 @@ def from_torch(
     source = str(state_dict) if is_named else "The state dict"
     weights = weights_in(read_content(state_dict) if is_named else state_dict, source)
     skeleton, own = split(model)
-    like, match = own.params | own.buffers, _match(weights, describe_layers(model), own, Rules(**rules))
+    like, layers = own.params | own.buffers, describe_layers(model)
+    match = _match(weights, layers, own, Rules(**rules))
+    _check(match, layers, own, Rules(**rules))
     selection = Selection([ignore] if isinstance(ignore, str) else ignore, strict, (), _ADVICE, "this model")
     read = read_variables(weights, match.choose(weights, selection, source), lambda n, x: jnp.array(x, like[n].dtype))
     loaded = skeleton.merge(
@@ -94,22 +96,23 @@ class Weights:
     def choose(self, selection: Selection, step: Step) -> tuple[Job, dict[str, Link]]:
         """Weights of the stock architecture go in before its rewrites, and those of a rewritten one after."""
         origin = step.origin
-        described = {job: (job.inspect(describe_layers), job.variables) for job in (origin.job, origin.stock)}
-        job = min(described, key=lambda job: _spelled(self.weights, *described[job], Rules()).misses)
+        layers = {job: job.inspect(describe_layers) for job in dict.fromkeys([origin.job, origin.stock])}
+        matches = {job: _match(self.weights, layers[job], job.variables, Rules()) for job in layers}
+        job = min(matches, key=lambda job: matches[job].misses)
+        _check(matches[job], layers[job], job.variables, Rules())
         selection = dataclasses.replace(selection, ignored=[*selection.ignored, *filter(None, [self.head])])
-        return job, _match(self.weights, *described[job], Rules()).choose(self.weights, selection, self.source)
+        return job, matches[job].choose(self.weights, selection, self.source)
 
 
 def _shapes(variables: Variables) -> dict[str, tuple[int, ...]]:
     return {name: x.shape for name, x in (variables.params | variables.buffers).items()}
 
 
-def _spelled(weights: Mapping[str, Any], layers: Layers, variables: Variables, rules: Rules) -> Match:
+def _match(weights: Mapping[str, Any], layers: Layers, variables: Variables, rules: Rules) -> Match:
     return Match.of(weights, link_model(layers, _shapes(variables), rules, fold=False))
 
 
-def _match(weights: Mapping[str, Any], layers: Layers, variables: Variables, rules: Rules) -> Match:
-    match = _spelled(weights, layers, variables, rules)
+def _check(match: Match, layers: Layers, variables: Variables, rules: Rules) -> None:
     for name, key in match.keys.items():
         if (
             key.endswith(".original")
@@ -120,4 +123,3 @@ def _match(weights: Mapping[str, Any], layers: Layers, variables: Variables, rul
                 f"{key} is not the kernel that PyTorch uses. If it is standardized, add weight_standardization."
             )
     warn_of_hazards(layers, _shapes(variables), rules)
-    return match

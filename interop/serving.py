@@ -29,7 +29,6 @@ def write_program(module: Any, inputs: tuple[Any, ...], path: Path) -> Callable[
 
 def write_onnx(module: Any, inputs: tuple[Any, ...], path: Path) -> Callable[..., Any]:
     """Returns what was written, as onnxruntime runs it. Weights over 2 GB go to `<path>.data`."""
-    require_onnx()
     import onnxruntime
 
     names = ["input", *(f"input{index}" for index in range(1, len(inputs)))]

@@ -70,10 +70,10 @@ def subject_of(
     if isinstance(source, str | os.PathLike | Location):
         return saved_subject(open_checkpoint(source), model, raw=raw, allow_imports=allow_imports)
     if isinstance(source, Mapping) and "params" in source:
-        source, model = LinenModel.around(source, model, sample), None
+        source = LinenModel.around(source, model, sample)
     if isinstance(source, nnx.Module):
         return _live(source)
-    if not (hasattr(source, "model") and hasattr(source, "state")):
+    if not hasattr(source, "train_step"):
         raise JComposerError(
             f"Expected a run's folder, a checkpoint, a result, an nnx model or Linen variables, "
             f"not a {type(source).__name__}."

@@ -1,7 +1,6 @@
 """A copy of the run folder that outlives the machine."""
 
 import os
-import re
 import shutil
 import tempfile
 import threading
@@ -13,6 +12,7 @@ from pathlib import Path
 import jax
 
 from ..core.errors import ConfigError, at, require, warn
+from ..core.paths import as_file_name
 from ..core.time import Time
 from ..storage import Location, StorageError, locate
 from .callback import Callback
@@ -44,9 +44,8 @@ class RunDirectoryUploader(Callback):
     def init(self, run: Run) -> None:
         if jax.process_index() != 0:
             return
-        name = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", run.name)  # as in the run folder's name
         with at("callbacks", "run_directory_uploader"):
-            target = locate(self._destination, "destination", run_name=name)
+            target = locate(self._destination, "destination", run_name=as_file_name(run.name))
             inside = target.local and target.local.resolve().is_relative_to(run.folder.resolve())
             require(not inside, "destination", f"{target} lies in the run folder. Choose another.")
             probe = target / f".write-check-{uuid.uuid4().hex}"

@@ -1,12 +1,13 @@
-"""Dotted names for the leaves of pytrees, and the globs that pick among them."""
+"""Dotted names for the leaves of pytrees, the globs that pick among them, and names that a file can have."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
 
-__all__ = ["matches", "path_name"]
+__all__ = ["as_file_name", "matches", "path_name"]
 
 
 def path_name(path: jax.tree_util.KeyPath[Any], separator: str = ".") -> str:
@@ -19,3 +20,7 @@ def path_name(path: jax.tree_util.KeyPath[Any], separator: str = ".") -> str:
 def matches(name: str, globs: Iterable[str]) -> bool:
     """Whether a glob matches the name itself, or a module that holds it."""
     return any(fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*") for glob in globs)
+
+
+def as_file_name(name: str) -> str:
+    return re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name)

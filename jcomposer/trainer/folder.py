@@ -19,6 +19,7 @@ from ..checkpoint.lease import Lease
 from ..config import Config
 from ..config.files import dump_yaml
 from ..core.errors import ConfigError, JComposerError, require
+from ..core.paths import as_file_name
 from ..core.validation import PYTHON_OBJECT, expand_path
 from ..loggers.journal import METRICS
 from ..parallel import World
@@ -58,7 +59,7 @@ class RunFolder:
         name = world.first(
             lambda: _default_name(config.provenance.stem, written) if config.run_name is None else config.run_name
         )
-        safe = _as_file_name(name)
+        safe = as_file_name(name)
         require(safe.strip(". ") and len(safe.encode()) < 240, "run_name", "cannot name a folder. Choose another.")
         problem = "must be local. Give the URL as save_folder, and mirror the rest with run_directory_uploader."
         require(not is_url(str(config.run_dir)), "run_dir", problem)
@@ -73,7 +74,7 @@ class RunFolder:
 
     @property
     def file_name(self) -> str:
-        return _as_file_name(self.name)
+        return as_file_name(self.name)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[list[Lease]]:
@@ -207,10 +208,6 @@ class RunFolder:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(source, target)
         return aside
-
-
-def _as_file_name(name: str) -> str:
-    return re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name)
 
 
 def _default_name(stem: str, written: Mapping[str, Any]) -> str:

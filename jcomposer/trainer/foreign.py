@@ -1,4 +1,4 @@
-"""A run's start from PyTorch's, Composer's or the hub's files. This alone reaches `interop`, and only if it must."""
+"""A run's start from PyTorch's, Composer's or the hub's files. `interop` is reached by name, when it is needed."""
 
 import importlib
 from collections.abc import Mapping
