@@ -1,7 +1,7 @@
 """Composer's side of `step_time.py`: its Trainer on tensors in memory.
 
-With `--tuned` it has its fastest settings: channels_last, and PyTorch's fused optimizers in place of its own.
-Like our side, it computes no training metrics.
+With `--tuned` it has its fastest settings: channels_last, PyTorch's fused optimizers in place of its own, and each
+batch indexed at once. Like our side, it computes no training metrics.
 """
 
 import logging
@@ -15,7 +15,7 @@ from composer.algorithms import ChannelsLast
 from composer.models import ComposerClassifier, HuggingFaceModel
 from composer.optim import DecoupledAdamW, DecoupledSGDW
 from torch import nn
-from torch.utils.data import DataLoader, StackDataset, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, StackDataset, TensorDataset
 from torchmetrics import MetricCollection
 from workloads import ALL, GPT2, Turns
 
@@ -84,9 +84,12 @@ if __name__ == "__main__":
     name, tuned = sys.argv[1], "--tuned" in sys.argv
     callback = TakeTurns(Turns(ALL[name]))
     model, dataset, optimizer = job(name, tuned)
+    size = ALL[name].batch_size
+    rows = BatchSampler(RandomSampler(dataset), size, drop_last=True)
     composer.Trainer(
         model=model,
-        train_dataloader=DataLoader(dataset, ALL[name].batch_size, shuffle=True, drop_last=True),
+        train_dataloader=DataLoader(dataset, None, sampler=rows) if tuned else DataLoader(dataset, batch_sampler=rows),
+        device_train_microbatch_size=size,
         optimizers=optimizer,
         max_duration="1000000000ba",
         algorithms=[ChannelsLast()] if tuned and name == "resnet20" else [],

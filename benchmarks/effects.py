@@ -1,21 +1,26 @@
-"""What each method does to a short, tuned run: its quality after the same data, and the time of its steps.
+"""What each method does to a short, tuned run: its final quality, and the time of all its steps.
 
-    python benchmarks/effects.py CIFAR10_DATADIR TEXT_FILE [METHOD ...]
+    python benchmarks/effects.py quality CIFAR10_DATADIR TEXT_FILE [METHOD ...]
+    python benchmarks/effects.py time CIFAR10_DATADIR TEXT_FILE [METHOD ...]
 
-Each core runs one trial at a time, and the variants take turns, seed by seed.
+A machine's speed drifts between whole runs, so the time comes from single steps, spread over the run, that take turns
+with the plain ones.
 """
 
 import argparse
-import json
 import multiprocessing
 import os
 import sys
 import tempfile
-from pathlib import Path
+import time
 
+import jax
 import numpy as np
 
-SEEDS = 3
+import jcomposer
+from jcomposer.config import parse_override, with_datadir, with_overrides
+
+TIMED_STEPS, ROUNDS = 12, 3
 HELD_OUT = ["train_dataset.limit=8000", "val_dataset.val_fraction=0.1", "methods=[]"]
 # By name: a recipe, its overrides, and the methods to try on it, at their defaults wherever those suit so small a job.
 JOBS = {
@@ -53,55 +58,90 @@ def name_of(method):
     return next(iter(method)) if isinstance(method, dict) else method
 
 
-def trial(job, method, seed, args):
-    """Accuracy in percent or else the loss, and the seconds in steps."""
-    import jcomposer
-    from jcomposer.config import parse_override, with_datadir, with_overrides
-
+def trainer(job, method, folder, args, **settings):
     recipe, overrides, _ = JOBS[job]
     config = with_datadir(jcomposer.load(recipe), args.text if "text" in job else args.cifar10)
     config = with_overrides(config, list(map(parse_override, overrides)))
-    with tempfile.TemporaryDirectory() as folder:
-        quiet = {"run_dir": folder, "loggers": [], "save_interval": None}
-        metrics = jcomposer.train(config, methods=[method] if method else [], seed=seed, **quiet).metrics
-        seconds = json.loads(Path(folder, "logs/time.json").read_text())["steps"]
-    quality = metrics["loss/eval/total"] if "text" in job else 100 * metrics["metrics/eval/accuracy"]
-    print(job, name_of(method), seed, quality, seconds, sep="\t", file=sys.stderr, flush=True)
-    return quality, seconds
-
-
-def take_a_core(cores):
-    os.sched_setaffinity(0, {cores.get()})
+    quiet = {"run_dir": tempfile.mkdtemp(dir=folder), "loggers": [], "save_interval": None}
+    return jcomposer.Trainer(config, methods=[method] if method else [], **quiet, **settings)
 
 
 def shown(values, form):
     return f"{np.mean(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("cifar10")
-    parser.add_argument("text")
-    parser.add_argument("methods", nargs="*")
-    args = parser.parse_args()
-    variants = []
-    for job, (_, _, methods) in JOBS.items():
-        if chosen := [method for method in methods if not args.methods or name_of(method) in args.methods]:
-            variants += [(job, method) for method in [None, *chosen]]
+def trial(job, method, seed, folder, args):
+    """Accuracy in percent, or else the loss."""
+    metrics = trainer(job, method, folder, args, seed=seed).fit().metrics
+    quality = metrics["loss/eval/total"] if "text" in job else 100 * metrics["metrics/eval/accuracy"]
+    print(job, name_of(method), seed, quality, sep="\t", file=sys.stderr, flush=True)
+    return quality
+
+
+def take_a_core(cores):
+    os.sched_setaffinity(0, {cores.get()})
+
+
+def qualities(job, methods, folder, args):
     cores = multiprocessing.Queue()
     for core in os.sched_getaffinity(0):
         cores.put(core)
+    trials = [(job, method, seed, folder, args) for method in [None, *methods] for seed in range(args.seeds)]
     with multiprocessing.Pool(len(os.sched_getaffinity(0)), take_a_core, [cores]) as pool:
-        results = pool.starmap(trial, [(*variant, seed, args) for seed in range(SEEDS) for variant in variants], 1)
-    by_variant = np.reshape(results, (SEEDS, len(variants), 2)).transpose(1, 2, 0)
-    for (job, method), (quality, seconds) in zip(variants, by_variant, strict=True):
-        what, digits = ("loss", 3) if "text" in job else ("accuracy", 1)
-        if method is None:
-            plain_quality, plain_seconds = quality, seconds
-            print(f"{job}: {what} {shown(quality, f'.{digits}f')}, seconds {shown(seconds, '.0f')}")
-        else:
-            change, time = shown(quality - plain_quality, f"+.{digits}f"), shown(seconds / plain_seconds, ".2f")
-            print(f"  {method}: {what} {change}, time {time}")
+        plain, *others = np.reshape(pool.starmap(trial, trials, 1), (-1, args.seeds))
+    digits = 2 if "text" in job else 1
+    print(f"{job}: {shown(plain, f'.{digits}f')}")
+    for method, own in zip(methods, others, strict=True):
+        print(f"  {method}: {shown(own - plain, f'+.{digits}f')}", flush=True)
+
+
+class FirstBatch(jcomposer.Callback):
+    def batch_start(self, run):
+        self.batch = jax.device_get(run.batch)
+        run.pause()
+
+
+def timer(run, batch):
+    """A function of a number below TIMED_STEPS: the seconds of that share of the run, going by one of its steps."""
+    step, state = run.train_step, run.train_step.init(0)
+    total = step.program.job.timeline.total_steps
+
+    def seconds(part):
+        nonlocal state
+        done = int((part + 0.5) * total / TIMED_STEPS) // 2 * 2 + part % 2  # some methods alternate
+        rows = step.program.layout.put(jax.tree.map(lambda x: x[: step.batch_size(done)], batch))
+        state = jax.block_until_ready(state.replace(step=0 * state.step + done, seed=state.seed + 1))
+        began = time.perf_counter()
+        state, _ = jax.block_until_ready(step(state, rows))
+        return (time.perf_counter() - began) * total / TIMED_STEPS
+
+    for part in range(TIMED_STEPS):  # compiles
+        seconds(part)
+    return seconds
+
+
+def times(job, methods, folder, args):
+    run = trainer(job, None, folder, args, callbacks=[first := FirstBatch()], eval_interval=None)
+    run.fit()
+    plain = timer(run, first.batch)
+    for method in methods:
+        own = timer(trainer(job, method, folder, args), first.batch)
+        rounds = np.sum([[(own(part), plain(part)) for part in range(TIMED_STEPS)] for _ in range(ROUNDS)], axis=1)
+        print(f"{job}, {method}: {shown(rounds[:, 0] / rounds[:, 1], '.2f')}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("what", choices=["quality", "time"])
+    parser.add_argument("cifar10")
+    parser.add_argument("text")
+    parser.add_argument("methods", nargs="*")
+    parser.add_argument("--seeds", type=int, default=2)
+    args = parser.parse_args()
+    for job, (_, _, methods) in JOBS.items():
+        if chosen := [method for method in methods if not args.methods or name_of(method) in args.methods]:
+            with tempfile.TemporaryDirectory() as folder:
+                (qualities if args.what == "quality" else times)(job, chosen, folder, args)
 
 
 if __name__ == "__main__":

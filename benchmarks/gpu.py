@@ -1,7 +1,7 @@
 """One GPU: tokens and images a second beside plain PyTorch with `torch.compile`, and a check of auto microbatching.
 
     python benchmarks/gpu.py           # sized for an H100, in bf16
-    python benchmarks/gpu.py --tiny    # the same code at toy sizes, on a CPU
+    python benchmarks/gpu.py --tiny    # at toy sizes on a CPU, in float32 and with a made-up memory limit
 
 Inputs are synthetic. The two sides share the GPU and take turns, as in `step_time.py`. MFU counts 6 operations for each
 weight and token, and 12 x layers x width x length for attention, as llm-foundry does.
@@ -19,12 +19,14 @@ import time
 from gpu_jobs import JOBS, TINY
 from step_time import HERE, block, ratio
 
-MINUTES = 9.5  # for all of it; what is left then is reported as not run
+MINUTES = 9.5  # for all of it
+SECONDS_KEPT = 90  # for each job that is still to come, however long an earlier one takes
 
 
 def start(script, name, tiny, deadline, **variables):
     command = [sys.executable, str(HERE / script), name, *["tiny"] * tiny]
     env = os.environ | variables | ({"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"} if tiny else {})
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE.parent), env.get("PYTHONPATH")]))
     side = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
     timer = threading.Timer(deadline - time.monotonic(), side.kill)
     timer.daemon = True
@@ -42,6 +44,8 @@ def speed(name, tiny, rounds, deadline):
             began = time.monotonic()
             block(side, "go")
             first[side], facts[side] = time.monotonic() - began, json.loads(side.stdout.readline())
+            if side is ours:  # so that a fault on the other side does not lose everything
+                print(f"{name} alone: {job.units / block(side, 'go'):,.0f} a second", file=sys.stderr, flush=True)
         assert facts[ours]["parameters"] == facts[theirs]["parameters"], "The sides' models differ."
         for index in range(rounds + 1):
             for side in list(times)[:: 1 if index % 2 else -1]:
@@ -70,18 +74,19 @@ def main():
     parser.add_argument("jobs", nargs="*", default=[*JOBS, "microbatching"], help=", ".join([*JOBS, "microbatching"]))
     parser.add_argument("--tiny", action="store_true", help="to see that it runs; its figures mean nothing")
     args = parser.parse_args()
-    deadline, failed = time.monotonic() + 60 * MINUTES, []
+    end, failed = time.monotonic() + 60 * MINUTES, []
     print(
         "| Work | Tokens or images/s | MFU | First block, s | PyTorch's | MFU | First block, s | Speed over PyTorch |"
     )
     print("|---|---|---|---|---|---|---|---|", flush=True)
-    for name in args.jobs:
+    for done, name in enumerate(args.jobs, 1):
+        deadline = end - SECONDS_KEPT * (len(args.jobs) - done)
         try:
             if name == "microbatching":
                 microbatching(args.tiny, deadline)
             else:
                 speed(name, args.tiny, 2 if args.tiny else 6, deadline)
-        except (SystemExit, BrokenPipeError) as error:  # the other jobs are still worth the machine's time
+        except (SystemExit, Exception) as error:  # the other jobs are still worth the machine's time
             failed.append(f"{name}: {'out of time' if time.monotonic() > deadline else error}")
     sys.exit("\n".join(failed) or None)
 

@@ -30,6 +30,7 @@ def config(job):
     }
     sizes = dict(zip(names[job.family], (job.layers, job.width, job.heads, job.inner, job.length), strict=True))
     model = {job.family: sizes | {"vocab_size": job.vocab_size} | ({"dropout": 0.0} if job.family == "gpt2" else {})}
+    shared["scan_layers"] = job.family == "llama"
     return shared | {"model": model, "train_dataset": {"input_ids": job.data()}, "optimizer": {"adamw": {"lr": 1e-4}}}
 
 
@@ -46,7 +47,7 @@ class TakeTurns(jcomposer.Callback):
 
 def check_microbatching(tiny, folder):
     """The chosen size must run, and twice that size must not."""
-    job = Transformer("gpt2", *((1, 32, 2, 128, 64, 64, 64) if tiny else (4, 768, 12, 3072, 50304, 1024, 4096)), 1, 1)
+    job = Transformer("gpt2", *((1, 32, 2, 128, 64, 64, 64) if tiny else (12, 768, 12, 3072, 50304, 1024, 512)), 1, 1)
     settings = config(job) | {"max_duration": "2ba", "memory_limit": "3MiB" if tiny else None}
     result = jcomposer.train(settings, run_dir=f"{folder}/auto")
     step, stats = result.train_step, jax.devices()[0].memory_stats() or {}

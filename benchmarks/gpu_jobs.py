@@ -58,6 +58,6 @@ JOBS = {
 }
 TINY = {
     "gpt2": Transformer("gpt2", 1, 16, 2, 64, 64, 8, 4, 2, 2),
-    "llama": Transformer("llama", 1, 16, 2, 32, 64, 8, 4, 2, 2),
+    "llama": Transformer("llama", 2, 16, 2, 32, 64, 8, 4, 2, 2),
     "resnet50": ResNet50(32, 2, 1),
 }

@@ -54,9 +54,10 @@ def torch_loader(examples: Examples, batch_size: int, seed: int, *, training: bo
     else:
         require(not examples.per_process, "per_process", "is for streams. Give every process all of this data set.")
         order = _Order(loader, seed, batch_size, key)
-        if not (size := len(order.indices(0)[: examples.limit])):
+        first = order.indices(0)[: examples.limit]
+        if not (size := len(first)):
             raise JComposerError("The data set is empty, or its DataLoader drops its only batch.")
-        if examples.limit and {*map(str, order.indices(0)[:size])} != {*map(str, order.indices(1)[:size])}:
+        if examples.limit and {*map(str, first)} != {*map(str, order.indices(1)[:size])}:
             raise ConfigError(
                 "would take other examples of a shuffling DataLoader in each epoch. Use a Subset.", ("limit",)
             )

@@ -20,7 +20,7 @@ RECORD = Path(__file__).with_name("surface.txt")
 # Users are handed these objects, and neither build them nor call the rest of their methods.
 TRAINER_S_OWN = (
     r"jcomposer\.(callbacks\.Run(\.adopt)?|methods\.Job|parallel\.Layout(\.(?!put$|share$)\w+)?"
-    r"|Step(\.(has_reading|reading|try_out|phase_at|phases))?|data\.Dataset\.\w+|interop\.Rules\.renamed"
+    r"|Step(\.(has_reading|reading|try_out|phase_at|phases))?|storage\.Location|data\.Dataset\.\w+|interop\.Rules\.renamed"
     r"|loggers\.\w+\.(ranked|run_id)|callbacks\.\w+Stopper\.check)"
 )
 
@@ -79,6 +79,8 @@ def is_offered(member):
 def arguments(value):
     function = value.__init__ if inspect.isclass(value) else value
     if not inspect.isfunction(inspect.unwrap(function) if callable(function) else None):
+        return []
+    if function.__module__.startswith(("flax.", "enum")):  # theirs to change
         return []
     words = []
     for each in inspect.signature(function).parameters.values():

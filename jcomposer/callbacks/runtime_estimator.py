@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import jax
 
-from ..core.errors import require
+from ..core.errors import require, require_choice
 from ..core.time import Time
 from .callback import Callback
 from .run import Run
@@ -40,7 +40,7 @@ class RuntimeEstimator(Callback):
 
     def __init__(self, skip_batches: int = 1, time_unit: TimeUnit = "hours") -> None:
         require(skip_batches >= 0, "skip_batches", "must be 0 or more.")
-        require(time_unit in SECONDS, "time_unit", f"must be one of {', '.join(SECONDS)}.")
+        require_choice(time_unit, "time_unit", SECONDS)
         self._skip, self._unit = skip_batches, SECONDS[time_unit]
 
     def after_load(self, run: Run) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
-from ..core.errors import require, warn
+from ..core.errors import require, require_choice, warn
 from ..core.origin import shapes_of
 from .callback import Callback
 from .flops import Uncountable, model_flops
@@ -60,7 +60,7 @@ class SpeedMonitor(Callback):
     ) -> None:
         require(window_size >= 1, "window_size", "must be 1 or more.")
         require(gpu_flops_available is None or gpu_flops_available > 0, "gpu_flops_available", "must be above 0.")
-        require(time_unit in SECONDS, "time_unit", f"must be one of {', '.join(SECONDS)}.")
+        require_choice(time_unit, "time_unit", SECONDS)
         self._size, self._given_peak, self._unit = window_size, gpu_flops_available, SECONDS[time_unit]
         self._old_keys = old_keys
 

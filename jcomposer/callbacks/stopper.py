@@ -1,13 +1,11 @@
 """What the stoppers share: which logged value they watch, when they see it, and which way is better."""
 
 import operator
-import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ..checkpoint import Best
-from ..core.errors import ConfigError, at, require, suggest
-from ..core.keys import label_of
+from ..core.errors import ConfigError, at, require_choice, suggest
+from ..core.keys import keys_called, label_of, lower_is_better, short_name
 from .callback import Callback
 from .run import Run
 
@@ -25,7 +23,7 @@ class Stopper(Callback):
 
     def __init__(self, monitor: str, label: str | None, comp: Comparison, *, every_batch: bool) -> None:
         if isinstance(comp, str):
-            require(comp.lower() in _COMPARISONS, "comp", f"'{comp}' is unknown. {suggest(comp, _COMPARISONS)}")
+            require_choice(comp.lower(), "comp", _COMPARISONS)
         self._monitor, self._label, self._every_batch = monitor, label, every_batch
         self._comp = _COMPARISONS[comp.lower()] if isinstance(comp, str) else comp
 
@@ -35,8 +33,7 @@ class Stopper(Callback):
     def init(self, run: Run) -> None:
         with at("callbacks", self.name):
             self.key = _find(self._monitor, self._label, run.keys)
-        name = self.key if self.key.startswith("loss/") else self.key.rpartition("/")[2]  # a label says nothing
-        self.is_better = self._comp or (operator.lt if Best(name).among([name]).mode == "min" else operator.gt)
+        self.is_better = self._comp or (operator.lt if lower_is_better(self.key) else operator.gt)
         self._source = label_of(self.key)
         self._sum, self._count, self._is_training = 0.0, 0, False
 
@@ -72,13 +69,11 @@ class Stopper(Callback):
 
 
 def _find(monitor: str, label: str | None, keys: Collection[str]) -> str:
-    """By the whole key, by its last part, or by the name of Composer's metric."""
     labels = set(map(label_of, keys))
     if label is not None and label not in labels:
         raise ConfigError(f"no evaluator has the label '{label}'. {suggest(label, labels)}", ("dataloader_label",))
-    names = {key: _name_of(key) for key in keys if label in (None, label_of(key))}
-    found = [monitor] if monitor in names else [key for key, name in names.items() if name == monitor]
-    found = found or [key for key, name in names.items() if _bare(name) == _bare(monitor)]
+    names = {key: short_name(key) for key in keys if label in (None, label_of(key))}
+    found = keys_called(monitor, names)
     if len(found) > 1:
         raise ConfigError(f"'{monitor}' could be {' or '.join(found)}. Give a dataloader_label.", ("monitor",))
     if not found:
@@ -86,11 +81,3 @@ def _find(monitor: str, label: str | None, keys: Collection[str]) -> str:
         remark = " Training logs its loss, and metrics need an evaluator." * (label == "train" or labels == {"train"})
         raise ConfigError(f"{repr(label) if label else 'the run'} logs no '{monitor}'. {hint}{remark}", ("monitor",))
     return found[0]
-
-
-def _name_of(key: str) -> str:
-    return "loss" if re.fullmatch("loss/.*/total", key) else key.rpartition("/")[2]
-
-
-def _bare(name: str) -> str:
-    return re.sub(r"^(multiclass|binary|language|incontextlearning(lm|multiplechoice|qa)?)|_|score$", "", name.lower())

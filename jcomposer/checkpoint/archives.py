@@ -36,7 +36,7 @@ def check_packable(name: str) -> None:
 def pack(files: Iterable[tuple[str, Path]], sizes: Mapping[str, int], archive: Path) -> None:
     """Writes `files` to `archive`, which appears whole or not at all. Each is read before the next is asked for."""
     codec = choose_codec(BY_SUFFIX.get(_suffix(archive.name), TAR), archive)
-    partial = archive.with_name(f".{archive.name}.partial")
+    partial = archive.with_name(f".{archive.name}.partial")  # one name, so that kills do not pile up drafts
     try:
         archive.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:

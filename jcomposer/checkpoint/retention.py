@@ -1,18 +1,15 @@
 """Which checkpoints stay."""
 
 import math
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from ..core.errors import ConfigError, require, suggest
-from ..core.keys import is_evaluated
+from ..core.keys import is_evaluated, keys_called, lower_is_better
 from .manifest import Manifest
 
 __all__ = ["Best", "Retention"]
-
-_LOWER_IS_BETTER = re.compile(r"loss|error|entropy|perplexity|(^|[/_])(r?mse|mae|wer|cer)($|[/_])")
 
 
 @dataclass(frozen=True)
@@ -33,16 +30,14 @@ class Best:
 
     def among(self, keys: Collection[str]) -> "Best":
         """With the whole key and the mode spelled out."""
-        found = [self.metric] if self.metric in keys else [key for key in keys if key.endswith(f"/{self.metric}")]
-        if not found and self.metric == "loss":
-            totals = [key for key in keys if re.fullmatch("loss/.+/total", key)]
-            found = list(filter(is_evaluated, totals)) or totals
+        found = keys_called(self.metric, keys)
+        found = list(filter(is_evaluated, found)) or found
         if len(found) > 1:
             raise ConfigError(f"'{self.metric}' could be {' or '.join(found)}. Give the whole key.", ("keep_best",))
         if not found:
             names = {*keys, *(key.rpartition("/")[2] for key in keys if key.startswith("metrics/"))}
             raise ConfigError(f"the run logs no '{self.metric}'. {suggest(self.metric, names)}", ("keep_best",))
-        return Best(found[0], self.count, self.mode or ("min" if _LOWER_IS_BETTER.search(found[0].lower()) else "max"))
+        return Best(found[0], self.count, self.mode or ("min" if lower_is_better(found[0]) else "max"))
 
     def choose(self, scores: Mapping[int, float | None]) -> list[int]:
         """The best steps, from the very best down. Of two that tie the earlier wins, and NaN never does."""

@@ -11,6 +11,7 @@ from ..config.kinds import name_of
 from ..config.resolve import resolve
 from ..core.components import as_list
 from ..core.errors import JComposerError, warn
+from ..methods import METHODS
 
 __all__ = ["Variant", "plan_variants"]
 
@@ -41,16 +42,17 @@ def plan_variants(
         others: Whole configs.
     """
     listed = as_list(config.methods)
-    specs = {name_of(spec) or "": spec for spec in listed}
+    specs = {_name(spec): spec for spec in listed}
+    methods = list(dict.fromkeys(map(_name, methods)))
     if not methods and (each or leave_out or not (given or grid or others)):
         methods = list(specs)
         if not methods:
             raise JComposerError("There is nothing to compare. Give --methods, --variant, --grid or --against.")
-    kept = [spec for spec in listed if name_of(spec) not in methods]
+    kept = [spec for spec in listed if _name(spec) not in methods]
     baseline = with_overrides(config, {"methods": kept})
 
     def adding(names: Sequence[str]) -> Config:
-        new = (name for name in names if name not in map(name_of, kept))
+        new = (name for name in map(_name, names) if name not in map(_name, kept))
         return with_overrides(baseline, {"methods": [*kept, *(specs.get(name, name) for name in new)]})
 
     variants = [Variant("baseline", baseline)]
@@ -66,6 +68,10 @@ def plan_variants(
         added = adding([word for word in words if "=" not in word])
         variants.append(Variant(" ".join(words), with_overrides(added, changes)))
     return _distinct([*variants, *others])
+
+
+def _name(method: Any) -> str:
+    return METHODS.canonical(name_of(method)) or ""
 
 
 def _words(variant: str) -> list[str]:

@@ -1,18 +1,26 @@
 """The process of one trial. It reads its job from stdin, and leaves its outcome in the run's folder."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import signal
 import sys
 import threading
+import warnings
 from pathlib import Path
 
+import jax
+
+from ..config import Config, load
+from ..config.resolve import resolve
 from ..core.errors import DivergenceError, JComposerError, RunError
 from ..core.keys import is_evaluated
 from ..core.run_files import ENVIRONMENT, TIME
 from ..loggers.journal import finite_or_none
 from ..trainer import train
+from ..trainer.pretrained import Ancestry
+from ..trainer.process import set_up_process
 from .trials import OUTCOME, Outcome
 
 __all__: list[str] = []
@@ -23,6 +31,8 @@ def main() -> None:
     sys.path += [folder for folder in job["path"] if folder not in sys.path]
     threading.Thread(target=_stop_with_the_parent, daemon=True).start()
     folder, metrics = Path(job["config"]["run_dir"]), {}
+    jax.config.update("jax_enable_compilation_cache", False)  # also one that the environment names
+    fill_caches(load(job["config"]))
     try:
         metrics = train(job["config"], restart=job["restart"]).metrics
     except DivergenceError as error:  # a result too, and a grid of rates is bound to have some
@@ -39,6 +49,17 @@ def main() -> None:
     )
     (draft := folder / f".{OUTCOME}").write_text(json.dumps(dataclasses.asdict(outcome)))
     draft.replace(folder / OUTCOME)
+
+
+def fill_caches(config: Config) -> None:
+    """Downloads and tokenises before the clock starts, or the first trial would pay for all."""
+    with contextlib.suppress(JComposerError), warnings.catch_warnings(action="ignore"):  # the run says it better
+        set_up_process(config)
+        config = resolve(config).config
+        config = Ancestry.of(config, None, None).settle(config)
+        config.train_dataset.source(config.seed, training=True)
+        for evaluator in config.val_dataset:
+            evaluator.dataset.source(config.seed, training=False)
 
 
 def _stop_with_the_parent() -> None:

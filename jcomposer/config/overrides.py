@@ -48,7 +48,7 @@ def full_path(config: Config, path: str) -> str:
     paths = []
     for key, registry in (SINGLES | LISTS).items():
         for spec in as_list(getattr(config, key)):
-            factory = registry.entries.get(registry.aliases.get(name := name_of(spec) or "", name))
+            factory = registry.built_in(name := name_of(spec))
             written = spec.get(name) if isinstance(spec, Mapping) else None
             arguments = [
                 *(arguments_of(factory) if factory else ()),
@@ -104,7 +104,7 @@ def with_datadir(config: Config, datadir: str | os.PathLike[str]) -> Config:
     files = _argument(config.train_dataset, "files")
     key = "files" if _takes(config.train_dataset, "files") else "datadir"
     name = name_of(config.train_dataset) or ""
-    has_files = _takes(config.train_dataset, key) or ":" in name or (name and name.lower() not in DATASETS.entries)
+    has_files = _takes(config.train_dataset, key) or ":" in name or (name and not DATASETS.built_in(name))
     require(has_files, "datadir", "has no use, since train_dataset reads no folder.")
 
     def pointed(spec: Any) -> Any:
@@ -141,7 +141,7 @@ def _with_path(config: Config, dotted: str, value: Any, place: str | None) -> Co
 
 
 def _takes(dataset: Any, key: str) -> bool:
-    factory = DATASETS.entries.get((name_of(dataset) or "").lower())
+    factory = DATASETS.built_in(name_of(dataset))
     return bool(factory and key in arguments_of(factory))
 
 

@@ -59,6 +59,9 @@ class Registry:
         """One spelling for a name's cases and aliases."""
         return name if name is None or ":" in name else self.aliases.get(name.lower(), name.lower())
 
+    def built_in(self, name: str | None) -> Callable[..., Any] | None:
+        return self.entries.get(self.canonical(name) or "")
+
     def parse(self, spec: Any) -> Any:
         """A `Component` for a name with its arguments. Any other object is returned as it is."""
         if not isinstance(spec, str | Mapping):
@@ -116,10 +119,9 @@ class Registry:
         if ":" in name:
             with at(name):
                 return import_named(name)
-        known = self.aliases.get(name.lower(), name.lower())
-        if known not in self.entries:
+        if (factory := self.built_in(name)) is None:
             raise ConfigError(f"is not a known {self.kind}. {suggest(name, self.entries)}", (name,))
-        return self.entries[known]
+        return factory
 
 
 def as_list(specs: Any) -> list[Any]:

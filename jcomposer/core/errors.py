@@ -73,7 +73,8 @@ def require(condition: object, key: str, problem: str) -> None:
 
 
 def require_choice(value: object, key: str, choices: Collection[str]) -> None:
-    require(value in choices, key, f"{value!r} is unknown. {suggest(value, choices)}")
+    if value not in choices:
+        raise ConfigError(f"{value!r} is unknown. {suggest(value, choices)}", (key,))
 
 
 def warn(message: str) -> None:

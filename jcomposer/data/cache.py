@@ -40,9 +40,7 @@ class Cache:
         remote = [shard for shard in shards if not shard.local]
         with reading(self.folder):
             sizes = dict(zip(remote, in_order(Location.size, remote, width=16), strict=True))
-            paths = {shard: shard.local or self._path("shard", str(shard), sizes[shard]) for shard in shards}
-            if len({paths[shard] for shard in remote}) < len(set(remote)):
-                raise JComposerError("The cache cannot tell URLs apart by their query alone. Download these files.")
+            paths = {shard: shard.local or self._path("shard", shard.digest, sizes[shard]) for shard in shards}
             if missing := [shard for shard in remote if not paths[shard].exists()]:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with _alone(self.folder / ".lock"):  # another process may be fetching the same ones

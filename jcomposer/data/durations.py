@@ -36,7 +36,7 @@ def _samples_for(tokens: int, loader: Loader) -> int:
     clock = Clock()
     while True:
         groups = loader.groups(clock)
-        end = int(groups.bounds[-1])
+        end = groups.end
         for start in range(0, end, _ROWS_AT_ONCE):
             rows = groups.between(start, min(start + _ROWS_AT_ONCE, end))
             reached = clock.token + np.cumsum(loader.count_tokens(rows, clock.epoch), dtype=np.int64)

@@ -13,7 +13,7 @@ from typing import Literal
 
 from PIL import Image
 
-from ..core.errors import ConfigError, JComposerError, at, printable, require, suggest, warn
+from ..core.errors import ConfigError, JComposerError, at, printable, require, require_choice, suggest, warn
 from ..core.validation import expand_path
 from ..storage import locate
 from ..storage.credentials import redact
@@ -80,7 +80,7 @@ class ImageFolder(Dataset):
         require(self.resize_size is None or self.resize_size >= 1, "resize_size", "must be 1 or more, or null.")
         require(self.crop_size >= 1, "crop_size", "must be 1 or more.")
         require(self.center_crop in (None, "torchvision", "transformers"), "center_crop", "names neither library.")
-        require(self.interpolation in ("bilinear", "bicubic"), "interpolation", "must be bilinear or bicubic.")
+        require_choice(self.interpolation, "interpolation", ("bilinear", "bicubic"))
         scale = "must be three numbers for red, green and blue, on a scale where white is 1."
         require(len(self.mean) == 3 and all(0 <= x <= 1 for x in self.mean), "mean", scale)
         require(len(self.std) == 3 and all(0 < x <= 1 for x in self.std), "std", scale)

@@ -18,7 +18,7 @@ from ..core.layout import Layout
 from ..core.timeline import Timeline
 from ..parallel import World
 from .buckets import Buckets
-from .order import Groups, batch_bounds, batch_sizes, permutation
+from .order import Groups, batch_sizes, permutation, shuffled
 from .source import ArraySource, IndexedSource, Source, StreamSource, count_tokens, is_padded
 from .streams import Reading, StreamReader
 
@@ -148,11 +148,12 @@ class Loader:
     def groups(self, clock: Clock) -> Groups:
         """The rows of each batch in the rest of the clock's epoch, where the source is no stream."""
         assert self.source.size is not None
-        order = permutation(self.source.size, self.seed, clock.epoch) if self.shuffle else None
-        if order is not None and self.group_by_length and self.buckets:
-            random = np.random.RandomState([self.seed, clock.epoch, 1])
-            self.buckets.group(order, lambda rows: self.count_tokens(rows, clock.epoch), self.plan.size, random)
-        return Groups(order, batch_bounds(self.plan, clock.batch, clock.sample_in_epoch))
+        draw = self.source.size, self.seed, clock.epoch
+        if not (self.shuffle and self.group_by_length and self.buckets):
+            return Groups.of(self.plan, clock.batch, clock.sample_in_epoch, shuffled(*draw) if self.shuffle else None)
+        order, random = permutation(*draw), np.random.RandomState([self.seed, clock.epoch, 1])
+        self.buckets.group(order, lambda rows: self.count_tokens(rows, clock.epoch), self.plan.size, random)
+        return Groups.of(self.plan, clock.batch, clock.sample_in_epoch, order)
 
     def count_tokens(self, rows: np.ndarray, epoch: int) -> np.ndarray:
         assert isinstance(self.source, IndexedSource)

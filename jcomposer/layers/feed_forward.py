@@ -7,7 +7,7 @@ from typing import ClassVar
 import jax
 from flax import nnx
 
-from ..core.errors import require, suggest
+from ..core.errors import require_choice
 
 __all__ = ["ACTIVATIONS", "Activation", "FeedForward", "Intermediate", "SwiGLU", "activation"]
 
@@ -29,7 +29,7 @@ def activation(name: Activation | str, key: str = "act_fn") -> Activation:
     """The function of that name in Hugging Face's models."""
     if callable(name):
         return name
-    require(name in ACTIVATIONS, key, f"{name!r} is unknown. {suggest(name, ACTIVATIONS)}")
+    require_choice(name, key, ACTIVATIONS)
     return ACTIVATIONS[name]
 
 

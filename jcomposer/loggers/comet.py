@@ -26,6 +26,8 @@ _DEFAULTS = {
     "parse_args": False,  # the command line may hold a secret
 }
 _OF_START = ("api_key", "experiment_key", "mode", "online")
+_LOSSES = "Could not send live data|has been throttled|Failed to log run"  # its other warnings are advice
+_LONGEST_KEY = 100
 
 
 class CometMLLogger(Tracker):
@@ -62,11 +64,21 @@ class CometMLLogger(Tracker):
         self._config = _DEFAULTS | {"log_code": log_code, "log_graph": log_graph}
         self._config |= {key: value for key, value in given.items() if key not in _OF_START}
         self._name, self._upload_checkpoints = name, upload_checkpoints
+        self._experiment: Any = None
 
     def begin(self, run: RunInfo) -> None:
         import comet_ml
 
-        overhear("comet_ml", run.complain, level=logging.ERROR)  # its warnings are mostly advice
+        def hear(fault: str) -> None:
+            (run.note if "comet upload" in fault else run.complain)(fault)  # the way to rescue it must not be cut
+
+        overhear("comet_ml", hear, level=logging.ERROR, also=_LOSSES)
+        running = comet_ml.get_running_experiment()  # a script's own, as in a sweep, which a second one would end
+        self._is_borrowed = running not in (None, self._experiment) and running.alive and not running.ended
+        if self._is_borrowed:
+            self._experiment = running
+            run.note("Comet has an experiment open already, so this logs to it, and leaves it open.")
+            return
         key = os.environ.get("COMET_EXPERIMENT_KEY") or hashlib.sha256(self.run_id(run).encode()).hexdigest()[:32]
         folder = os.environ.get("COMET_OFFLINE_DIRECTORY") or str(run.folder / "logs" / "comet")
         config = comet_ml.ExperimentConfig(**{"offline_directory": folder} | self._config)
@@ -80,10 +92,10 @@ class CometMLLogger(Tracker):
 
     def log_hyperparameters(self, hyperparameters: Mapping[str, Any]) -> None:
         values = {key: x if isinstance(x, str | int | float) else json.dumps(x) for key, x in hyperparameters.items()}
-        self._experiment.log_parameters(values)
+        self._experiment.log_parameters(_with_short_keys(values))
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
-        self._experiment.log_metrics(dict(metrics), step=step)
+        self._experiment.log_metrics(_with_short_keys(metrics), step=step)
 
     def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], step: int) -> None:
         self._experiment.set_step(step)
@@ -104,8 +116,19 @@ class CometMLLogger(Tracker):
         for path in (path for path in sorted(folder.rglob("*")) if path.is_file()):
             with path.open("rb") as file:
                 self._experiment.log_model(f"checkpoint-{step}", file, path.relative_to(folder).as_posix())
-        self._experiment.flush()  # or its copies would pile up
+        self._experiment.flush()
 
     def end(self, outcome: Outcome) -> None:
         self._experiment.log_other("outcome", outcome)
-        self._experiment.end()
+        if not self._is_borrowed:
+            self._experiment.end()
+
+
+def _with_short_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The client would cut a long key's end off, and so merge those that differ only there."""
+
+    def short(key: str) -> str:
+        digest = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:8]
+        return f"{key[:45]}~{digest}~{key[-45:]}"
+
+    return {short(key) if len(key) > _LONGEST_KEY else key: value for key, value in values.items()}

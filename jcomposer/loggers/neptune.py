@@ -56,17 +56,23 @@ class NeptuneLogger(Tracker):
         import neptune
         from neptune.types import File
 
-        # The service itself drops the steps that a resumed run logs again.
-        overhear("neptune", run.complain, but="must be strictly increasing")
+        def hear(fault: str) -> None:
+            if "must be strictly increasing" not in fault:  # the service drops the steps that a resumed run logs again
+                run.complain(fault)
+
+        overhear("neptune", hear)
         found_by = {} if "with_id" in self._arguments else {"custom_run_id": run.id}
         self._run = neptune.Run(**_DEFAULTS | {"name": run.name} | found_by | self._arguments)
-        self._base = self._run[f"{self._namespace}/rank{run.rank}" if self.every_process else self._namespace]
+        self._root = f"{self._namespace}/rank{run.rank}" if self.every_process else self._namespace
+        self._base = self._run[self._root]
         self._base["run_id"] = run.id
         self._file, self._complain = File, run.complain
         self._steps: dict[str, int] = {}
         self._series: dict[str, list[tuple[Any, int, float]]] = {}
 
     def log_hyperparameters(self, hyperparameters: Mapping[str, Any]) -> None:
+        if self._run.exists(earlier := f"{self._root}/hyperparameters"):
+            del self._run[earlier]  # a field keeps its first type, and would hold 0.5 as 0
         for key, value in hyperparameters.items():
             is_plain = isinstance(value, str | bool | float) or (isinstance(value, int) and abs(value) < 2**31)
             self._base[f"hyperparameters/{key}"] = value if is_plain else json.dumps(value)
@@ -87,12 +93,10 @@ class NeptuneLogger(Tracker):
 
     def log_file(self, path: Path, name: str, step: int) -> None:
         self._upload(f"files/{name}", path)
-        self._run.wait()
 
     def log_checkpoint(self, folder: Path, step: int) -> None:
         for path in (path for path in sorted(folder.rglob("*")) if path.is_file()):
             self._upload(f"checkpoints/{step}/{path.relative_to(folder).as_posix()}", path)
-        self._run.wait()  # or its copies would pile up
 
     def flush(self) -> None:
         """A field at a time, since the client's work is for each call."""

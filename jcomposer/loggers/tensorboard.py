@@ -20,7 +20,7 @@ __all__ = ["TensorboardLogger"]
 
 
 class TensorboardLogger(Tracker):
-    """Writes scalars, images, hyperparameters, and tables as text, to `<log_dir>/<run name>`.
+    """Writes scalars, images, hyperparameters, and tables as text, to `<log_dir>/<run name>/<run id>`.
 
     Args:
         flush_interval: The most batches between two writes. It also writes every second.
@@ -49,12 +49,12 @@ class TensorboardLogger(Tracker):
         from tensorboard.summary.writer.record_writer import RecordWriter  # without the thread of its EventFileWriter
 
         self._event, self._summary = event_pb2.Event, summary_pb2.Summary
-        folder = self._log_dir / self.ranked(safe_name(run.name), run)
+        folder = self._log_dir / self.ranked(safe_name(run.name), run) / run.id
         folder.mkdir(parents=True, exist_ok=True)
         self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}").open("xb"))
         self._write(0, file_version="brain.Event:2")
         # TensorBoard forgets what earlier files hold from this step on.
-        self._write(run.step and run.step + 1, session_log={"status": event_pb2.SessionLog.START})
+        self._write(run.step + 1 if run.step or run.metrics else 0, session_log={"status": event_pb2.SessionLog.START})
 
     def log_hyperparameters(self, hyperparameters: Mapping[str, Any]) -> None:
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
@@ -57,16 +58,16 @@ class Tracker(Logger):
         return f"{run.id}-rank{run.rank}" if run.rank else run.id
 
 
-def overhear(library: str, complain: Callable[[str], None], *, level: int = logging.WARNING, but: str = "") -> None:
-    """Keeps a client's log off the terminal. Its faults, unless they hold the text `but`, become the one warning."""
+def overhear(library: str, hear: Callable[[str], None], *, level: int = logging.WARNING, also: str = "") -> None:
+    """Keeps a client's log off the terminal. `hear` gets the records from `level` up, and any that match `also`."""
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if not (but and but in record.getMessage()):
-                complain(record.getMessage())
+            if record.levelno >= level or (also and re.search(also, str(record.msg))):
+                hear(record.getMessage())
 
     logger = logging.getLogger(library)
-    logger.handlers = [Handler(level), *(each for each in logger.handlers if isinstance(each, logging.FileHandler))]
+    logger.handlers = [Handler(), *(each for each in logger.handlers if isinstance(each, logging.FileHandler))]
     logger.propagate = False
 
 

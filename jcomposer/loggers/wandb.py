@@ -49,10 +49,10 @@ class WandBLogger(Tracker):
         super().__init__(rank_zero_only, timeout)
         named = {"project": project, "group": group, "name": name, "entity": entity, "tags": tags}
         self._arguments = (init_kwargs or {}) | {key: value for key, value in named.items() if value is not None}
-        self._log_artifacts = self._upload_checkpoints = log_artifacts
+        self._upload_checkpoints = log_artifacts
 
     def takes(self, method: str) -> bool:
-        return super().takes(method) and (self._log_artifacts or method != "log_file")
+        return super().takes(method) and (self._upload_checkpoints or method != "log_file")
 
     def begin(self, run: RunInfo) -> int | None:
         import wandb

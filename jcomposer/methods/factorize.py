@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.errors import require
+from ..core.errors import require, require_choice
 from ..core.job import Job
 from ..core.method import Method, Stage
 from ..core.random import named_key
@@ -214,7 +214,7 @@ class Factorize(Method):
         require(acts, "factorize_convs", "and factorize_linears are both false, which leaves nothing to do.")
         require(self.latent_channels > 0, "latent_channels", "must be above 0.")
         require(self.latent_features > 0, "latent_features", "must be above 0.")
-        require(self.initialization in ("svd", "random"), "initialization", "must be 'svd' or 'random'.")
+        require_choice(self.initialization, "initialization", ("svd", "random"))
 
     def rewrite(self, model: nnx.Module, key: jax.Array, job: Job) -> nnx.Module:
         return apply_factorization(model, **asdict(self), key=key)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.errors import ConfigError, at, require, warn
+from ..core.errors import ConfigError, at, require, require_choice, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.modules import extend, layers_by_path
@@ -146,9 +146,9 @@ class StochasticDepth(Method):
     by_hand = "flax.linen.cond around each residual branch"
 
     def __post_init__(self) -> None:
-        require(self.stochastic_method in ("block", "sample"), "stochastic_method", "must be 'block' or 'sample'.")
+        require_choice(self.stochastic_method, "stochastic_method", ("block", "sample"))
         require(0 <= self.drop_rate <= 1, "drop_rate", "must lie between 0 and 1.")
-        require(self.drop_distribution in ("linear", "uniform"), "drop_distribution", "must be 'linear' or 'uniform'.")
+        require_choice(self.drop_distribution, "drop_distribution", ("linear", "uniform"))
         with at("drop_warmup"):
             warmup = self._warmup
         require(warmup.unit != "dur" or warmup.value <= 1, "drop_warmup", "must not be longer than the run.")

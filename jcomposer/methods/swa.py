@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..core.errors import ConfigError, at, require, warn
+from ..core.errors import ConfigError, at, require, require_choice, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.state import TrainState
@@ -63,7 +63,7 @@ class SWA(Method):
             if isinstance(getattr(self, key), float):  # as Composer 0.2 wrote a fraction
                 object.__setattr__(self, key, Time(getattr(self, key), "dur"))
         require(self.anneal_steps >= 1, "anneal_steps", "must be 1 or more.")
-        require(self.anneal_strategy in ("linear", "cos"), "anneal_strategy", "must be linear or cos.")
+        require_choice(self.anneal_strategy, "anneal_strategy", ("linear", "cos"))
         if self.schedule_swa_lr is None:
             object.__setattr__(self, "schedule_swa_lr", self.swa_lr is not None)
         if not self.schedule_swa_lr and (self.swa_lr, self.anneal_strategy, self.anneal_steps) != (None, "linear", 10):

@@ -17,9 +17,9 @@ from .transformer_parts import Settings, embedding, linear, record_settings
 __all__ = ["Llama", "Mixtral"]
 
 _STD = 0.02
-# The settings that only some of Hugging Face's families have.
 Family = Literal["llama", "mistral", "qwen2", "qwen3", "mixtral"]
 
+# The settings that only some of Hugging Face's families have.
 _ONLY_IN = {
     "attention_bias": ("llama", "qwen3"),
     "mlp_bias": ("llama",),

@@ -168,6 +168,8 @@ def _check_leftovers(env: Mapping[str, str], place: _Place | None) -> None:
         )
     if "RANK" in env and (place is None or _number(env, "RANK") != place.rank):
         raise JComposerError("RANK is set but WORLD_SIZE is not. Set it to the count of processes, or unset RANK.")
+    if "JAX_COORDINATOR_ADDRESS" in env and "WORLD_SIZE" not in env and place is None:
+        warn("JAX_COORDINATOR_ADDRESS is set, but this process trains alone. For several, set WORLD_SIZE and RANK.")
 
 
 def _coordinator(env: Mapping[str, str], place: _Place) -> tuple[str, int]:

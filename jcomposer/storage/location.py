@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import hashlib
 import io
 import os
 import posixpath
@@ -46,6 +47,11 @@ class Location:
     def parent(self) -> "Location":
         """The root of a disk, bucket or host is its own parent."""
         return Location(self._store, posixpath.dirname(self._path))
+
+    @property
+    def digest(self) -> str:
+        """The same for one file under a renewed signature, and another for a URL that differs only in its query."""
+        return hashlib.sha256(self._store.identify(self._path).encode(errors="surrogateescape")).hexdigest()
 
     def __truediv__(self, name: str) -> "Location":
         """Always lies below this one, so that a name from a downloaded file cannot lead elsewhere."""

@@ -45,6 +45,10 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def delete(self, path: str) -> None: ...
 
+    def identify(self, path: str) -> str:
+        """What tells this file from any other. It may hold a secret."""
+        return self.show(path)
+
     def quote(self, name: str) -> str:
         """How paths spell `name`."""
         return name

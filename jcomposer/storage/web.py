@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import re
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -17,6 +18,7 @@ from .retries import StorageError
 __all__ = ["Web"]
 
 _AS_WRITTEN = "%/?:@!$&'()*+,;=[]"  # a signature covers the URL's exact spelling
+_RENEWED = re.compile(r"(x-(amz|goog)-[\w-]+|expires|policy|sig(nature)?|sk?[te])=", re.IGNORECASE)  # with each signing
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Web(store.Store):
 
     def show(self, path: str) -> str:
         return f"{self.origin}/{path}"
+
+    def identify(self, path: str) -> str:
+        lasting = (pair for pair in self.query.split("&") if not _RENEWED.match(pair))
+        return f"{self.show(path)}?{'&'.join(lasting)}"
 
     def size(self, path: str) -> int:
         with self._get(path) as response:  # not HEAD, which a URL that is signed for GET refuses

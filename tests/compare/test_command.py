@@ -8,8 +8,11 @@ import pytest
 
 import jcomposer
 from jcomposer.compare import plan_trials, plan_variants
-from jcomposer.config import load
+from jcomposer.compare.worker import fill_caches
+from jcomposer.config import load, with_overrides
 from jcomposer.config.kinds import name_of
+from jcomposer.config.resolve import resolve
+from jcomposer.trainer.plan import plan_run
 from tests import support
 
 JOB = """\
@@ -131,3 +134,22 @@ def test_a_signal_stops_the_trial_too(command):
 def test_bad_input_exits_2(command, options, message):
     status, _, err = command(*options)
     assert (status, message in err) == (2, True), err
+
+
+def test_a_method_is_the_same_under_its_alias():
+    job = jcomposer.Config(
+        **support.tiny(val_dataset=support.points(8), methods=[{"curriculum_learning": {"duration": 0.5}}])
+    )
+    baseline, variant = plan_variants(job, methods=["seq_length_warmup"])
+    assert (baseline.config.methods, variant.config.methods) == ([], job.methods)
+
+
+def test_text_is_tokenised_before_a_trial_s_clock_starts():
+    Path("a.txt").write_text("To be, or not to be. " * 20)
+    text = {"lm": {"files": "a.txt", "seq_len": 8, "val_fraction": 0.2, "cache_dir": "cache"}}
+    job = load("gpt2_tiny")
+    job = with_overrides(job, {"train_dataset": text, "val_dataset": text, "parallelism": {"fsdp": 1}})
+    fill_caches(job)
+    entries = set(Path("cache").glob("*.entry"))
+    plan_run(resolve(job), "run")
+    assert entries == set(Path("cache").glob("*.entry")) != set()

@@ -37,7 +37,7 @@ class SelfAttention(nnx.Module):
         return self.attend(self.embed(ids), is_causal=True)
 
 
-def lowered_for_h100(model, task, batch, listed=(), devices=1):
+def lowered_for_h100(model, task, batch, listed=(), devices=1, **options):
     """JAX's own checks for cuDNN ask the driver, so they are answered for it."""
     cudnn = "jax._src.cudnn.fused_attention_stablehlo"
     with (
@@ -46,7 +46,7 @@ def lowered_for_h100(model, task, batch, listed=(), devices=1):
         mock.patch(f"{cudnn}.check_compute_capability", return_value=True),
         mock.patch(f"{cudnn}.is_cuda_compute_capability_equal", return_value=False),
     ):
-        options = {"layout": make_layout(fsdp=devices), "max_duration": "8ba", "microbatches": 2}
+        options |= {"layout": make_layout(fsdp=devices), "max_duration": "8ba", "microbatches": 2}
         step, _ = make_step(model, task, optax.adamw(1e-3), listed, **options)
         return step.trace(batch, 7).lower(lowering_platforms=("cuda",)).as_text()
 
@@ -80,6 +80,11 @@ def mistral():
 
 def test_grouped_heads_with_padding_packing_and_a_window_lower_to_cudnn():
     assert FUSED in lowered_for_h100(mistral(), LanguageModeling(chunks=2), PACKED)
+
+
+def test_a_scanned_stack_lowers_to_cudnn():
+    model = Llama(2, 2, 128, vocab_size=64, rngs=nnx.Rngs(0))
+    assert FUSED in lowered_for_h100(model, LanguageModeling(chunks=2), TOKENS, scan_layers=True)
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ from jcomposer.core.batch_plan import BatchPlan
 from jcomposer.core.clock import Clock
 from jcomposer.data import Examples
 from jcomposer.data.buckets import Buckets
-from jcomposer.data.order import batch_bounds, permutation
+from jcomposer.data.order import Groups, permutation
 from jcomposer.trainer.plan import plan_run
 from tests.support import StopAt, tiny
 
@@ -49,7 +49,9 @@ def test_an_epoch_s_bounds_are_those_of_one_batch_after_another(examples, drop_l
     while not is_last:
         size, is_last = plan.batch(step + len(expected) - 1, expected[-1])
         expected.append(expected[-1] + size)
-    assert batch_bounds(plan, step, position % examples).tolist() == expected
+    groups = Groups.of(plan, step, position % examples)
+    assert [(rows[0], rows[-1] + 1) for rows in groups] == list(itertools.pairwise(expected))
+    assert groups.end == expected[-1]
 
 
 @pytest.mark.parametrize("size", [200, 256, 70_000])

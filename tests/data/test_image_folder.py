@@ -131,6 +131,12 @@ def test_sixteen_bits_are_scaled_and_not_clipped(form):
     np.testing.assert_array_equal(pixels, np.stack([grey] * 3, -1))
 
 
+@pytest.mark.parametrize("pixel", [np.int32(200), np.int32(2**16), np.int32(-1), np.float32(0.5)])
+def test_thirty_two_bits_are_refused_since_their_range_is_unknown(pixel):
+    with pytest.raises(JComposerError, match=r"a\.jpg .*no known range"):
+        single(encoded(Image.fromarray(np.full((16, 16), pixel)), "TIFF"))
+
+
 @pytest.mark.parametrize("orientation", range(9))
 def test_exif_orientation_turns_all_but_imagenet(orientation):
     exif = Image.Exif()

@@ -145,3 +145,15 @@ def test_a_vocabulary_that_would_fail_on_some_text(files, problem):
         Path(name).write_text(text)
     with pytest.raises(JComposerError, match=problem):
         load_tokenizer(Path.cwd())
+
+
+def test_a_template_s_date_never_moves():
+    tokenizer = load_tokenizer(tokenizer_folder("llama3", chat_template="{{ strftime_now('%d %b %Y') }}"))
+    assert tokenizer.render_chat(CHAT) == "26 Jul 2024"
+
+
+def test_splitting_special_tokens_changes_the_ids_and_so_the_fingerprint():
+    whole = load_tokenizer(tokenizer_folder("llama3"))
+    ids, fingerprint = whole.encode(TEXTS), whole.fingerprint
+    split = load_tokenizer(tokenizer_folder("llama3", split_special_tokens=True))
+    assert split.encode(TEXTS) != ids and split.fingerprint != fingerprint

@@ -22,6 +22,7 @@ import warnings
 import weakref
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -35,6 +36,7 @@ from jcomposer import JComposerError
 from jcomposer.checkpoint.archives import pack
 from jcomposer.data.tokenizer import load_tokenizer
 from jcomposer.storage import locate
+from jcomposer.storage.hub import visiting
 from tests.stores import Server
 
 FILES = Path(__file__).parent / "files"
@@ -511,6 +513,17 @@ def test_a_tokenizer_comes_from_the_hub_and_then_works_offline(hub, monkeypatch)
     files.clear()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert load_tokenizer("hf://owner/model").mask_id == 4
+
+
+def test_a_hub_out_of_reach_leaves_its_cache_but_proves_no_file_missing(hub, monkeypatch):
+    with visiting("owner/model") as repository:
+        assert repository.find("config.json") and not repository.find("absent.json")
+    out_of_reach = sys.modules["huggingface_hub.errors"].LocalEntryNotFoundError("No connection")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", mock.Mock(side_effect=out_of_reach))
+    with visiting("owner/model") as repository:
+        assert repository.find("absent.json") is None
+    with pytest.raises(JComposerError, match="No connection"), visiting("owner/model") as repository:
+        repository.find("never_asked.json")
 
 
 def test_the_hub_s_refusals_are_short(hub, monkeypatch):

@@ -63,6 +63,9 @@ def test_a_step_from_a_folder_and_its_export_equal_those_of_transformers(family)
     assert exported.config.model_type == module.config.model_type
     assert_same_bits(interop.to_numpy(interop.from_pretrained("out")), interop.to_numpy(result.model))
     assert_same_logits(result.model, interop.to_torch_module(result), batch_for(family))
+    interop.export(result.run_dir, "theirs.pt", format="composer", verify=False)  # its wrapper holds them as `model`
+    names = torch.load("theirs.pt", weights_only=False)["state"]["model"]
+    assert family == "mixtral" or set(names) == {f"model.{name}" for name in module.state_dict()}
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "mixtral"])

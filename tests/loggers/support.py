@@ -65,14 +65,17 @@ def in_a_process(variables=None, **changes):
     return process.returncode, output
 
 
-def _stay_on_loopback(event, args):
-    host = args[1][0] if event == "socket.connect" and isinstance(args[1], tuple) else None
-    host = args[0] if event in ("socket.getaddrinfo", "socket.gethostbyname") else host
-    if host not in (None, "127.0.0.1", "localhost"):
-        os.write(2, f"It wanted to reach {host}".encode())
-        os._exit(9)
+def stay_on_loopback():
+    def check(event, args):
+        host = args[1][0] if event == "socket.connect" and isinstance(args[1], tuple) else None
+        host = args[0] if event in ("socket.getaddrinfo", "socket.gethostbyname") else host
+        if host not in (None, "127.0.0.1", "localhost"):
+            os.write(2, f"It wanted to reach {host}".encode())
+            os._exit(9)
+
+    sys.addaudithook(check)
 
 
 if __name__ == "__main__":
-    sys.addaudithook(_stay_on_loopback)
+    stay_on_loopback()
     jcomposer.train(config(**json.loads(sys.argv[1])))

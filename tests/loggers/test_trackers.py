@@ -4,6 +4,7 @@ import base64
 import gzip
 import io
 import json
+import logging
 import os
 import socket
 import struct
@@ -19,7 +20,7 @@ from werkzeug import Request, Response
 
 import jcomposer
 from jcomposer.checkpoint import open_checkpoint
-from jcomposer.loggers import MLFlowLogger
+from jcomposer.loggers import CometMLLogger, MLFlowLogger
 from tests.loggers.support import IMAGES, KEY, MASK, NAME, ROWS, config, in_a_process, record
 from tests.storage.conftest import free_port, serving
 from tests.stores import OFFLINE, Server, use_environment
@@ -43,6 +44,7 @@ def _no_accounts(monkeypatch, tmp_path):
         WANDB_ERROR_REPORTING="false",
         COMET_URL_OVERRIDE=f"{nowhere}/clientlib/",
         COMET_ERROR_TRACKING_ENABLE="false",
+        COMET_DISABLE_AUTO_LOGGING="1",
     )
 
 
@@ -64,7 +66,7 @@ def test_tensorboard_holds_each_step_once_after_a_kill():
     from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data as parse
 
     train("tensorboard", {"KILL_AT": "8", "KILL_AFTER": "5"}, status=-9)
-    (folder,) = Path("tensorboard_logs").iterdir()
+    (folder,) = Path("tensorboard_logs").glob("*/*")
     assert EventAccumulator(str(folder)).Reload().Scalars(LOSS)[-1].step == 8
     assert train("tensorboard") == []
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
@@ -82,6 +84,19 @@ def test_tensorboard_holds_each_step_once_after_a_kill():
     assert read("a/table")[0][1][1] == [b"<pre>&lt;script&gt;</pre>", b"<pre>1</pre>"]
     hparams = parse(events.SummaryMetadata("_hparams_/session_start_info").plugin_data.content).hparams
     assert hparams["batch_size"].number_value == 8
+
+
+def test_tensorboard_keeps_an_evaluation_before_the_fit_and_a_restarted_run_apart():
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+    trainer = jcomposer.Trainer(config(loggers=["tensorboard"], callbacks=[]))
+    trainer.eval()
+    trainer.fit()
+    (folder,) = Path("tensorboard_logs").glob("*/*")
+    events = EventAccumulator(str(folder), tensor_size_guidance={"scalars": 0}).Reload()
+    assert [event.step for event in events.Tensors(ACCURACY)] == [0, 5, 10]
+    jcomposer.train(config(loggers=["tensorboard"], callbacks=[]), restart=True)
+    assert len(list(Path("tensorboard_logs").glob("*/*"))) == 2
 
 
 def wandb_records(file):
@@ -394,3 +409,52 @@ def test_a_server_that_never_answers_holds_up_neither_the_run_nor_the_exit(name,
     for text in [output, *(file.read_text() for file in Path("run").rglob("*") if file.suffix in (".yaml", ".json"))]:
         assert secret not in text
         assert token not in text
+
+
+def script(*lines):
+    start = "import jcomposer, sys; from tests.loggers.support import config, stay_on_loopback; stay_on_loopback()"
+    finish(python("-c", "\n".join([start, *lines]), variables={"PYTHONPATH": str(Path(__file__).parents[2])}))
+
+
+def test_wandb_logs_to_a_script_s_open_run_and_leaves_it_open():
+    script(
+        f"import wandb; run = wandb.init(mode='offline', settings={WANDB_SETTINGS})",
+        "jcomposer.train(config(loggers=['wandb'], callbacks=[]))",
+        "run.log({'afterwards': 1}); run.finish()",
+    )
+    (file,) = Path().rglob("offline-run-*/*.wandb")
+    keys = [".".join(item.nested_key) or item.key for each in wandb_records(file) for item in each.history.item]
+    assert (keys.count(LOSS), keys.count("afterwards")) == (10, 1)
+
+
+def test_comet_logs_to_a_script_s_open_experiment_and_keeps_long_keys_apart():
+    script(
+        "import comet_ml",
+        "settings = comet_ml.ExperimentConfig(offline_directory='own', log_env_details=False)",
+        "experiment = comet_ml.start(online=False, experiment_config=settings)",
+        "class Long(jcomposer.Callback):",
+        "    def fit_start(self, run): run.log({'k' * 100 + end: 1 for end in 'ab'})",
+        "jcomposer.train(config(loggers=['comet'], callbacks=[Long()]))",
+        "experiment.log_metric('afterwards', 1); experiment.end()",
+    )
+    (archive,) = map(zipfile.ZipFile, Path("own").iterdir())
+    messages = [each for each in map(json.loads, archive.open("messages.json")) if each["type"] == "metric_msg"]
+    keys = [each["payload"]["metric"]["metricName"] for each in messages]
+    assert (keys.count(LOSS), keys.count("afterwards"), len({key for key in keys if "kkk" in key})) == (10, 1, 2)
+
+
+def test_comet_s_word_of_lost_data_reaches_the_user(capsys):
+    from comet_ml import logging_messages as said
+
+    class Outage(jcomposer.Callback):
+        def fit_end(self, run):
+            log = logging.getLogger("comet_ml.streamer")
+            log.warning("Some advice")
+            log.warning(said.FALLBACK_STREAMER_ONLINE_FAILED_ARCHIVE_UPLOAD_MESSAGE, "rest.zip")
+            log.warning(said.EXPERIMENT_THROTTLED, "")
+
+    logger = CometMLLogger(exp_kwargs={"online": False})
+    logger.background = False
+    with pytest.warns(jcomposer.JComposerWarning, match="has been throttled"):
+        jcomposer.train(config(loggers=[logger], callbacks=[Outage()]))
+    assert "comet upload --force-reupload rest.zip" in capsys.readouterr().err

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jcomposer.interop.subjects import Subject
 
 import jcomposer
 from jcomposer import ConfigError, JComposerError, interop, make_step, methods
@@ -60,6 +61,15 @@ def test_peft_loads_the_adapter_and_transformers_the_merged_model(family, data, 
     interop.export(result, "merged", format="hf", verify=False)
     assert_same_logits(result.model, merged := loaded(family, "merged"), batch)
     assert_same_logits(CF.merge_lora(result.model), merged, batch)
+
+
+def test_peft_is_told_a_hub_model_s_whole_name_and_its_revision_apart(monkeypatch):
+    saved("gpt2", "base")
+    result = jcomposer.train(job("base"), max_duration="1ba")
+    monkeypatch.setattr(Subject, "pretrained", "hf://gpt2@v2")
+    interop.export(result, "adapter", format="peft", verify=False)
+    written = json.loads(Path("adapter/adapter_config.json").read_text())
+    assert (written["base_model_name_or_path"], written["revision"]) == ("openai-community/gpt2", "v2")
 
 
 def test_a_checkpoint_holds_the_adapter_alone_and_verifies_its_base():

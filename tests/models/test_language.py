@@ -210,12 +210,23 @@ def test_generation_refuses_what_would_be_wrong():
         generate(model_of("gpt2"), IDS, max_new_tokens=1, temperature=1)
 
 
-def test_long_causal_attention_in_bands_equals_jax_s():
-    query, key, value = np.random.default_rng(0).normal(size=(3, 2, 400, 4, 4)).astype(np.float32)
-    key, value, segments = key[:, :, :2], value[:, :, :2], np.tile(np.arange(400) // 150, (2, 1))
+@pytest.mark.parametrize("mesh", [{"fsdp": 1}, {"fsdp": 2, "tensor": 2}], ids=str)
+def test_long_causal_attention_in_bands_has_the_outputs_and_gradients_of_jax_s(mesh):
+    query, key, value, weights = np.random.default_rng(0).normal(size=(4, 2, 400, 4, 4)).astype(np.float32)
+    inputs, segments = (query, key[:, :, :2], value[:, :, :2]), np.tile(np.arange(400) // 150, (2, 1))
     layer = CF.apply_alibi(Attention(causal=True, window=100, rngs=nnx.Rngs(0)))
-    ours = nnx.jit(lambda layer: layer(query, key, value, None, segments))(layer)
+    layer.layout = make_layout(**mesh)
     options = {"mask": segments[:, None, :, None] == segments[:, None, None], "local_window_size": (99, 0)}
-    assert_close(
-        ours, jax.nn.dot_product_attention(query, key, value, CF.alibi_bias(4, 400)[None], is_causal=True, **options)
+
+    def results(attend):
+        @jax.jit
+        def forward_and_back(*inputs):
+            outputs, back = jax.vjp(attend, *inputs)
+            return outputs, back(weights)
+
+        return forward_and_back(*inputs)
+
+    theirs = results(
+        lambda *x: jax.nn.dot_product_attention(*x, CF.alibi_bias(4, 400)[None], is_causal=True, **options)
     )
+    assert_close(results(lambda *x: layer(*x, None, segments)), theirs)

@@ -186,3 +186,8 @@ def test_gpus_are_counted_in_dev(dev):
 def test_incomplete_or_contradictory_variables_are_named(environ, message):
     with pytest.raises(JComposerError, match=message):
         detect(environ)
+
+
+def test_jax_s_own_address_alone_starts_no_cluster_and_says_so():
+    with pytest.warns(UserWarning, match="this process trains alone"):
+        assert detect_cluster({"JAX_COORDINATOR_ADDRESS": "127.0.0.1:1234"}) is None

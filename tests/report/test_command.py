@@ -80,3 +80,10 @@ def test_a_bad_place_for_the_page(out, capsys):
 def test_a_page_takes_a_figure_of_one_s_own():
     write_page("own.html", "Mine", [Section("Trade-off", [Figure([{"x": [1.25], "y": [2]}], {})])])
     assert '{"data":[{"x":[1.25],"y":[2]}],"layout":{}}' in Path("own.html").read_text(encoding="utf-8")
+
+
+def test_another_program_s_config_is_no_run():
+    write_run("runs/ours", 0)
+    Path("runs/theirs").mkdir()
+    Path("runs/theirs/config.yaml").write_text("# A job for jcomposer.\nmodel: mlp\n")
+    assert len(read_runs(["runs"])) == 1

@@ -6,6 +6,7 @@ import pytest
 
 from jcomposer.core.errors import ConfigError
 from jcomposer.storage import StorageError, locate, urls
+from jcomposer.storage.clouds import GCS
 from jcomposer.storage.credentials import redact
 from jcomposer.storage.urls import is_url
 
@@ -43,6 +44,7 @@ def test_urls(written, shown, installed, monkeypatch):
 def test_paths(tmp_path):
     assert locate("a/{run_name}/../b", "key", run_name="x").local == Path.cwd() / "a" / "b"
     assert locate((tmp_path / "a b").as_uri(), "key") == locate(tmp_path, "key") / "/a b"
+    assert locate("/s3/bucket/a", "key").local == Path("/s3/bucket/a")
     assert not any(map(is_url, ["a/b", "runs/a", "runs:1", tmp_path]))
     with pytest.raises(StorageError, match="leads out of"):
         locate(tmp_path, "key") / "a/../../b"
@@ -96,3 +98,11 @@ def test_it_loads_without_jax_or_any_client():
     script = "import sys, jcomposer.storage as s; s.locate('.', 'key').names(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2], text=True).split()
     assert not {"jax", "fsspec", "botocore", "aiohttp", "mlflow"} & set(loaded)
+
+
+@pytest.mark.parametrize(("key_file", "token"), [("key.json", "google_default"), ("", None)])
+def test_gcs_is_not_left_to_pass_over_a_key_file(key_file, token, monkeypatch):
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST", raising=False)
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", key_file)
+    monkeypatch.setattr(GCS, "_kind", lambda self: dict)
+    assert GCS("gs", "bucket").connect().get("token") == token

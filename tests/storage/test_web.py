@@ -4,9 +4,11 @@ import http.server
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import pytest
 
+from jcomposer.data.cache import Cache
 from jcomposer.storage import StorageError, locate, store
 
 LOGIN = f"Basic {base64.b64encode(b'user:hunter/2').decode()}"
@@ -86,3 +88,12 @@ def test_failures_show_no_secret(answer, error, message, monkeypatch):
         with pytest.raises(error, match=message) as caught:
             file.read()
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_cache_tells_urls_apart_by_their_query_but_not_by_their_signature():
+    def copy(query):
+        return Cache(Path("cache")).files([locate(f"http://{host}/get?{query}", "key")])[0].read_bytes()
+
+    with website(lambda path: (200, {}, path[-3:].encode())) as (host, _):
+        assert [copy(f"file={name}") for name in ("one", "two")] == [b"one", b"two"]
+        assert [copy(f"file=three&X-Amz-Signature={text}") for text in ("old", "new")] == [b"old", b"old"]

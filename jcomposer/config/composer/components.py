@@ -68,11 +68,7 @@ def native_entry(key: str, spec: Any, registry: Registry, release: str | None) -
         if release:
             entry.args = defaults_of(release, entry.name) | without_nulls(entry.args)
         _TRANSLATORS.get(registry.kind, {}).get(entry.name, lambda entry: None)(entry)
-    if (
-        release
-        and key != "schedulers"
-        and (factory := registry.entries.get(registry.aliases.get(entry.name, entry.name)))
-    ):
+    if release and key != "schedulers" and (factory := registry.built_in(entry.name)):
         renamed = getattr(factory, "renamed", {})  # of two spellings the later wins: an heir's, or an override's
         entry.args = {renamed.get(argument, argument): value for argument, value in entry.args.items()}
         for argument, parameter in arguments_of(factory).items():
