@@ -20,8 +20,10 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_OFFLINE="1",
 )
+QUICK_COMPILES = ["--xla_cpu_parallel_codegen_split_count=1"]  # the workers have taken the other cores
 if jax.__version_info__[:2] == (0, 10):  # these older emitters compile in half the time; later releases lack them
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+    QUICK_COMPILES.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*QUICK_COMPILES, os.environ.get("XLA_FLAGS", "")]).strip()
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("quick")
