@@ -39,7 +39,7 @@ JOBS = {
     "ResNet": ("cifar10_resnet20", [*HELD_OUT, "max_duration=1ep"], ["stochastic_depth"]),
     "text": (
         "gpt2_tiny",
-        ["scale_schedule_ratio=0.15", "grad_clip_norm=null"],
+        ["max_duration=300ba", "grad_clip_norm=null"],
         [
             *("alibi", "batch_size_warmup", "gated_linear_units", "gradient_clipping", "seq_length_warmup"),
             *("skip_bad_steps", "z_loss"),
@@ -48,7 +48,7 @@ JOBS = {
     ),
     "text with dropout": (
         "gpt2_tiny",
-        ["scale_schedule_ratio=0.15", "grad_clip_norm=null", "model.dropout=0.1"],
+        ["max_duration=300ba", "grad_clip_norm=null", "model.dropout=0.1"],
         [{"gyro_dropout": {"p": 0.1}}],
     ),
 }
