@@ -1,12 +1,22 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-slow lint docs
+.PHONY: demo test test-long test-slow test-kills test-installs lint docs
 
 demo: .venv-demo/installed
 	.venv-demo/bin/jcomposer train digits run_name=demo --restart
 
 test: .venv/installed
 	.venv/bin/pytest -q -n 2 --dist loadgroup
+
+test-long: .venv/installed
+	.venv/bin/pytest -q -n 2 --dist loadgroup -m 'long and not slow'
+
+test-kills: .venv/installed
+	JCOMPOSER_KILLS=100 .venv/bin/pytest -q -m long tests/checkpoint/test_kills.py
+
+test-installs: .venv/installed
+	PATH="$(CURDIR)/.venv/bin:$$PATH" python tests/installs.py
+	PATH="$(CURDIR)/.venv/bin:$$PATH" python tests/installs.py --lowest --python 3.11
 
 test-slow: .venv-slow/installed
 	.venv-slow/bin/pytest -q -m slow
@@ -32,11 +42,11 @@ docs: .venv-docs/installed
 # Apart, since the trackers' clients hold other packages back.
 .venv-slow/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-slow
-	.venv-slow/bin/pip install --quiet --editable ".[dev,trackers-dev$$(nvidia-smi -L >/dev/null 2>&1 && echo ,cuda13)]"
+	.venv-slow/bin/pip install --quiet --no-compile --editable ".[dev,trackers-dev$$(nvidia-smi -L >/dev/null 2>&1 && echo ,cuda13)]"
 	touch $@
 
 # Where there is an NVIDIA GPU, JAX gets its CUDA build, so that the GPU tests run too.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --editable ".[dev$$(nvidia-smi -L >/dev/null 2>&1 && echo ,cuda13)]"
+	.venv/bin/pip install --quiet --no-compile --editable ".[dev$$(nvidia-smi -L >/dev/null 2>&1 && echo ,cuda13)]"
 	touch $@

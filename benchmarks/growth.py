@@ -1,6 +1,6 @@
 """Whether ten times the data, or ten times the steps, changes the time of a step or the memory of a run.
 
-    python benchmarks/growth.py
+    python benchmarks/growth.py [data] [steps]
 
 A very small GPT-2 trains on made-up text, logging every step, so that whatever else grows has the most to show.
 """
@@ -17,7 +17,8 @@ import psutil
 from step_time import ratio
 
 MEGABYTES, STEPS, ROUNDS = 20, 2000, 5
-CASES = {"usual": (1, 1), "ten times the data": (10, 1), "ten times the steps": (1, 10)}
+GROWN = {"data": (10, 1), "steps": (1, 10)}
+CASES = {"usual": (1, 1)} | {f"ten times the {what}": GROWN[what] for what in sys.argv[1:] or GROWN}
 MODEL = "{gpt2: {n_layer: 1, n_head: 1, n_embd: 16, n_positions: 32}}"
 
 

@@ -73,6 +73,13 @@ class StopAt(jcomposer.Callback):
             run.pause()
 
 
+def case(value, *, is_quick, shares_work=False):
+    """A test's parameter, for `make test` or else `make test-long`. One worker takes the tests that share its work."""
+    return pytest.param(
+        value, marks=[pytest.mark.long] * (not is_quick) + [pytest.mark.xdist_group(value)] * shares_work
+    )
+
+
 def saved_steps(run):
     shelf = find_shelf(locate(run, "run"))
     return shelf.steps() if shelf else []

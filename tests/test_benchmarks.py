@@ -4,6 +4,8 @@ import pytest
 
 from tests.support import finish, python
 
+pytestmark = pytest.mark.long
+
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 

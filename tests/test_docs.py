@@ -26,6 +26,7 @@ def named(pages):
 
 
 @named([page for page in PAGES if BLOCK.search(page.read_text())])
+@pytest.mark.long
 def test_examples(page, monkeypatch):
     monkeypatch.setitem(sys.modules, "example", script := types.ModuleType("example"))
     for language, text in BLOCK.findall(page.read_text()):

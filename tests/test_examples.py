@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.parametrize("name", ["linen_loop", "make_step_loop", "nnx_loop", "own_method_and_callback"])
+@pytest.mark.long
 def test_an_example_learns_the_digits(name):
     assert runpy.run_path(str(EXAMPLES / f"{name}.py"))["accuracy"] > 0.93
 

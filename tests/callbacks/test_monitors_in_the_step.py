@@ -70,6 +70,7 @@ def test_a_monitor_runs_only_on_its_steps_and_changes_nothing():
     assert_same_bits(watched.state.params, jcomposer.train(tiny()).state.params)
 
 
+@pytest.mark.long
 def test_activations_are_seen_inside_scanned_blocks():
     model = Mixtral(2, 1, 8, vocab_size=8, num_local_experts=4, rngs=nnx.Rngs(0))
     callbacks = [{"activation_monitor": {"interval": "1ba", "ignore_module_types": ["attn", "norm"]}}]

@@ -1,11 +1,15 @@
-"""Set JCOMPOSER_KILLS=100 for the whole fault test."""
+"""`make test-kills` runs the whole sweep."""
 
 import os
 from pathlib import Path
 
+import pytest
+
 from jcomposer.checkpoint import open_checkpoint
 from tests.stores import s3_bucket  # noqa: F401
 from tests.support import assert_same_bits, python
+
+pytestmark = pytest.mark.long
 
 
 def whole(run):

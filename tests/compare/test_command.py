@@ -87,6 +87,7 @@ def test_variants_take_turns_and_a_change_gets_new_folders(command):
     assert len({trial.folder for trial in [*first, *changed]}) == 16
 
 
+@pytest.mark.long
 def test_it_runs_by_index_goes_on_and_writes_a_winner_that_trains(command):
     options = ["--grid", "optimizer.lr=0.5,1e38", "--seeds", "1", "--lengths", "1", "--out", "a b", "methods=[]"]
     options.append("run_name=mine")
@@ -107,6 +108,7 @@ def test_it_runs_by_index_goes_on_and_writes_a_winner_that_trains(command):
     assert command(*options, "--dry-run")[1].count("(done)") == 1
 
 
+@pytest.mark.long
 def test_a_signal_stops_the_trial_too(command):
     process = support.python("-m", "jcomposer", "compare", "jobs/job.yaml", "max_duration=1e9ba", "--out", "out")
     while not list(Path("out").glob("trials/*/metrics.jsonl")) and process.poll() is None:

@@ -164,6 +164,7 @@ def test_the_other_forms_of_schedulers(text, schedulers, expected):
     np.testing.assert_allclose(np.take(actual, checked), [expected[step] for step in checked], atol=1e-6)
 
 
+@pytest.mark.long
 def test_the_mnist_file_trains_at_the_old_rates(shared_data):
     limits = {"train_dataset.limit": 25, "val_dataset.limit": 100, "parallelism.fsdp": 1}
     result = jcomposer.train(file(EARLY), datadir=shared_data / "mnist", log_interval="1ba", **limits)
@@ -173,6 +174,7 @@ def test_the_mnist_file_trains_at_the_old_rates(shared_data):
     assert result.history["loss/train/total"][-1][1] < 0.5 * result.history["loss/train/total"][0][1]
 
 
+@pytest.mark.slow
 def test_the_cifar_file_trains_at_the_old_rates(shared_data, capsys):
     with pytest.warns(JComposerWarning, match="device is gpu, but JAX sees none"):
         result = jcomposer.train(
@@ -185,6 +187,7 @@ def test_the_cifar_file_trains_at_the_old_rates(shared_data, capsys):
     assert "[metric][batch=6]" in (result.run_dir / "log.txt").read_text()
 
 
+@pytest.mark.long
 def test_tokenised_rows_stay_as_they_were_stored():
     import datasets
 

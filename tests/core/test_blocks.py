@@ -70,6 +70,7 @@ def compiled(step, batch=BATCH):
         {"scan_layers": True, "activation_checkpointing": Checkpointing(), "fsdp": 4},
     ],
 )
+@pytest.mark.long
 def test_statistics_dropout_and_gradients_are_those_of_the_plain_loop(options):
     options = dict(options)
     layout = make_layout(fsdp=options.pop("fsdp", 1))
@@ -86,6 +87,7 @@ def test_blocks_that_share_statistics_or_differ_are_run_in_turn():
     assert_close(trained(model, scan_layers=True), trained(model))
 
 
+@pytest.mark.long
 def test_a_deep_transformer_is_traced_once_and_its_frozen_blocks_get_no_gradient():
     def products(depth, listed=(), done=0, **options):
         tokens = {"input_ids": np.zeros((2, 8), np.int32)}
@@ -97,6 +99,7 @@ def test_a_deep_transformer_is_traced_once_and_its_frozen_blocks_get_no_gradient
     assert products(4, freezing, 3, scan_layers=True) < products(4, freezing, 3) < products(4)
 
 
+@pytest.mark.long
 def test_recomputing_lowers_the_compiler_s_memory():
     batch, model = points(2048), functools.partial(Deep, depth=6, width=64)
     plain, dots, full = (
@@ -106,6 +109,7 @@ def test_recomputing_lowers_the_compiler_s_memory():
     assert full < dots < 0.8 * plain
 
 
+@pytest.mark.long
 def test_resharding_keeps_no_gathered_weights_for_the_backward_pass():
     def measured(reshards):
         layout = make_layout(fsdp=8, reshard_after_forward=reshards)

@@ -33,6 +33,7 @@ def test_a_step_equals_linen_s_own():
     assert_close(step.model(step(state, batch)[0]).variables(), expected)
 
 
+@pytest.mark.long
 def test_train_takes_it_with_methods_resumes_and_evaluates_without_dropout():
     data = images(32)
     listed = ["mixup", {"sam": {"interval": 2}}, {"ema": {"half_life": "1ba"}}, {"layer_freezing": {"buckets": 2}}]

@@ -205,6 +205,7 @@ def test_bad_settings_are_refused(options, message):
         brats(**options).read(True)
 
 
+@pytest.mark.long
 def test_the_unet_recipe_learns_and_its_dice_is_that_of_whole_volumes():
     pairs = random_pairs((3, 4, 4), (6, 4, 4), (2, 4, 4))
     trainer = jcomposer.Trainer(

@@ -234,6 +234,7 @@ def test_a_mix_keeps_its_shares_and_repeats_no_row_before_the_others_have_come()
     assert set(spelled(evaluated, "labels")) == {row.replace("?", "_") for row in seen}
 
 
+@pytest.mark.long
 def test_a_paused_run_on_packed_and_mixed_data_goes_on_with_other_devices_and_moved_files():
     model = {"gpt2": {"n_layer": 1, "n_head": 2, "n_embd": 8, "n_positions": 16, "dropout": 0.0}}
     config = tiny(model=model, train_dataset=mix(seq_len=16, pack=True), run_name="run", save_interval="1ep")

@@ -149,6 +149,7 @@ def test_a_model_of_one_s_own_is_exported_without_its_code_and_verified_with_it(
 
 
 @pytest.mark.parametrize("name", ["model.pt2", "model.onnx"])
+@pytest.mark.long
 def test_programs_run_at_any_batch_size_and_length(gpt2, name):
     import onnxruntime
 

@@ -18,7 +18,7 @@ from jcomposer.cli import main
 from jcomposer.models import Bert, generate
 from jcomposer.parallel import make_layout
 from tests.interop.hub_models import DECODERS, FAMILIES, assert_same_logits, loaded, padded_tokens, saved
-from tests.support import assert_same_bits, tiny
+from tests.support import assert_same_bits, case, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:No tokenizer is written")
 
@@ -40,7 +40,7 @@ def fine_tune(family, **changes):
     return jcomposer.train(tiny(model=model, train_dataset=labelled(family), **settings | changes))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [case(family, is_quick=family in ("gpt2", "llama")) for family in FAMILIES])
 def test_a_step_from_a_folder_and_its_export_equal_those_of_transformers(family):
     module = saved(family, **{"router_aux_loss_coef": 0.0} if family == "mixtral" else {})
     result = fine_tune(family)
@@ -69,6 +69,7 @@ def test_a_step_from_a_folder_and_its_export_equal_those_of_transformers(family)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "mixtral"])
+@pytest.mark.long
 def test_greedy_generation_gives_the_tokens_of_transformers(family):
     module, batch = saved(family), padded_tokens()
     ours = generate(interop.from_pretrained(family), **batch, max_new_tokens=10, eos_token_id=[2, 11], pad_token_id=0)
@@ -79,6 +80,7 @@ def test_greedy_generation_gives_the_tokens_of_transformers(family):
         assert ours[row].tolist() == new + [0] * (10 - len(new))
 
 
+@pytest.mark.long
 def test_the_balancing_loss_is_that_of_transformers_for_each_layer():
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 

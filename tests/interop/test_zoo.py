@@ -14,6 +14,8 @@ from jcomposer.methods import METHODS
 from tests.interop import twins
 from tests.support import assert_close, assert_same_bits
 
+pytestmark = pytest.mark.long
+
 KEPT = ["blurpool", {"squeeze_excite": {"min_channels": 32}}, {"factorize": {"min_channels": 32, "min_features": 8}}]
 FOLDED = ["weight_standardization", "stochastic_depth"]
 ZOO = {

@@ -13,6 +13,8 @@ from jcomposer.models import CifarResNet
 from tests.methods.contract import Contract, all_methods, contract_of
 from tests.support import ONE_DEVICE, ConvNet, assert_same_bits, images, losses
 
+pytestmark = pytest.mark.long
+
 
 def resizing(initial, delay):
     return {"initial_scale": initial, "delay_fraction": delay, "finetune_fraction": 0.2, "buckets": 2}
@@ -38,7 +40,9 @@ HOT = MEDIUM | {
 }
 
 
-@pytest.mark.parametrize("stack", [MILD, MEDIUM, HOT], ids=["mild", "medium", "hot"])
+@pytest.mark.parametrize(
+    "stack", [*(pytest.param(x, marks=pytest.mark.slow) for x in (MILD, MEDIUM)), HOT], ids=["mild", "medium", "hot"]
+)
 def test_composer_s_stacks_train_a_small_resnet(stack):
     result = jcomposer.train(
         model=lambda rngs: CifarResNet(8, 4, rngs=rngs),

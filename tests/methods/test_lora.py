@@ -44,6 +44,7 @@ def job(family="gpt2", data=None, **lora):
         ("bert_classification", {"label": np.arange(4) % 3}, {}),
     ],
 )
+@pytest.mark.long
 def test_peft_loads_the_adapter_and_transformers_the_merged_model(family, data, settings):
     import peft
 
@@ -72,6 +73,7 @@ def test_peft_is_told_a_hub_model_s_whole_name_and_its_revision_apart(monkeypatc
     assert (written["base_model_name_or_path"], written["revision"]) == ("openai-community/gpt2", "v2")
 
 
+@pytest.mark.long
 def test_a_checkpoint_holds_the_adapter_alone_and_verifies_its_base():
     saved("gpt2")
     config = job(base_dtype="bf16") | {"run_name": "cut"}

@@ -117,6 +117,7 @@ def test_packed_documents_do_not_see_one_another(name):
         ("mixtral", {"fsdp": 2, "expert": 2, "tensor": 2}),
     ],
 )
+@pytest.mark.long
 def test_a_mesh_gives_the_step_of_one_device(name, mesh):
     batch = {"input_ids": IDS, "attention_mask": MASK, "labels": FEW_LABELS}
     options = {"layout": make_layout(**mesh), "scan_layers": True, "chunks": 3}

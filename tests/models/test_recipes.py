@@ -33,6 +33,7 @@ def test_all_the_methods_of_the_hot_recipe_trace_together(shared_data):
 
 
 @pytest.mark.parametrize("name", ["cifar10_resnet20", "cifar10_resnet20_fast", "cifar10_94", "gpt2_tiny"])
+@pytest.mark.long
 def test_a_tuned_recipe_plans(name, shared_data):
     folder = "text/tinyshakespeare" if name.startswith("gpt2") else "cifar10"
     config = with_overrides(with_datadir(load(name), str(shared_data / folder)), {"parallelism": ONE_DEVICE})
@@ -42,6 +43,7 @@ def test_a_tuned_recipe_plans(name, shared_data):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_the_fastest_recipe_learns_a_part_of_cifar_10(shared_data):
     changes = {"datadir": shared_data / "cifar10", "max_duration": "2ep", "model.widths": [32, 64], "batch_size": 100}
     result = jcomposer.train("cifar10_fastest", **changes, parallelism=ONE_DEVICE, loggers=[], save_interval=None)

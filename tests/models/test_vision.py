@@ -144,6 +144,7 @@ REWRITES = [
 ]
 
 
+@pytest.mark.long
 def test_a_step_traces_with_every_rewrite_on_every_kind_of_block():
     batch = images(4, size=48)
     step = Step(EveryBlock, Classification(), optax.sgd(0.1), REWRITES, Timeline(1), sample=batch)

@@ -17,7 +17,7 @@ from jcomposer.models import GPT2, MLP, CifarResNet, Classification, LanguageMod
 from jcomposer.parallel import make_layout
 from jcomposer.parallel.collectives import collectives
 from jcomposer.parallel.memory import bytes_a_device, compiled_bytes
-from tests.support import assert_close, images, points, tiny
+from tests.support import assert_close, case, images, points, tiny
 
 TOLERANCE = 1e-4  # relative and absolute, on every loss, weight, moment and average after three steps
 ROWS, LENGTH, VOCABULARY = 48, 20, 88  # no weight has a size of 48, 24 or 20
@@ -84,7 +84,7 @@ def trained(job, name=None):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.parametrize("job", [pytest.param(job, marks=pytest.mark.xdist_group(job)) for job in JOBS])
+@pytest.mark.parametrize("job", [case(job, is_quick=job == "own", shares_work=True) for job in JOBS])
 class TestEveryLayout:
     def test_it_matches_one_device(self, job, name):
         losses, state, _ = trained(job, name)
@@ -128,6 +128,7 @@ def test_no_device_holds_the_whole_model_at_start_up():
     assert compiled_bytes(step._init.lower(None, state.seed, None, None).compile()) < whole / 2
 
 
+@pytest.mark.slow
 def test_2000_steps_on_eight_devices_end_with_flat_memory():
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 if Path("/proc/self").exists() else 0
@@ -165,6 +166,7 @@ class Grouped(nnx.Module):
 
 
 @pytest.mark.parametrize("rows", [8, 6])
+@pytest.mark.long
 def test_grouped_convolutions_match_one_device_beside_a_tensor_axis(rows):
     batch = rng.normal(size=(rows, 4, 4, 24)).astype(np.float32), np.arange(rows) % 4
 

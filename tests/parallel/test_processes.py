@@ -16,7 +16,7 @@ from tests.parallel import scenarios
 from tests.stores import new_s3_bucket, s3_server
 from tests.support import assert_close, finish, points, python
 
-pytestmark = pytest.mark.xdist_group("processes")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("processes")]
 
 
 def free_port():

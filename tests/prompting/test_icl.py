@@ -115,6 +115,7 @@ def test_code_is_only_written_unless_there_is_a_runner(trainer, reference):
     assert_close(results, {"loss/eval/total": loss})
 
 
+@pytest.mark.long
 def test_a_sharded_run_gives_what_one_device_does_at_another_batch_size(trainer, tiny_gpt2, capsys):
     sampled = {"generations_per_sample": 4, "pass_at_k": [1, 4], "generation_kwargs": {"temperature": 3.0}}
     task = icl(saved("code.jsonl", CODE), runner=f"{__name__}:is_even", **sampled)

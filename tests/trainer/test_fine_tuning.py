@@ -21,6 +21,8 @@ from tests.parallel.test_processes import start_two
 from tests.stores import s3_bucket  # noqa: F401
 from tests.support import ONE_DEVICE, StopAt, assert_close, assert_same_bits, counting_compiles, finish, losses
 
+pytestmark = pytest.mark.long
+
 SIZES = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16, "max_position_embeddings": 64}
 QUIET = {"parallelism": ONE_DEVICE, "loggers": [], "log_interval": "1ba"}
 

@@ -14,6 +14,7 @@ def test_the_digits_recipe_reaches_97_percent():
     assert jcomposer.train("digits", parallelism=ONE_DEVICE).metrics["metrics/eval/accuracy"] >= 0.97
 
 
+@pytest.mark.slow
 def test_the_mnist_recipe_learns_in_a_short_run(shared_data):
     config = with_datadir(jcomposer.load("mnist"), str(shared_data / "mnist"))
     result = jcomposer.train(config, max_duration="300ba", parallelism=ONE_DEVICE, eval_subset_num_batches=2)
@@ -56,6 +57,7 @@ def test_resnet20_learns_cifar_with_eight_methods(shared_data):
     assert result.metrics["metrics/eval/accuracy"] > 0.3
 
 
+@pytest.mark.long
 def test_a_small_gpt2_learns_shakespeare(shared_data):
     path = shared_data / "text" / "tinyshakespeare" / "input.txt"
     text = {"lm": {"files": path, "seq_len": 64, "val_fraction": 0.02}}

@@ -43,6 +43,7 @@ def needs(config):
     return sum(figures["exact"].values()) + figures["estimated"]["activations"]
 
 
+@pytest.mark.long
 def test_auto_takes_the_largest_size_that_fits_for_training_and_evaluation():
     class Sizes(jcomposer.Callback):
         def eval_batch_start(self, run):
@@ -136,6 +137,7 @@ class Hungry(jcomposer.Callback):
 
 
 @pytest.mark.parametrize(("interval", "step"), [("1ep", 5), (None, 0)])
+@pytest.mark.long
 def test_after_running_out_of_memory_it_goes_on_from_its_checkpoint_with_more_microbatches(interval, step):
     with pytest.warns(JComposerWarning, match=f"ran out of memory near step 7.*back to step {step}"):
         result = jcomposer.train(tiny(save_interval=interval, callbacks=[hungry := Hungry()]))
