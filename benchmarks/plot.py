@@ -6,7 +6,6 @@ python benchmarks/plot.py > docs/images/cifar10.svg
 import re
 from html import escape
 from pathlib import Path
-from statistics import mean
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 LEFT, ROW, PIXELS_A_SPEED = 330, 28, 52
@@ -16,7 +15,7 @@ TITLE = "CIFAR-10 on two CPU cores: speed of the whole run, and test accuracy"
 
 def rows():
     for name, speeds, accuracies in RUN.findall(PAGE.read_text()):
-        yield name.strip("`"), *(mean(map(float, cell.split(","))) for cell in (speeds, accuracies))
+        yield name.strip("`"), *(float(cell.partition(",")[0]) for cell in (speeds, accuracies))
 
 
 def main():

@@ -24,6 +24,7 @@ def test_a_method_has_a_name_functions_and_a_card(name, method):
     assert method.__module__ in modules or name == "dummy"
     card = (DOCS / "methods" / f"{name}.md").read_text()
     assert all(part in card for part in ("**When it pays.**", "**Paper", "**Against Composer.**"))
+    assert "**Measured.**" in card or name in ("channels_last", "dummy", "no_op_model")
     assert not [field.name for field in dataclasses.fields(method) if f"`{field.name}`" not in card]
     assert f"(methods/{name}.md)" in (DOCS / "methods.md").read_text()
     assert inspect.getdoc(method)
