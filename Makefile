@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The installs leave bytecode to the first import. Without any, each process that a test starts would compile JAX's source.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-slow test-kills test-installs lint docs
 
