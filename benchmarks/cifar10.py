@@ -44,6 +44,7 @@ def run(side, seed, args):
             ]
         began = time.perf_counter()
         env = os.environ | ALLOCATOR | {"PYTHONPATH": str(HERE)}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # or a side that was installed without bytecode compiles its imports
         if (process := subprocess.run(command, env=env, capture_output=True, text=True)).returncode:
             sys.exit(f"{side} failed:\n{process.stderr[-2000:]}")
         seconds = time.perf_counter() - began
