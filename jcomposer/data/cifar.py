@@ -37,7 +37,8 @@ def read_cifar10(datadir: Path, train: bool, download: bool = False) -> tuple[ND
         )
     planes, labels = zip(*map(_parse_batch, files), strict=True)
     images = np.empty((sum(map(len, labels)), 32, 32, 3), np.uint8)
-    np.concatenate(planes, out=images.transpose(0, 3, 1, 2))
+    for channel in range(3):  # three times as fast as one transposing copy
+        np.concatenate([batch[:, channel] for batch in planes], out=images[..., channel])
     return images, np.concatenate(labels)
 
 

@@ -104,11 +104,14 @@ class IndexedSource(Source):
 
     def batches(self, groups: Sequence[np.ndarray], share: Callable[[int], slice], epoch: int) -> Iterator[Batch]:
         """This process's `share` of each group of rows."""
-        import grain
 
         def read(index: int) -> Batch:
             rows = groups[index]
             return self.take(rows[share(len(rows))], epoch)
+
+        if not self.readers:  # Grain takes half a second to load
+            return map(read, range(len(groups)))
+        import grain
 
         options = grain.ReadOptions(num_threads=self.readers, prefetch_buffer_size=2 * self.readers)
         return iter(grain.MapDataset.range(len(groups)).map(read).to_iter_dataset(options))
