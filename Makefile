@@ -11,7 +11,7 @@ test: .venv/installed
 	.venv/bin/pytest -q -n 2 --dist loadgroup
 
 test-long: .venv/installed
-	.venv/bin/pytest -q -n 2 --dist loadgroup -m 'long and not slow'
+	.venv/bin/pytest -q -n 2 --dist loadgroup -m 'long and not slow' $(TESTS)
 
 test-kills: .venv/installed
 	JCOMPOSER_KILLS=100 .venv/bin/pytest -q -m long tests/checkpoint/test_kills.py

@@ -8,7 +8,7 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
@@ -23,3 +23,4 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
       - run: .ci/run
+      - run: make test-long

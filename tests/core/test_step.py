@@ -197,7 +197,8 @@ def test_select_can_score_rows_and_train_on_fewer():
     assert_close(run(mlp(), Classification(), [batch], None, [Hardest()])[1][0]["loss/train/total"], rows.max())
 
 
-def test_dropout_differs_between_steps_and_microbatches():
+@pytest.mark.parametrize("rows", [8, 9])
+def test_dropout_differs_between_steps_and_microbatches(rows):
     class Noise(nnx.Module):
         def __init__(self):
             self.weight, self.drop = nnx.Param(jnp.ones(())), nnx.Dropout(0.5, rngs=nnx.Rngs(0))
@@ -209,7 +210,7 @@ def test_dropout_differs_between_steps_and_microbatches():
             return self.weight[...] * x
 
     with counting_compiles() as compiles:
-        state, _ = run(Noise(), Task(lambda model, batch, key: model(batch["x"])), [points(8)] * 2, microbatches=2)
+        state, _ = run(Noise(), Task(lambda model, batch, key: model(batch["x"])), [points(rows)] * 2, microbatches=2)
     assert len(np.unique(state.buffers["masks"], axis=0)) == 4
     assert compiles.count("train_step") == 1
 
