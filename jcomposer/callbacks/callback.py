@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, at
+from ..core.hooks import check_hooks
 from .run import Run
 
 __all__ = ["EVENTS", "Callback", "Events"]
@@ -115,6 +116,8 @@ class Events:
             if unreachable := next((event for event in _INSIDE_THE_STEP if hasattr(callback, event)), None):
                 problem = f"{name}.{unreachable} lies inside the compiled step. Write a Method for it."
                 raise ConfigError(problem, ("callbacks",))
+            with at("callbacks"):
+                check_hooks(callback, Callback, (*EVENTS, "state_dict", "load_state_dict"))
             twins = sum(type(other).__name__ == name for other in self._named.values())
             self._named[f"{name}#{twins + 1}" if twins else name] = callback
         self._handlers = {

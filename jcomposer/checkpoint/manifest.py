@@ -47,6 +47,7 @@ class Manifest:
     precision: str
     mesh: dict[str, int]
     base: dict[str, Any] | None = None  # the pretrained model whose frozen weights are left out: name, hash, weights
+    conventions: dict[str, Any] = field(default_factory=dict)  # the training data's classes and normalisation
     # How far it has come.
     clock: dict[str, Any] = field(default_factory=dict)
     cursor: Any = None

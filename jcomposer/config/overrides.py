@@ -11,7 +11,7 @@ from ..core.validation import arguments_of, validate_arguments
 from ..data import DATASETS
 from .composer.keys import OPTIONS, RENAMED, TRANSLATED, turn_of
 from .kinds import LISTS, SINGLES, name_of
-from .schema import KEYS, Config, Evaluator, canonical_key, dataset_key
+from .schema import KEYS, SEE_ALL_KEYS, Config, Evaluator, canonical_key, dataset_key
 from .text import parse_yaml
 
 __all__ = [
@@ -63,7 +63,7 @@ def full_path(config: Config, path: str) -> str:
         raise ConfigError(f"may mean {' or '.join(found)}. Spell it out.")
     if not found:
         hint = suggest(path, [*known, *(each.rpartition(".")[2] for each in paths), "restart"])
-        raise ConfigError(f"is neither a flag nor a key. {hint if hint.endswith('?') else 'See docs/config.md.'}")
+        raise ConfigError(f"is neither a flag nor a key. {hint if hint.endswith('?') else SEE_ALL_KEYS}")
     return found[0]
 
 

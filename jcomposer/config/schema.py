@@ -12,7 +12,7 @@ from ..core.errors import ConfigError, KeyPath, suggest
 from ..core.time import Time
 from .composer.keys import RENAMED, TRANSLATED, turn_of
 
-__all__ = ["KEYS", "Config", "Evaluator", "Provenance", "canonical_key", "dataset_key"]
+__all__ = ["KEYS", "SEE_ALL_KEYS", "Config", "Evaluator", "Provenance", "canonical_key", "dataset_key"]
 
 T = TypeVar("T")
 
@@ -155,11 +155,14 @@ class Config:
 KEYS = tuple(field.name for field in dataclasses.fields(Config) if field.name != "provenance")
 
 
+SEE_ALL_KEYS = "`jcomposer config digits` shows them all, such as optimizer.lr."
+
+
 def canonical_key(key: str) -> str:
     """One of `KEYS`, or one of Composer's that is translated into some."""
     if key not in (known := [*KEYS, *RENAMED, *TRANSLATED]):
         hint = suggest(key, known)
-        raise ConfigError(f"is not a known key. {hint if hint.endswith('?') else 'See docs/config.md.'}", (key,))
+        raise ConfigError(f"is not a known key. {hint if hint.endswith('?') else SEE_ALL_KEYS}", (key,))
     return RENAMED.get(key, key)
 
 

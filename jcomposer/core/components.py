@@ -120,7 +120,12 @@ class Registry:
             with at(name):
                 return import_named(name)
         if (factory := self.built_in(name)) is None:
-            raise ConfigError(f"is not a known {self.kind}. {suggest(name, self.entries)}", (name,))
+            hint = suggest(name, self.entries)
+            if "," in name:
+                hint = "List several with spaces after --methods, or else as [a, b]."
+            elif "." in name:
+                hint = f"For your own, write {':'.join(name.rsplit('.', 1))}."
+            raise ConfigError(f"is not a known {self.kind}. {hint}", (name,))
         return factory
 
 
@@ -152,4 +157,6 @@ def import_named(name: str) -> Any:
 def _briefly(value: Any) -> str:
     if inspect.isclass(value):
         return f"the class {value.__name__}; call it"
+    if inspect.isfunction(value):
+        return f"the function {value.__name__}; call it"
     return repr(value) if isinstance(value, int | float | None) else f"a {type(value).__name__}"

@@ -14,6 +14,7 @@ from flax import nnx
 from .batch import Batch
 from .errors import ConfigError, at
 from .health import Verdict
+from .hooks import check_hooks
 from .job import Job
 from .state import TrainState
 from .task import Criterion, Loss
@@ -157,12 +158,17 @@ class Method(metaclass=_TakesOldNames):
         return state.replace(methods={**state.methods, self.name: own})
 
 
+_HOOKS = {name for name, x in vars(Method).items() if callable(x) and name[0] != "_"} - {"overrides", "with_state"}
+
+
 def arrange(methods: Iterable[Method]) -> tuple[Method, ...]:
     """Methods in the order that they run."""
     listed = list(methods)
     for index, method in enumerate(listed):
         if not isinstance(method, Method):
             raise ConfigError(f"{method!r} is not a Method, such as MixUp().", ("methods", index))
+        with at("methods", index):
+            _check_class(method)
         if any(method.name == earlier.name for earlier in listed[:index]):
             raise ConfigError(f"{method.name} is listed twice. Keep one.", ("methods", index))
     for index, method in enumerate(listed):
@@ -170,6 +176,13 @@ def arrange(methods: Iterable[Method]) -> tuple[Method, ...]:
             problem = f"{method.name} cannot be combined with {other}: {method.conflicts[other]}. Keep one."
             raise ConfigError(problem, ("methods", index))
     return tuple(sorted(listed, key=lambda method: (method.stage, method.name)))
+
+
+def _check_class(method: Method) -> None:
+    maker = next(kind for kind in type(method).__mro__ if "__init__" in vars(kind))
+    if "__dataclass_fields__" not in vars(maker):  # a run could not tell when its settings change
+        raise ConfigError(f"{maker.__name__} has its own __init__. Make its settings fields of a frozen dataclass.")
+    check_hooks(method, Method, _HOOKS)
 
 
 def plan_timeline(timeline: Timeline, methods: Iterable[Method]) -> Timeline:

@@ -13,7 +13,7 @@ from flax import nnx
 from .batch import Batch, count_rows, split_microbatches
 from .blocks import Blocks
 from .convolutions import guard_convolutions, refuse_unguarded
-from .errors import JComposerError
+from .errors import ConfigError, JComposerError
 from .fast_paths import use_fast_paths
 from .health import Diagnosis, diagnose, guard, judge
 from .job import Job
@@ -107,7 +107,8 @@ class Program:
                 batch = self.prepare(batch, named_key(key, "data"))
         for method, own in hooks:
             with jax.named_scope(method.name):
-                batch = method.select(own, batch, lambda rows: self._row_losses(whole, rows, key))
+                selected = method.select(own, batch, lambda rows: self._row_losses(whole, rows, key))
+            batch = _returned(selected, method, "select")
         batch = self.layout.split_rows(_through(hooks, "batch", batch))
 
         trainable = _through(hooks, "trainable", frozenset(state.params))
@@ -215,8 +216,14 @@ def _through(hooks: Hooks, hook: str, value: T) -> T:
     for method, context in hooks:
         if method.overrides(hook):
             with jax.named_scope(method.name):
-                value = getattr(method, hook)(context, value)
+                value = _returned(getattr(method, hook)(context, value), method, hook)
             value = jax.named_scope(method.name)(value) if callable(value) else value
+    return value
+
+
+def _returned(value: T | None, method: Method, hook: str) -> T:
+    if value is None:
+        raise ConfigError(f"its {hook} returned nothing. Hooks are pure: return the result.", ("methods", method.name))
     return value
 
 

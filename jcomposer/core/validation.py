@@ -51,9 +51,16 @@ def validate_arguments(factory: Any, args: Any) -> dict[str, Any]:
                 raise ConfigError(f"sets '{name}' a second time. Keep one spelling.")
             if name not in known and not (known and open_ended):
                 hint = suggest(key, known.keys() - {"rngs", "clock"}) if known else "This takes no arguments."
+                if inspect.isclass(factory) and key in inspect.get_annotations(factory) and not _is_dataclass(factory):
+                    hint = f"Put @dataclass(frozen=True) above {factory.__name__}."
                 raise ConfigError(f"is not a known key. {hint}")
             checked[name] = validate(known[name].annotation, value) if name in known else value
     return checked
+
+
+def _is_dataclass(kind: type) -> bool:
+    """By itself, and not by inheritance."""
+    return "__dataclass_fields__" in vars(kind)
 
 
 def validate(annotation: Any, value: Any) -> Any:

@@ -10,7 +10,8 @@ from typing import ClassVar
 import numpy as np
 
 from ..core.batch import Batch
-from ..core.errors import ConfigError, printable, warn
+from ..core.errors import printable, warn
+from .conventions import Conventions
 from .crops import Cropping
 from .decoding import DamagedImageError, Picture
 from .listing import Listing
@@ -73,17 +74,13 @@ class ImageSource(IndexedSource):
         _for_each(fill, len(rows), self.workers)
         return {"image": images, "label": self.data.labels[rows]}
 
+    def conventions(self) -> Conventions:
+        found = {pack.labels for pack in self.data.packs if isinstance(pack.labels, str)}
+        return {**super().conventions(), "classes": {name: x for name, x in self.data.classes.items() if name in found}}
+
     def check_held_out(self, other: Source) -> None:
         if not isinstance(other, ImageSource):
             return
-        own = self.data.classes
-        for name in sorted({pack.labels for pack in other.data.packs if isinstance(pack.labels, str)} & own.keys()):
-            if own[name] != other.data.classes[name]:
-                raise ConfigError(
-                    f"numbers the class {name!r} {other.data.classes[name]}, but train_dataset {own[name]}. "
-                    "Give both the same class_index.",
-                    ("val_dataset",),
-                )
         may_overlap = {pack.where for pack in self.data.packs} & {pack.where for pack in other.data.packs}
         if other.is_held_out and may_overlap and not set(other.data.paths()).isdisjoint(self.data.paths()):
             warn("Images for evaluation are also trained on. Give both data sets one val_fraction and val_seed.")

@@ -1,5 +1,6 @@
 """Loaded examples: arrays in memory, records to look up, or a stream."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +14,7 @@ from ..core.errors import JComposerError
 from ..core.fingerprint import fingerprint
 from ..core.paths import path_name
 from ..core.program import Prepare
+from .conventions import Conventions
 
 __all__ = [
     "ArraySource",
@@ -76,6 +78,10 @@ class Source:
     def fingerprint(self) -> str:
         """Changes when the known examples do, so that a run does not resume on other data."""
         return f"{'a stream of' if self.size is None else self.size} examples, {fingerprint(self.known())}"
+
+    def conventions(self) -> Conventions:
+        normalization = getattr(self.prepare, "normalization", None) or ()
+        return {key: np.ravel(x).tolist() for key, x in zip(("mean", "std"), normalization, strict=False)}
 
     def check_held_out(self, other: "Source") -> None:
         """Refuses, or warns of, a source for evaluation that does not go with this one for training."""
@@ -177,6 +183,8 @@ def source_of(data: Any, limit: int | None = None, **details: Any) -> Source:
     if isinstance(data, Mapping | tuple) or hasattr(data, "__array__"):
         arrays = checked(jax.tree.map(lambda x: _as_array(x, limit), data, is_leaf=_is_list))
         return ArraySource(arrays, count_rows(arrays), **details)
+    if isinstance(data, os.PathLike):
+        raise JComposerError("A path does not say what it holds. Name that, as in {image_folder: {datadir: ...}}.")
 
     import grain
 

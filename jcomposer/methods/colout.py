@@ -11,7 +11,7 @@ from ..core.errors import require
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.random import needs_key
-from .image_batches import check_smaller_images, image_key, is_per_pixel, per_pixel_target
+from .image_batches import check_smaller_images, image_key, is_per_pixel, per_pixel_target, warn_of_channels_first
 
 __all__ = ["ColOut", "colout", "colout_batch"]
 
@@ -41,6 +41,7 @@ def colout_batch(
     if images.ndim == 3:
         batched = jax.tree.map(lambda x: jnp.asarray(x)[None], sample)
         return jax.tree.map(lambda x: x[0], colout_batch(batched, p_row, p_col, resize_target, key=key, kept=kept))
+    warn_of_channels_first(images)
 
     def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         row_key, column_key = jax.random.split(key)

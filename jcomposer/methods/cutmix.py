@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from ..core.batch import Batch, Key, with_entry
-from ..core.errors import require
+from ..core.errors import require, require_within
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.random import needs_key
 from .boxes import Size, box_around, box_mask, draw_centers, paste
-from .image_batches import image_key, is_per_pixel
+from .image_batches import image_key, is_per_pixel, warn_of_channels_first
 from .mixing import batch_keys, check_mixable_targets, mix_targets, partners
 
 __all__ = ["CutMix", "cutmix_batch"]
@@ -35,6 +35,9 @@ def cutmix_batch(
     (top, left, bottom, right); or else has sides that are `length` of the image's; or else is drawn.
     """
     require(length is None or bbox is None, "length", "and bbox both set the box. Give one.")
+    require_within(alpha, "alpha", 0)
+    require_within(length, "length", 0, 1)
+    warn_of_channels_first(input)
     length_key, center_key, partner_key = (None,) * 3 if key is None else jax.random.split(key, 3)
     size = input.shape[1:3]
     if bbox is None:

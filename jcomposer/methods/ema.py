@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..core.errors import at, require, warn
+from ..core.errors import at, require, require_within, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.state import TrainState
@@ -22,6 +22,7 @@ def compute_ema(weights: Any, average: Any, smoothing: jax.typing.ArrayLike = 0.
 
     The result is in float32 at least, since a 16-bit average stops moving. Integers are copied.
     """
+    require_within(smoothing, "smoothing", 0, 1)
 
     def move(weight: jax.Array, old: jax.Array) -> jax.Array:
         if not jnp.issubdtype(weight.dtype, jnp.inexact):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..core.errors import require
+from ..core.errors import require, require_within
 from ..core.job import Job
 from ..core.method import Method, Stage
 from ..core.paths import path_name
@@ -23,6 +23,7 @@ def apply_gradient_clipping(
     grads: Any, clipping_type: ClippingType, clipping_threshold: float, *, params: Any = None
 ) -> Any:
     """Clipped gradients. `adaptive` bounds each unit's gradient by its weights, so it needs `params`."""
+    require_within(clipping_threshold, "clipping_threshold", 0)
     if clipping_type == "norm":
         norm = optax.tree.norm(optax.tree.cast(grads, jnp.float32))
         factor = jnp.minimum(1.0, clipping_threshold / (norm + 1e-6))

@@ -5,11 +5,18 @@ from typing import Any
 import jax
 
 from ..core.batch import Batch, Key, find_input, find_target
-from ..core.errors import ConfigError, JComposerError
+from ..core.errors import ConfigError, JComposerError, warn
 from ..core.job import Job
 from ..core.variables import Variables
 
-__all__ = ["check_smaller_images", "image_key", "is_per_pixel", "loss_shapes", "per_pixel_target"]
+__all__ = [
+    "check_smaller_images",
+    "image_key",
+    "is_per_pixel",
+    "loss_shapes",
+    "per_pixel_target",
+    "warn_of_channels_first",
+]
 
 
 def image_key(job: Job, input_key: Key | None) -> Key:
@@ -20,6 +27,11 @@ def image_key(job: Job, input_key: Key | None) -> Key:
         found = "is not one array" if shape is None else f"has shape {shape}"
         raise ConfigError(f"needs NHWC images, but the input {found}. Grey images need a last axis of size 1.")
     return key
+
+
+def warn_of_channels_first(images: jax.Array) -> None:
+    if images.ndim in (3, 4) and images.shape[-3] in (1, 3) and min(images.shape[-2:]) > 4:
+        warn(f"Images of shape {images.shape} seem to have their channels first. Use jnp.moveaxis(images, -3, -1).")
 
 
 def is_per_pixel(target: Any, images: Any) -> bool:

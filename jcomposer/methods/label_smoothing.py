@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..core.batch import Key, find_target
-from ..core.errors import ConfigError, require
+from ..core.errors import ConfigError, require, require_within
 from ..core.job import Job
 from ..core.losses import dense_targets, squared_error
 from ..core.method import Context, Method
@@ -22,6 +22,7 @@ def smooth_labels(logits: jax.Array, target: jax.Array, smoothing: float = 0.1) 
 
     An ignored label has no mass, and stays a row of zeros.
     """
+    require_within(smoothing, "smoothing", 0, 1)
     dense = dense_targets(logits, target)
     return (1 - smoothing) * dense + smoothing * jnp.mean(dense, axis=-1, keepdims=True)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..core.batch import Batch, Key, with_entry
-from ..core.errors import require
+from ..core.errors import require, require_within
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.random import needs_key
@@ -29,6 +29,8 @@ def mixup_batch(
 
     Train on `(1 - mixing) * loss(target) + mixing * loss(partners' targets)`.
     """
+    require_within(alpha, "alpha", 0)
+    require_within(mixing, "mixing", 0, 1)
     mixing_key, partner_key = (None, None) if key is None else jax.random.split(key)
     if mixing is None:
         drawn = jax.random.beta(needs_key(mixing_key), alpha, alpha) if alpha else 0.0

@@ -13,7 +13,7 @@ from ..core.errors import require, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.random import needs_key
-from .image_batches import check_smaller_images, image_key, per_pixel_target
+from .image_batches import check_smaller_images, image_key, per_pixel_target, warn_of_channels_first
 
 __all__ = ["ProgressiveResizing", "resize_batch", "resize_inputs"]
 
@@ -36,6 +36,8 @@ def resize_batch(
     `crop` takes one window, at `offset` (top, left) or drawn from `key`.
     """
     require(mode in get_args(Mode), "mode", "must be resize, bilinear or crop.")
+    require(scale_factor > 0, "scale_factor", "must be above 0.")
+    warn_of_channels_first(input)
     scale = Fraction(scale_factor).limit_denominator(10_000)  # in floats, 176 * (120 / 176) falls short of 120
     if scale >= 1:
         return input, target

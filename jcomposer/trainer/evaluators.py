@@ -20,6 +20,7 @@ from ..core.layout import Layout
 from ..core.program import Program
 from ..core.variables import Variables
 from ..data import ICL
+from ..data.conventions import Conventions, check_classes, check_normalization
 from ..data.loader import Loader, prefetch
 from ..models import MaskedLanguageModeling
 from ..parallel import World
@@ -106,7 +107,7 @@ def zeros(shapes: Batch, layout: Layout) -> Batch:
 
 
 def examiner_for(
-    evaluator: Evaluator, config: Config, program: Program, world: World, *, scored: bool = True
+    evaluator: Evaluator, config: Config, program: Program, world: World, trained: Conventions, *, scored: bool = True
 ) -> Examiner:
     """`scored` is false for data without targets, which is only predicted on."""
     label = evaluator.label or "eval"
@@ -119,6 +120,10 @@ def examiner_for(
         loader = evaluator.dataset.loader(batch_size, config.seed, training=False).spread(program.layout, world)
         if loader.source.endless:
             raise ConfigError("repeats for ever. Drop its .repeat(), or give it a limit.")
+    conventions = loader.source.conventions()
+    check_normalization(trained, conventions)
+    if scored:
+        check_classes(trained, conventions)
     with at("eval_interval"):
         times = config.eval_interval if evaluator.eval_interval is None else evaluator.eval_interval
         interval = Interval.plan(times if scored else [], program.job.timeline)

@@ -120,7 +120,8 @@ def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world
         warn_of_lengths(job, loader, config.methods)
         if job.task.loss:
             warn_of_pairs("The loss", job.task.loss, job)
-    examiners = [examiner_for(evaluator, config, step.program, world) for evaluator in config.val_dataset]
+    conventions = dict(loader.source.conventions())
+    examiners = [examiner_for(evaluator, config, step.program, world, conventions) for evaluator in config.val_dataset]
     for examiner in examiners:
         loader.source.check_held_out(examiner.loader.source)
     held_out = [examiner.loader.content for examiner in examiners]
@@ -141,6 +142,7 @@ def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world
     written |= {"load_path": start["load_path"], "keep_best": best and dataclasses.asdict(best)}
     manifest = _manifest(config, written, identity, start, _spec(model), step)
     ancestry.warn_of_changed_weights(manifest, config, is_loading=bool(loaded or foreign))
+    base = ancestry.base(step, config, pretrained, is_own=bool(own))
     return Plan(
         config=config,
         loader=loader,
@@ -154,7 +156,7 @@ def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world
         best=best,
         last_step=last_step,
         last_token=last_token,
-        manifest=dataclasses.replace(manifest, base=ancestry.base(step, config, pretrained, is_own=bool(own))),
+        manifest=dataclasses.replace(manifest, base=base, conventions=conventions),
         own=own,
         loaded=loaded,
         foreign=foreign,

@@ -31,7 +31,7 @@ from ..core.variables import copy_of
 from ..parallel.memory import is_out_of_memory
 from ..storage import Location, StorageError
 from .accounts import Accounts
-from .evaluators import examiner_for
+from .evaluators import Examiner, examiner_for
 from .folder import RunFolder
 from .loop import Loop
 from .own_code import has_own_code
@@ -110,11 +110,9 @@ class Session:
         """The results of the run's evaluators, or on another data set, which stay out of the run's record."""
         examiners, is_own = self._plan.examiners, dataset is None and batches == -1
         if not is_own:
-            program = self._plan.step.program
-            examiners = [
-                examiner_for(each, self._plan.config, program, self._world)
-                for each in self._evaluators(dataset, batches)
-            ]
+            examiners = list(map(self._examiner_for, self._evaluators(dataset, batches)))
+            for examiner in examiners:
+                self._plan.loader.source.check_held_out(examiner.loader.source)
         if not examiners:
             raise ConfigError("is not set, so there is nothing to evaluate on.", ("val_dataset",))
         with self._reporting(), self._recording():
@@ -129,8 +127,7 @@ class Session:
             raise ConfigError("is not set, so predict needs the data as its argument.", ("val_dataset",))
         if hasattr(dataset, "__array__"):
             dataset = self._as_inputs(dataset)
-        evaluator = self._evaluators(dataset, batches)[0]
-        examiner = examiner_for(evaluator, plan.config, plan.step.program, self._world, scored=False)
+        examiner = self._examiner_for(self._evaluators(dataset, batches)[0], scored=False)
         with self._recording():
             self._events.fire("predict_start")
             announced = self._loop.announced(examiner.batches(), "predict")
@@ -144,6 +141,10 @@ class Session:
         with self._reporting(), self._folder.claimed() as leases, self._recording():
             self._loop.saver.begin(leases)
             return self._loop.save_now(str(name) if name else None, weights_only=weights_only)
+
+    def _examiner_for(self, evaluator: Evaluator, *, scored: bool = True) -> Examiner:
+        plan, trained = self._plan, self._plan.manifest.conventions
+        return examiner_for(evaluator, plan.config, plan.step.program, self._world, trained, scored=scored)
 
     def _evaluators(self, dataset: Any, batches: int) -> list[Evaluator]:
         changes = {} if dataset is None else {"eval_dataloader": dataset}

@@ -59,7 +59,8 @@ def evaluate(
         step, variables = _pretrained(hub, config, options)
     seed: Any = layout.distribute(np.uint32(config.seed))
     results: dict[str, float] = {}
-    for examiner in [examiner_for(evaluator, config, step.program, world) for evaluator in config.val_dataset]:
+    trained = checkpoint.manifest.conventions if checkpoint else {}
+    for examiner in [examiner_for(each, config, step.program, world, trained) for each in config.val_dataset]:
         results |= examiner(variables, seed)
     return results
 

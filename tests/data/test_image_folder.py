@@ -14,8 +14,10 @@ from jcomposer import JComposerError
 from jcomposer.core.clock import Clock
 from jcomposer.core.errors import JComposerWarning
 from jcomposer.data import ImageFolder, ImageNet
+from jcomposer.data.conventions import check_classes
 from jcomposer.data.crops import random_box
 from jcomposer.data.datasets import as_dataset
+from jcomposer.trainer.standalone import evaluate
 from tests.data.pictures import encoded, everything, noise, write, write_set
 from tests.support import StopAt, losses, tiny
 
@@ -211,7 +213,7 @@ def test_class_index(root, encoding):
         assert everything(dataset)["label"].tolist() == [7, 7, 0, 0, 7, 7]
         assert dataset.read(True).facts == {"num_classes": 10}
     with pytest.raises(JComposerError, match="numbers the class 'bus' 7, but train_dataset 0"):
-        ImageFolder(root).read(True).check_held_out(dataset.read(False))
+        check_classes(ImageFolder(root).read(True).conventions(), dataset.read(False).conventions())
 
 
 @pytest.mark.parametrize(
@@ -270,3 +272,24 @@ def test_a_run_resumes_with_the_same_losses(root):
 def test_a_class_index_may_hold_its_numbers_as_text(root):
     index = write(Path("label2id.json"), b'{"bus": "2", "car": "1", "train": "0"}')
     assert ImageFolder(root, class_index=index).read(False).data.labels.tolist() == [2, 2, 1, 1, 0, 0]
+
+
+def test_later_evaluations_are_held_against_the_classes_and_normalisation_of_training(root):
+    def folder(datadir, **settings):
+        return {"image_folder": {"datadir": str(datadir), "crop_size": 8, "mean": [0, 0, 0]} | settings}
+
+    trainer = jcomposer.Trainer(tiny(train_dataset=folder(root), batch_size=6, save_interval="100ep"))
+    run = trainer.fit().run_dir
+    shutil.copytree(root / "val" / "car", "fewer/val/car")
+    shutil.copytree(root / "val" / "car", "new/val/cab")
+    for scores in (trainer.eval, lambda dataset: evaluate(run, [("val_dataset", dataset)])):
+        with pytest.raises(JComposerError, match="'car' 0, but train_dataset 1.*{'bus': 0, 'car': 1, 'train': 2}"):
+            scores(folder("fewer"))
+        assert scores(folder("fewer", class_index={"bus": 0, "car": 1, "train": 2}))
+        with pytest.warns(JComposerWarning, match="'cab', which is scored as 'bus'"):
+            scores(folder("new"))
+        with pytest.warns(JComposerWarning, match=r"training's own: mean: \[0.0, 0.0, 0.0\]"):
+            scores(folder(root, mean=[0.5] * 3))
+    assert len(trainer.predict(folder("fewer"))) == 2
+    with pytest.warns(JComposerWarning, match="training's own"):
+        jcomposer.Trainer(tiny(train_dataset=folder(root), val_dataset=folder(root, std=[1] * 3), batch_size=6))

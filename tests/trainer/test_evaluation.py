@@ -7,7 +7,7 @@ from scipy.stats import spearmanr
 import jcomposer
 from jcomposer import Evaluator, JComposerError, Task
 from jcomposer.models import Regression
-from tests.support import assert_close, points, tiny
+from tests.support import ConvNet, assert_close, images, points, tiny
 
 
 @pytest.mark.parametrize(("count", "devices"), [(101, 1), (101, 4), (3, 4)])
@@ -21,6 +21,14 @@ def test_each_example_counts_once(count, devices):
         trainer.eval(), expected | dict.fromkeys(["metrics/eval/cross_entropy", "loss/eval/total"], cross_entropy)
     )
     assert_close([trainer.predict(), trainer.predict(data["x"])], [logits] * 2)
+
+
+def test_it_drops_nothing_and_normalises_with_the_running_statistics():
+    data = images(8)
+    trainer = jcomposer.Trainer(tiny(model=ConvNet(), train_dataset=data, val_dataset=data))
+    logits = np.asarray(trainer.model(data["image"]))
+    assert_close(trainer.predict(), logits)
+    assert_close(trainer.eval()["loss/eval/total"], -log_softmax(logits, -1)[np.arange(8), data["label"]].mean())
 
 
 class Spearman:

@@ -1,0 +1,31 @@
+"""Mistakes in a subclass's hooks, which would otherwise do nothing, or fail far from their cause."""
+
+import difflib
+import inspect
+from collections.abc import Collection
+
+from .errors import ConfigError, suggest, warn
+
+__all__ = ["check_hooks"]
+
+_ALIKE = 0.86  # evl_end is that close to eval_end, and eval_loss is not
+_COMPOSER_S = ("match", "apply", "run_event")
+
+
+def check_hooks(owner: object, base: type, hooks: Collection[str]) -> None:
+    """Warns of a function that seems meant as one of `base`'s hooks, and refuses a hook with the wrong arguments."""
+    kind = type(owner)
+    functions = [name for name, _ in inspect.getmembers(kind, inspect.isfunction) if not name.startswith("_")]
+    overridden = [name for name in functions if name in hooks and getattr(kind, name) is not getattr(base, name)]
+    for name in overridden:
+        arguments = list(inspect.signature(getattr(base, name)).parameters)
+        try:
+            inspect.signature(getattr(owner, name)).bind(*arguments[1:])
+        except TypeError:
+            raise ConfigError(f"{kind.__name__}.{name} must take ({', '.join(arguments)}).") from None
+    unused = set(hooks) - set(overridden)
+    for name in (name for name in functions if not hasattr(base, name)):
+        bare = name.removeprefix("on_")
+        is_foreign = not overridden and (name != bare or name in _COMPOSER_S)
+        if is_foreign or difflib.get_close_matches(bare, unused, cutoff=_ALIKE):
+            warn(f"{kind.__name__}.{name} is no hook of a {base.__name__}, so nothing calls it. {suggest(bare, hooks)}")

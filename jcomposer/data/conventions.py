@@ -1,0 +1,37 @@
+"""What a model takes for granted about its data. Checkpoints keep it, and other data is held against it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import ConfigError, printable, warn
+
+__all__ = ["Conventions", "check_classes", "check_normalization"]
+
+Conventions = Mapping[str, Any]  # plain data: `classes`, as numbers by name, and `mean` and `std`, where it has them
+
+_MOST_SHOWN = 10  # classes
+
+
+def check_classes(trained: Conventions, other: Conventions) -> None:
+    own, theirs = trained.get("classes", {}), other.get("classes", {})
+    index = own if len(own) <= _MOST_SHOWN else "that training had: `conventions.classes` in a checkpoint's manifest"
+    fix = printable(f"Give it the class_index {index}.")
+    if name := next((name for name, number in theirs.items() if own.get(name, number) != number), None):
+        problem = f"numbers the class {name!r} {theirs[name]}, but train_dataset {own[name]}. {fix}"
+        raise ConfigError(problem, ("val_dataset",))
+    names = {number: name for name, number in own.items()}
+    if name := next((name for name, number in theirs.items() if name not in own and number in names), None):
+        warn(f"Training had no class {name!r}, which is scored as {names[theirs[name]]!r}. Rename or remove it.")
+
+
+def check_normalization(trained: Conventions, other: Conventions) -> None:
+    def differs(key: str) -> bool:
+        return np.shape(trained[key]) == np.shape(other[key]) and not np.allclose(trained[key], other[key])
+
+    if "mean" in trained and "mean" in other and (differs("mean") or differs("std")):
+        warn(
+            f"These images are normalised with mean {other['mean']} and std {other['std']}, so their results mean "
+            f"little. Give their data set training's own: mean: {trained['mean']}, std: {trained['std']}."
+        )

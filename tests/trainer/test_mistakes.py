@@ -1,0 +1,101 @@
+"""What newcomers get wrong in their own methods, callbacks and loops."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jcomposer
+from jcomposer import Callback, JComposerError, Method
+from jcomposer import functional as CF
+from jcomposer.core.errors import JComposerWarning
+from tests.support import tiny
+
+pytestmark = pytest.mark.filterwarnings("error::jcomposer.core.errors.JComposerWarning")
+
+
+def planned(base, **functions):
+    return jcomposer.Trainer(tiny(**{f"{base.__name__.lower()}s": [type("Mine", (base,), functions)()]}))
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "hint"),
+    [
+        (Method, "on_batch", "'batch'"),
+        (Method, "apply", "gradient"),
+        (Callback, "on_epoch_end", "'epoch_end'"),
+        (Callback, "evl_end", "'eval_end'"),
+    ],
+)
+def test_a_hook_that_nothing_would_call_warns(base, name, hint):
+    with pytest.warns(JComposerWarning, match=f"Mine.{name} is no hook.*{hint}"):
+        planned(base, **{name: lambda *args: None})
+
+
+def test_helpers_are_no_mistake():
+    helpers = dict.fromkeys(["eval_loss", "on_improvement", "apply", "batch_ends"], lambda self: None)
+    assert planned(Callback, batch_end=lambda self, run, extra=1: None, **helpers).fit().metrics["time/batch"] == 10
+
+
+@pytest.mark.parametrize(
+    ("base", "functions", "message"),
+    [
+        (Callback, {"batch_end": lambda self, state, logger: None}, r"Mine.batch_end must take \(self, run\)"),
+        (Method, {"batch": lambda self, batch: batch}, r"must take \(self, context, batch\)"),
+        (Method, {"batch": lambda self, context, batch: None}, "methods.mine: its batch returned nothing"),
+        (Method, {"select": lambda self, context, batch, loss: None}, "its select returned nothing"),
+        (Method, {"__init__": lambda self: None}, "fields of a frozen dataclass"),
+    ],
+)
+def test_a_broken_hook_is_named_before_the_first_step(base, functions, message):
+    with pytest.raises(JComposerError, match=message):
+        planned(base, **functions)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"methods": [{"undecorated:Scale": {"by": 2}}]}, "Put @dataclass"),
+        ({"methods": ["undecorated.Scale"]}, "write undecorated:Scale"),
+        ({"methods": ["mixup,cutmix"]}, "with spaces"),
+        ({"optimizer": optax.adam}, "adam; call it"),
+        ({"train_dataset": Path("photos")}, "image_folder"),
+        ({"lr": 0.1}, "optimizer.lr"),
+    ],
+)
+def test_a_setting_s_error_has_the_fix(settings, message, monkeypatch):
+    Path("undecorated.py").write_text("import jcomposer\nclass Scale(jcomposer.Method):\n    by: float = 1.0\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    with pytest.raises(JComposerError, match=message):
+        jcomposer.Trainer(tiny(**settings))
+
+
+def test_plain_functions_refuse_numbers_out_of_range_and_still_take_traced_ones():
+    x, y, key = jnp.ones((2, 8, 8, 3)), jnp.arange(2), jax.random.key(0)
+    for name, call in [
+        ("clipping_threshold", lambda: CF.apply_gradient_clipping(x, "norm", -1.0)),
+        ("smoothing", lambda: CF.smooth_labels(jnp.ones((2, 3)), y, 10)),
+        ("smoothing", lambda: CF.compute_ema(x, x, 99)),
+        ("alpha", lambda: CF.mixup_batch(x, y, alpha=-1, key=key)),
+        ("length", lambda: CF.cutmix_batch(x, y, length=4, key=key)),
+        ("length", lambda: CF.cutout_batch(x, length=-1, key=key)),
+        ("scale_factor", lambda: CF.resize_batch(x, y, 0)),
+    ]:
+        with pytest.raises(JComposerError, match=f"^{name}: must"):
+            call()
+    assert jax.jit(CF.compute_ema)(1.0, 0.0, 0.75) == 0.25
+
+
+def test_image_functions_warn_of_pytorch_s_layout():
+    y, key = jnp.arange(2), jax.random.key(0)
+    for call in [
+        lambda x: CF.cutout_batch(x, key=key),
+        lambda x: CF.cutmix_batch(x, y, key=key),
+        lambda x: CF.colout_batch(x, key=key),
+        lambda x: CF.resize_batch(x, y, 0.5),
+    ]:
+        jax.eval_shape(call, jnp.ones((2, 8, 8, 3)))
+        with pytest.warns(JComposerWarning, match="channels first"):
+            jax.eval_shape(call, jnp.ones((2, 3, 8, 8)))
