@@ -98,3 +98,11 @@ def test_a_target_that_nothing_reaches_is_pointed_out():
     comparison = judge({"baseline": around([100], [0.9]), "other": around([50], [0.9])}, 1, target=95)
     assert comparison.standings["other"].verdict == "falls short"
     assert "No run reaches the target" in describe(comparison, "accuracy", [1])
+
+
+def test_ranges_widen_with_the_number_of_variants_so_that_they_hold_for_all_at_once():
+    rng = np.random.default_rng(0)
+    pair = {"baseline": runs(rng), "other": runs(rng, worth=2)}
+    many = pair | dict.fromkeys("abcdefghi", pair["other"])
+    (low, high), (lower, higher) = (judge(each, 1).standings["other"].speedup_range for each in (pair, many))
+    assert lower < low < high < higher

@@ -129,3 +129,10 @@ def test_what_cannot_work_is_refused():
         _ = CF.apply_lora(GPT2(1, 1, 8, 8, 8, rngs=nnx.Rngs(0)), target_modules=["c_attn", "lm_head"])
     with pytest.raises(ConfigError, match="adapter_only: needs model: pretrained"):
         jcomposer.train(CONTRACT.config({"lora": {"adapter_only": True}}))
+
+
+def test_the_update_is_scaled_by_alpha_over_the_rank():
+    plain, x = nnx.Sequential(nnx.Linear(5, 3, rngs=nnx.Rngs(0))), np.eye(5, dtype=np.float32)
+    adapted = CF.apply_lora(plain, r=2, lora_alpha=6)
+    nnx.update(adapted, jax.tree.map(lambda factor: 0 * factor + 1, nnx.state(adapted, nnx.Param)))
+    assert_close([adapted(x), CF.merge_lora(adapted)(x)], [plain(x) + 6 / 2 * 2] * 2)  # B A is 2 everywhere
