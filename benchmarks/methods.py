@@ -29,6 +29,7 @@ CASES = {
     "seq_length_warmup": ("gpt2", {}, 0),
     "alibi": ("gpt2", {}, 0),
     "factorize": ("gpt2", {"latent_features": 64}, 0),
+    "lora": ("gpt2", {}, 0),
 }
 
 
