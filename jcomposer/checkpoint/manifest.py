@@ -47,7 +47,7 @@ class Manifest:
     precision: str
     mesh: dict[str, int]
     base: dict[str, Any] | None = None  # the pretrained model whose frozen weights are left out: name, hash, weights
-    conventions: dict[str, Any] = field(default_factory=dict)  # the training data's classes and normalisation
+    conventions: dict[str, Any] = field(default_factory=dict)  # the training data's classes, scale and tokenizer
     # How far it has come.
     clock: dict[str, Any] = field(default_factory=dict)
     cursor: Any = None

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..core.components import Registry, as_list
-from ..core.errors import ConfigError, at, require, suggest
+from ..core.errors import ConfigError, at, require
 from ..core.validation import arguments_of, validate_arguments
 from ..data import DATASETS
 from .composer.keys import OPTIONS, RENAMED, TRANSLATED, turn_of
 from .kinds import LISTS, SINGLES, name_of
-from .schema import KEYS, SEE_ALL_KEYS, Config, Evaluator, canonical_key, dataset_key
+from .schema import KEYS, Config, Evaluator, canonical_key, dataset_key, suggest_key
 from .text import parse_yaml
 
 __all__ = [
@@ -62,8 +62,8 @@ def full_path(config: Config, path: str) -> str:
     if len(found) > 1:
         raise ConfigError(f"may mean {' or '.join(found)}. Spell it out.")
     if not found:
-        hint = suggest(path, [*known, *(each.rpartition(".")[2] for each in paths), "restart"])
-        raise ConfigError(f"is neither a flag nor a key. {hint if hint.endswith('?') else SEE_ALL_KEYS}")
+        hint = suggest_key(path, [*known, *(each.rpartition(".")[2] for each in paths), "restart"])
+        raise ConfigError(f"is neither a flag nor a key. {hint}")
     return found[0]
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
@@ -12,7 +12,7 @@ from ..core.errors import ConfigError, KeyPath, suggest
 from ..core.time import Time
 from .composer.keys import RENAMED, TRANSLATED, turn_of
 
-__all__ = ["KEYS", "SEE_ALL_KEYS", "Config", "Evaluator", "Provenance", "canonical_key", "dataset_key"]
+__all__ = ["KEYS", "Config", "Evaluator", "Provenance", "canonical_key", "dataset_key", "suggest_key"]
 
 T = TypeVar("T")
 
@@ -125,11 +125,11 @@ class Config:
         return getattr(self, RENAMED[key])
 
     def __setattr__(self, key: str, value: Any) -> None:
-        from .overrides import with_overrides  # which builds on this module
-
         if key == "provenance" or "provenance" not in vars(self):
             super().__setattr__(key, value)
         else:
+            from .overrides import with_overrides  # which builds on this module
+
             vars(self).update(vars(with_overrides(self, {key: value})))
 
     def set_datadir(self, datadir: str | Path) -> None:
@@ -155,14 +155,16 @@ class Config:
 KEYS = tuple(field.name for field in dataclasses.fields(Config) if field.name != "provenance")
 
 
-SEE_ALL_KEYS = "`jcomposer config digits` shows them all, such as optimizer.lr."
+def suggest_key(key: str, known: Iterable[str]) -> str:
+    """The nearest, or else where to find them, since they are too many to list."""
+    hint = suggest(key, known)
+    return hint if hint.endswith("?") else "`jcomposer config digits` shows them all, such as optimizer.lr."
 
 
 def canonical_key(key: str) -> str:
     """One of `KEYS`, or one of Composer's that is translated into some."""
     if key not in (known := [*KEYS, *RENAMED, *TRANSLATED]):
-        hint = suggest(key, known)
-        raise ConfigError(f"is not a known key. {hint if hint.endswith('?') else SEE_ALL_KEYS}", (key,))
+        raise ConfigError(f"is not a known key. {suggest_key(key, known)}", (key,))
     return RENAMED.get(key, key)
 
 

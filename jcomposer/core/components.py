@@ -122,7 +122,9 @@ class Registry:
         if (factory := self.built_in(name)) is None:
             hint = suggest(name, self.entries)
             if "," in name:
-                hint = "List several with spaces after --methods, or else as [a, b]."
+                hint = "List several as [a, b]" + (
+                    ", or with spaces after --methods." if self.kind == "method" else "."
+                )
             elif "." in name:
                 hint = f"For your own, write {':'.join(name.rsplit('.', 1))}."
             raise ConfigError(f"is not a known {self.kind}. {hint}", (name,))

@@ -19,6 +19,7 @@ from .job import Job
 from .state import TrainState
 from .task import Criterion, Loss
 from .timeline import Timeline
+from .validation import is_own_dataclass
 from .variables import Arrays, Variables
 
 __all__ = ["Context", "Gradient", "Method", "Stage", "arrange", "plan_timeline"]
@@ -180,7 +181,7 @@ def arrange(methods: Iterable[Method]) -> tuple[Method, ...]:
 
 def _check_class(method: Method) -> None:
     maker = next(kind for kind in type(method).__mro__ if "__init__" in vars(kind))
-    if "__dataclass_fields__" not in vars(maker):  # a run could not tell when its settings change
+    if not is_own_dataclass(maker):  # a run could not tell when its settings change
         raise ConfigError(f"{maker.__name__} has its own __init__. Make its settings fields of a frozen dataclass.")
     check_hooks(method, Method, _HOOKS)
 

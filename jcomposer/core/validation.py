@@ -16,7 +16,16 @@ import numpy as np
 from .errors import ConfigError, at, require, suggest
 from .time import Time
 
-__all__ = ["PYTHON_OBJECT", "arguments_of", "expand_path", "plain", "plain_arguments", "validate", "validate_arguments"]
+__all__ = [
+    "PYTHON_OBJECT",
+    "arguments_of",
+    "expand_path",
+    "is_own_dataclass",
+    "plain",
+    "plain_arguments",
+    "validate",
+    "validate_arguments",
+]
 
 PYTHON_OBJECT = "<python "  # starts the stand-in for an object that a file cannot hold
 _WANTED = {"path_type": "a path", "sequence_str": "a list"}  # where pydantic's own words would puzzle
@@ -51,14 +60,15 @@ def validate_arguments(factory: Any, args: Any) -> dict[str, Any]:
                 raise ConfigError(f"sets '{name}' a second time. Keep one spelling.")
             if name not in known and not (known and open_ended):
                 hint = suggest(key, known.keys() - {"rngs", "clock"}) if known else "This takes no arguments."
-                if inspect.isclass(factory) and key in inspect.get_annotations(factory) and not _is_dataclass(factory):
+                is_annotated = inspect.isclass(factory) and key in inspect.get_annotations(factory)
+                if is_annotated and not is_own_dataclass(factory):
                     hint = f"Put @dataclass(frozen=True) above {factory.__name__}."
                 raise ConfigError(f"is not a known key. {hint}")
             checked[name] = validate(known[name].annotation, value) if name in known else value
     return checked
 
 
-def _is_dataclass(kind: type) -> bool:
+def is_own_dataclass(kind: type) -> bool:
     """By itself, and not by inheritance."""
     return "__dataclass_fields__" in vars(kind)
 

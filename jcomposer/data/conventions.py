@@ -7,14 +7,15 @@ import numpy as np
 
 from ..core.errors import ConfigError, printable, warn
 
-__all__ = ["Conventions", "check_classes", "check_normalization"]
+__all__ = ["Conventions", "check_inputs", "check_targets"]
 
-Conventions = Mapping[str, Any]  # plain data: `classes`, as numbers by name, and `mean` and `std`, where it has them
+# Plain data, with those that apply: `classes`, as numbers by name; `mean` and `std`; a `tokenizer`'s signature.
+Conventions = Mapping[str, Any]
 
 _MOST_SHOWN = 10  # classes
 
 
-def check_classes(trained: Conventions, other: Conventions) -> None:
+def check_targets(trained: Conventions, other: Conventions) -> None:
     own, theirs = trained.get("classes", {}), other.get("classes", {})
     index = own if len(own) <= _MOST_SHOWN else "that training had: `conventions.classes` in a checkpoint's manifest"
     fix = printable(f"Give it the class_index {index}.")
@@ -26,7 +27,11 @@ def check_classes(trained: Conventions, other: Conventions) -> None:
         warn(f"Training had no class {name!r}, which is scored as {names[theirs[name]]!r}. Rename or remove it.")
 
 
-def check_normalization(trained: Conventions, other: Conventions) -> None:
+def check_inputs(trained: Conventions, other: Conventions) -> None:
+    if "tokenizer" in trained and other.get("tokenizer", trained["tokenizer"]) != trained["tokenizer"]:
+        problem = "has another tokenizer than train_dataset, so its ids mean something else. Give it training's."
+        raise ConfigError(problem, ("val_dataset",))
+
     def differs(key: str) -> bool:
         return np.shape(trained[key]) == np.shape(other[key]) and not np.allclose(trained[key], other[key])
 

@@ -13,6 +13,7 @@ from ..core.batch import Batch
 from ..core.errors import ConfigError, at, require, warn
 from ..core.fingerprint import fingerprint
 from ..core.validation import expand_path
+from .conventions import Conventions
 from .dataset import Dataset
 from .glue_files import GLUE_TASKS, Table, read_glue
 from .loader import Loader
@@ -147,8 +148,9 @@ class _Sentences(IndexedSource):
         batch = {"input_ids": ids, "token_type_ids": types, "attention_mask": mask.astype(np.int32)}
         return batch | {"label": self.data["label"][rows]} if "label" in self.data else batch
 
+    def conventions(self, *, training: bool) -> Conventions:
+        return {"tokenizer": self.tokenizer.signature}
+
     def check_held_out(self, other: Source) -> None:
-        if isinstance(other, _Sentences) and other.tokenizer.fingerprint != self.tokenizer.fingerprint:
-            raise ConfigError("has another tokenizer than train_dataset. Leave it out here.", ("val_dataset",))
         if isinstance(other, _Sentences) and other.task != self.task:
             warn(f"The run trains on {self.task} and evaluates on {other.task}, whose labels mean something else.")

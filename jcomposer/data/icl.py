@@ -17,6 +17,7 @@ from ..core.errors import ConfigError, JComposerError, require
 from ..core.validation import expand_path
 from ..storage import locate
 from ..storage.urls import is_url
+from .conventions import Conventions
 from .dataset import Dataset
 from .questions import Question, TaskType, names_a_task, read_questions
 from .rows import format_of, read_rows
@@ -46,6 +47,9 @@ class Questions(Source):
         for question in self.data:
             digest.update(json.dumps([question.options, question.gold, question.answers, question.category]).encode())
         return f"{self.size} questions, {digest.hexdigest()[:12]}"
+
+    def conventions(self, *, training: bool) -> Conventions:
+        return {"tokenizer": load_tokenizer(self.tokenizer).signature}
 
 
 @dataclass(frozen=True, eq=False)

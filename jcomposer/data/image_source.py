@@ -74,9 +74,10 @@ class ImageSource(IndexedSource):
         _for_each(fill, len(rows), self.workers)
         return {"image": images, "label": self.data.labels[rows]}
 
-    def conventions(self) -> Conventions:
-        found = {pack.labels for pack in self.data.packs if isinstance(pack.labels, str)}
-        return {**super().conventions(), "classes": {name: x for name, x in self.data.classes.items() if name in found}}
+    def conventions(self, *, training: bool) -> Conventions:
+        shown = {pack.labels for pack in self.data.packs if isinstance(pack.labels, str)}
+        classes = {name: number for name, number in self.data.classes.items() if training or name in shown}
+        return {**super().conventions(training=training), "classes": classes}
 
     def check_held_out(self, other: Source) -> None:
         if not isinstance(other, ImageSource):

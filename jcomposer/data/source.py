@@ -79,12 +79,13 @@ class Source:
         """Changes when the known examples do, so that a run does not resume on other data."""
         return f"{'a stream of' if self.size is None else self.size} examples, {fingerprint(self.known())}"
 
-    def conventions(self) -> Conventions:
+    def conventions(self, *, training: bool) -> Conventions:
+        """Those that a model learns from it in `training`, or else those that it relies on."""
         normalization = getattr(self.prepare, "normalization", None) or ()
         return {key: np.ravel(x).tolist() for key, x in zip(("mean", "std"), normalization, strict=False)}
 
     def check_held_out(self, other: "Source") -> None:
-        """Refuses, or warns of, a source for evaluation that does not go with this one for training."""
+        """Warns of a source for evaluation that does not go with this one for training, as when they overlap."""
 
 
 class IndexedSource(Source):

@@ -17,6 +17,8 @@ __all__ = ["Tokenizer", "load_tokenizer"]
 
 Ids = list[list[int]]
 
+_PROBE = "It's 12345 Cafés,\n\n  日本"  # shows how text is normalised and split; checkpoints depend on it
+
 
 class Tokenizer:
     """Made by `load_tokenizer`. Any thread may use it.
@@ -51,6 +53,12 @@ class Tokenizer:
     def fingerprint(self) -> str:
         content = [self._definition(), sorted(self.roles.items()), self.chat_template]
         content += ["split_special_tokens"] * getattr(self._parts.backend, "encode_special_tokens", False)
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
+
+    @functools.cached_property
+    def signature(self) -> str:
+        """Of what its ids mean. Unlike the `fingerprint`, it outlives a new chat template or library version."""
+        content = [sorted(self._vocabulary().items()), self.encode([_PROBE])]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
 
     @functools.cached_property
@@ -114,6 +122,9 @@ class Tokenizer:
     def _definition(self) -> str:
         return self._parts.backend.to_str()
 
+    def _vocabulary(self) -> dict[str, int]:
+        return self._parts.backend.get_vocab(with_added_tokens=False)
+
     def _room(self, max_length: int, added: int) -> int:
         if max_length <= added:
             raise JComposerError(f"A length of {max_length} leaves no room beside {added} special tokens. Raise it.")
@@ -159,6 +170,9 @@ class _Bytes(Tokenizer):
 
     def _definition(self) -> str:
         return json.dumps(tokenizer_files.byte_definition())
+
+    def _vocabulary(self) -> dict[str, int]:
+        return tokenizer_files.byte_definition()["model"]["vocab"]
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:

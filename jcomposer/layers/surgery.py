@@ -61,7 +61,7 @@ def replace_layers(
 
     result = visit("", nnx.clone(model))
     if not replaced:
-        raise ConfigError(f"found nothing to change. It looks for {looking_for}.")
+        raise ConfigError(f"found nothing to change. The method looks for {looking_for}.")
     return result
 
 

@@ -69,7 +69,7 @@ class CutMix(Method):
     stage = Stage.MIX
 
     def __post_init__(self) -> None:
-        require(self.alpha >= 0, "alpha", "must be 0 or more.")
+        require_within(self.alpha, "alpha", 0)
 
     def check(self, job: Job) -> None:
         input_key, target_key = batch_keys(job, image_key(job, self.input_key), self.target_key)

@@ -37,7 +37,7 @@ class LabelSmoothing(Method):
     renamed: ClassVar[dict[str, str]] = {"alpha": "smoothing"}
 
     def __post_init__(self) -> None:
-        require(0 <= self.smoothing <= 1, "smoothing", "must lie between 0 and 1.")
+        require_within(self.smoothing, "smoothing", 0, 1)
 
     def check(self, job: Job) -> None:
         check_takes_distributions(job, "Use a criterion such as optax.softmax_cross_entropy.")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..core.batch import Batch, Key, with_entry
-from ..core.errors import require, require_within
+from ..core.errors import require_within
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.random import needs_key
@@ -58,7 +58,7 @@ class MixUp(Method):
     stage = Stage.MIX
 
     def __post_init__(self) -> None:
-        require(self.alpha >= 0, "alpha", "must be 0 or more.")
+        require_within(self.alpha, "alpha", 0)
 
     def check(self, job: Job) -> None:
         check_mixable(job, *batch_keys(job, self.input_key, self.target_key), self.interpolate_loss)

@@ -127,7 +127,7 @@ def _targets(model: nnx.Module, name: str | None) -> tuple[nnx.Module, dict[str,
     }
     if not blocks:
         where = f" that is a {name} (target_layer_name) or lies inside one" if name else ""
-        raise ConfigError(f"found nothing to change. It looks for a jcomposer.layers.Residual{where}.")
+        raise ConfigError(f"found nothing to change. The method looks for a jcomposer.layers.Residual{where}.")
     return model, blocks
 
 

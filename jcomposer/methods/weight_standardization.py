@@ -67,7 +67,7 @@ class WeightStandardization(Method):
         chosen = in_call_order(convs, order())[:-spared] if convs and spared else convs
         plain = [convs[path] for path in chosen if not isinstance(convs[path], StandardizedConv)]
         if not plain:
-            raise ConfigError("found nothing to change. It looks for an nnx.Conv that is not yet standardized.")
+            raise ConfigError("found nothing to change. The method looks for an nnx.Conv not yet standardized.")
         for conv in plain:
             extend(conv, StandardizedConv)
         return model

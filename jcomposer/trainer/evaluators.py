@@ -20,8 +20,9 @@ from ..core.layout import Layout
 from ..core.program import Program
 from ..core.variables import Variables
 from ..data import ICL
-from ..data.conventions import Conventions, check_classes, check_normalization
+from ..data.conventions import Conventions, check_inputs, check_targets
 from ..data.loader import Loader, prefetch
+from ..data.source import Source
 from ..models import MaskedLanguageModeling
 from ..parallel import World
 from ..prompting.exams import exam_for
@@ -107,9 +108,20 @@ def zeros(shapes: Batch, layout: Layout) -> Batch:
 
 
 def examiner_for(
-    evaluator: Evaluator, config: Config, program: Program, world: World, trained: Conventions, *, scored: bool = True
+    evaluator: Evaluator,
+    config: Config,
+    program: Program,
+    world: World,
+    trained: Source | Conventions,
+    *,
+    scored: bool = True,
 ) -> Examiner:
-    """`scored` is false for data without targets, which is only predicted on."""
+    """The evaluator, with its data checked against the model and against training's.
+
+    Args:
+        trained: The training data, or what a checkpoint keeps of it.
+        scored: False for data without targets, which is only predicted on.
+    """
     label = evaluator.label or "eval"
     # One microbatch of training is known to fit in memory.
     asked = evaluator.eval_batch_size or config.eval_batch_size
@@ -120,10 +132,7 @@ def examiner_for(
         loader = evaluator.dataset.loader(batch_size, config.seed, training=False).spread(program.layout, world)
         if loader.source.endless:
             raise ConfigError("repeats for ever. Drop its .repeat(), or give it a limit.")
-    conventions = loader.source.conventions()
-    check_normalization(trained, conventions)
-    if scored:
-        check_classes(trained, conventions)
+    _check_against(trained, loader.source, scored=scored)
     with at("eval_interval"):
         times = config.eval_interval if evaluator.eval_interval is None else evaluator.eval_interval
         interval = Interval.plan(times if scored else [], program.job.timeline)
@@ -146,6 +155,16 @@ def examiner_for(
         with contextlib.suppress(KeyError):  # it reads an entry that only the evaluator's batches have
             warn_of_pairs(name, function, program.job)
     return Examiner(label, loader, evaluation, interval, program.layout, asked, keys)
+
+
+def _check_against(trained: Source | Conventions, source: Source, *, scored: bool) -> None:
+    learnt = trained.conventions(training=True) if isinstance(trained, Source) else trained
+    assumed = source.conventions(training=False)
+    check_inputs(learnt, assumed)
+    if scored:
+        check_targets(learnt, assumed)
+        if isinstance(trained, Source):
+            trained.check_held_out(source)
 
 
 def _prompter(evaluator: Evaluator, blank: _Prompter, program: Program) -> Examiner:

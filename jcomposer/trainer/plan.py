@@ -120,10 +120,7 @@ def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world
         warn_of_lengths(job, loader, config.methods)
         if job.task.loss:
             warn_of_pairs("The loss", job.task.loss, job)
-    conventions = dict(loader.source.conventions())
-    examiners = [examiner_for(evaluator, config, step.program, world, conventions) for evaluator in config.val_dataset]
-    for examiner in examiners:
-        loader.source.check_held_out(examiner.loader.source)
+    examiners = [examiner_for(each, config, step.program, world, loader.source) for each in config.val_dataset]
     held_out = [examiner.loader.content for examiner in examiners]
     keys += [key for examiner in examiners for key in examiner.keys]
     best = _best(config, keys)
@@ -156,7 +153,7 @@ def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world
         best=best,
         last_step=last_step,
         last_token=last_token,
-        manifest=dataclasses.replace(manifest, base=base, conventions=conventions),
+        manifest=dataclasses.replace(manifest, base=base, conventions=dict(loader.source.conventions(training=True))),
         own=own,
         loaded=loaded,
         foreign=foreign,

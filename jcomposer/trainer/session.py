@@ -111,8 +111,6 @@ class Session:
         examiners, is_own = self._plan.examiners, dataset is None and batches == -1
         if not is_own:
             examiners = list(map(self._examiner_for, self._evaluators(dataset, batches)))
-            for examiner in examiners:
-                self._plan.loader.source.check_held_out(examiner.loader.source)
         if not examiners:
             raise ConfigError("is not set, so there is nothing to evaluate on.", ("val_dataset",))
         with self._reporting(), self._recording():
@@ -143,8 +141,8 @@ class Session:
             return self._loop.save_now(str(name) if name else None, weights_only=weights_only)
 
     def _examiner_for(self, evaluator: Evaluator, *, scored: bool = True) -> Examiner:
-        plan, trained = self._plan, self._plan.manifest.conventions
-        return examiner_for(evaluator, plan.config, plan.step.program, self._world, trained, scored=scored)
+        plan = self._plan
+        return examiner_for(evaluator, plan.config, plan.step.program, self._world, plan.loader.source, scored=scored)
 
     def _evaluators(self, dataset: Any, batches: int) -> list[Evaluator]:
         changes = {} if dataset is None else {"eval_dataloader": dataset}

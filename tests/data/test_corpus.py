@@ -94,8 +94,6 @@ def test_the_tokenizer_follows_the_model_unless_it_is_given():
     dataset = LM(write_rows("a.jsonl", ROWS), seq_len=16)
     assert [dataset.for_model(given, False).tokenizer for given in (None, name)] == ["bytes", name]
     assert LM("a.jsonl", "bytes").for_model(name, False).tokenizer == "bytes"
-    with pytest.raises(JComposerError, match="val_dataset: has another tokenizer"):
-        dataset.read(True).check_held_out(dataset.for_model(name, False).read(False))
 
 
 def test_text_is_tokenised_once_for_each_content_and_tokenizer(monkeypatch, tmp_path):
@@ -135,6 +133,7 @@ def test_one_builds_an_entry_for_all_and_a_failure_leaves_nothing(tmp_path):
     assert len(builds) == 2 and sorted(path.suffix for path in tmp_path.iterdir()) == [".entry", ".lock"]
 
 
+@pytest.mark.long
 def test_bytes_of_text_need_no_extra():
     Path("a.txt").write_text(prose(100))
     script = "import sys; from jcomposer.data import LM; LM('a.txt', seq_len=8).read(True).known(); print(*sys.modules)"

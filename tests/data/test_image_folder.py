@@ -14,7 +14,7 @@ from jcomposer import JComposerError
 from jcomposer.core.clock import Clock
 from jcomposer.core.errors import JComposerWarning
 from jcomposer.data import ImageFolder, ImageNet
-from jcomposer.data.conventions import check_classes
+from jcomposer.data.conventions import check_targets
 from jcomposer.data.crops import random_box
 from jcomposer.data.datasets import as_dataset
 from jcomposer.trainer.standalone import evaluate
@@ -213,7 +213,20 @@ def test_class_index(root, encoding):
         assert everything(dataset)["label"].tolist() == [7, 7, 0, 0, 7, 7]
         assert dataset.read(True).facts == {"num_classes": 10}
     with pytest.raises(JComposerError, match="numbers the class 'bus' 7, but train_dataset 0"):
-        check_classes(ImageFolder(root).read(True).conventions(), dataset.read(False).conventions())
+        check_classes(ImageFolder(root), dataset)
+
+
+def check_classes(trained, evaluated):
+    check_targets(trained.read(True).conventions(training=True), evaluated.read(False).conventions(training=False))
+
+
+def test_a_class_counts_for_training_without_images_and_for_evaluation_only_with_them(root):
+    index = {"bus": 0, "car": 1, "train": 2}
+    trained, renumbered = (ImageFolder(root, class_index=index | {"van": number}) for number in (3, 4))
+    check_classes(trained, renumbered)
+    shutil.copytree(root / "val" / "car", root / "val" / "van")
+    with pytest.raises(JComposerError, match="numbers the class 'van' 4, but train_dataset 3"):
+        check_classes(trained, renumbered)
 
 
 @pytest.mark.parametrize(
@@ -260,6 +273,7 @@ def test_a_bad_setting(root, setting):
         ImageFolder(root, **setting).loader(2, 0, training=False)
 
 
+@pytest.mark.long
 def test_a_run_resumes_with_the_same_losses(root):
     dataset = {"imagenet": {"datadir": str(root), "resize_size": 10, "crop_size": 8}}
     config = tiny(train_dataset=dataset, val_dataset=dataset, batch_size=6, save_interval="100ep")

@@ -60,6 +60,7 @@ def test_a_broken_hook_is_named_before_the_first_step(base, functions, message):
         ({"methods": [{"undecorated:Scale": {"by": 2}}]}, "Put @dataclass"),
         ({"methods": ["undecorated.Scale"]}, "write undecorated:Scale"),
         ({"methods": ["mixup,cutmix"]}, "with spaces"),
+        ({"callbacks": ["a,b"]}, r"as \[a, b\]\.$"),
         ({"optimizer": optax.adam}, "adam; call it"),
         ({"train_dataset": Path("photos")}, "image_folder"),
         ({"lr": 0.1}, "optimizer.lr"),

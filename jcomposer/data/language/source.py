@@ -10,8 +10,9 @@ from typing import ClassVar
 import numpy as np
 
 from ...core.batch import Batch
-from ...core.errors import ConfigError, warn
+from ...core.errors import warn
 from ...core.losses import IGNORE_INDEX
+from ..conventions import Conventions
 from ..source import Extreme, IndexedSource, Source
 from ..tokenizer import Tokenizer
 from .masking import Masking
@@ -61,10 +62,10 @@ class TokenSource(IndexedSource):
         tokens = sum(len(part.corpus.tokens) for part in self.parts)
         return f"rows from {tokens} tokens, {hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]}"
 
+    def conventions(self, *, training: bool) -> Conventions:
+        return {"tokenizer": self.tokenizer.signature} if self.tokenizer else {}
+
     def check_held_out(self, other: Source) -> None:
-        theirs = getattr(other, "tokenizer", None)
-        if self.tokenizer and isinstance(theirs, Tokenizer) and theirs.fingerprint != self.tokenizer.fingerprint:
-            raise ConfigError("has another tokenizer than train_dataset. Leave it out here.", ("val_dataset",))
         if any(own.overlaps(held_out) for own in self.parts for held_out in getattr(other, "parts", ())):
             warn("The text for evaluation is the training text, or part of it. Set val_fraction on both data sets.")
 
