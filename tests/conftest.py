@@ -14,6 +14,7 @@ HAS_GPU = Path("/dev/nvidiactl").exists() and importlib.util.find_spec("jax_plug
 # Tests run on simulated devices, also beside a GPU. Those marked `gpu` ask for it by name.
 jax.config.update("jax_platforms", "cpu,cuda" if HAS_GPU else "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_disable_most_optimizations", True)  # also for the models that are built during collection
 os.environ.update(
     XDG_CACHE_HOME=str(ROOT / ".pytest_cache" / "home"),
     XLA_PYTHON_CLIENT_PREALLOCATE="false",
@@ -25,6 +26,8 @@ if jax.__version_info__[:2] == (0, 10):  # these older emitters compile in half 
     QUICK_COMPILES.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*QUICK_COMPILES, os.environ.get("XLA_FLAGS", "")]).strip()
 
+gc.set_threshold(50_000, 20, 20)  # imports and tracing make many small objects
+
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("quick")
 
@@ -35,9 +38,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Tracing makes many small objects, and each full collection would walk all that was imported."""
+    """Each full collection of garbage would walk all that was imported."""
     gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_runtest_setup(item):

@@ -80,6 +80,11 @@ def case(value, *, is_quick, shares_work=False):
     )
 
 
+def long(*values):
+    """A test's parameters, for `make test-long` only."""
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def saved_steps(run):
     shelf = find_shelf(locate(run, "run"))
     return shelf.steps() if shelf else []

@@ -23,6 +23,7 @@ def test_the_linen_loop_changes_in_at_most_15_lines():
     assert (EXAMPLES / "linen_loop.py").read_text().count("  # +\n") <= 15
 
 
+@pytest.mark.long
 def test_a_model_of_one_s_own_learns_a_folder_of_images(monkeypatch):
     rng = np.random.default_rng(0)
     for split in ("train", "val"):

@@ -207,6 +207,7 @@ class Stages(Method):
         return step >= 30
 
 
+@pytest.mark.long
 def test_the_benchmarker_projects_each_phase_and_leaves_nothing_to_resume(monkeypatch):
     clock, call = Pace(monkeypatch), Step.__call__
 

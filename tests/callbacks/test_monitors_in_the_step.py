@@ -14,6 +14,7 @@ from jcomposer.models import MLP, Mixtral
 from tests.support import ONE_DEVICE, assert_same_bits, images, points, tiny
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mesh", [ONE_DEVICE, {"fsdp": 4, "replicas": 2}])
 def test_norms_and_activations_equal_pytorch_s(mesh):
     model, data = MLP(hidden=[256], num_classes=3, in_features=6, rngs=nnx.Rngs(0)), points(16)

@@ -38,6 +38,7 @@ class SortsLate(Method):
         return batch | {"x": jnp.sort(batch["x"])} if context.phase else batch
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_trace_has_a_span_for_each_method_in_the_steps_where_it_works(devices):
     listed = [SortsLate(), "label_smoothing", "sam", "gradient_clipping", "lora"]
@@ -72,6 +73,7 @@ def test_a_trace_has_a_span_for_each_method_in_the_steps_where_it_works(devices)
     assert list(folder.glob("traces/plugins/profile/rank0.5/*.xplane.pb"))
 
 
+@pytest.mark.long
 def test_the_schedule_runs_in_each_epoch_under_the_old_names_too_and_traces_are_uploaded(s3_bucket):  # noqa: F811
     old = {"tensorboard_trace_handler_dir": "out", "tensorboard_use_gzip": True, "skip": 1, "profile_memory": False}
     schedule = {"warmup": 1, "active": 2, "repeat": 0, "torch_prof_num_traces_to_keep": 2}
@@ -126,6 +128,7 @@ def rows(page, title):
     return [re.findall(r"<td.*?>(.*?)</td>", row) for row in table.split("<tr>")[2:]]
 
 
+@pytest.mark.long
 def test_the_page_names_the_temporary_that_did_not_fit_and_the_arrays_beside_it(s3_bucket):  # noqa: F811
     held = jnp.ones((3, 12345))
     config = tiny(model=Greedy(), optimizer="adam", microbatches=1, parallelism={"fsdp": 2}, run_name="<b>&")

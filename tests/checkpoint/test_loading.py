@@ -39,6 +39,7 @@ def served(source):
         server.shutdown()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["5", "a/ep1-ba005-rank0.tar.gz"])
 def test_a_folder_or_an_archive_on_the_web_continues_the_run_and_its_secret_is_not_kept(source, served, name, capsys):
     result = jcomposer.train(config(load_path=f"{served}/checkpoints/{name}?signature=hunter2"))
@@ -79,6 +80,7 @@ def test_bad_file_names(pattern, message):
         jcomposer.Trainer(config(save_filename=pattern))
 
 
+@pytest.mark.long
 def test_a_new_head_needs_ignore_keys_and_another_depth_a_load_that_is_not_strict(source):
     tuning = config(model={"mlp": {"hidden": [8], "num_classes": 5}}, load_path=source.run_dir, load_weights_only=True)
     with pytest.raises(
@@ -102,6 +104,7 @@ def test_a_new_head_needs_ignore_keys_and_another_depth_a_load_that_is_not_stric
     assert_same_bits(params["fc2.kernel"], source.state.params["fc2.kernel"])
 
 
+@pytest.mark.long
 def test_an_ignored_weight_takes_its_moments_along_and_the_clock_stays(source):
     state = jcomposer.Trainer(config(load_path=source.run_dir, max_duration="3ep", load_ignore_keys=["fc2.*"])).state
     moments = jcomposer.checkpoint.pieces.named_leaves(state.opt_state)
@@ -149,6 +152,7 @@ def test_an_allowed_rate_and_new_methods_keep_the_moments(source, halfway, capsy
     assert_close(trainer.fit().history["lr"][4:6], [(5, 0.1), (6, 0.01)])
 
 
+@pytest.mark.long
 def test_an_allowed_batch_size_or_data_set_needs_a_duration_in_batches():
     class Rows(StopAt):
         def batch_start(self, run):

@@ -54,6 +54,7 @@ def test_an_unknown_metric_is_an_error():
     assert saved_steps("run") == [5]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("settings", "steps"),
     [

@@ -25,6 +25,7 @@ def folder_of(job):
     return locate(job["save_folder"], "save_folder", run_name="run")
 
 
+@pytest.mark.long
 def test_a_store_that_fails_halfway_leaves_the_last_commit_and_an_empty_disk_resumes(job):
     jcomposer.train(job, callbacks=[StopAt(3)])
     s3_server().fault = lambda request: (
@@ -52,6 +53,7 @@ def test_a_store_that_fails_halfway_leaves_the_last_commit_and_an_empty_disk_res
         jcomposer.train(job, restart=True)
 
 
+@pytest.mark.long
 def test_the_marker_is_written_last_and_the_disk_holds_one_part_at_a_time(job, monkeypatch):
     on_disk, write = [], writer.write_arrays
     monkeypatch.setattr(pieces, "_SMALLEST_PART", 200)
@@ -66,6 +68,7 @@ def test_the_marker_is_written_last_and_the_disk_holds_one_part_at_a_time(job, m
     assert_same_bits(open_checkpoint(folder_of(job) / "last.tar.xz").weights(), result.state.params)
 
 
+@pytest.mark.long
 def test_damage_is_skipped_but_a_store_that_refuses_is_no_damage(job):
     finished = jcomposer.train(job, keep_last=2)
     s3_server().fault = lambda request: request.startswith("GET") and "/10/state" in request and (403, "AccessDenied")
@@ -86,6 +89,7 @@ def test_write_access_is_checked_before_anything_compiles(job):
     assert not compiles
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("stalls", "message"), [(False, "step 7. Saved it"), (True, "The last committed step is 5")])
 def test_on_sigterm_the_upload_finishes_or_the_run_names_the_last_committed_step(job, capsys, stalls, message):
     class Preempt(jcomposer.Callback):

@@ -50,6 +50,7 @@ class Broken(Net):
 """
 
 
+@pytest.mark.long
 def test_own_code_is_imported_from_a_config_but_not_from_a_checkpoint(command):
     Path("own_nets.py").write_text(OWN)
     assert command("train", "digits", "model=own_nets:Net", "run_dir=run", *QUICK)[0] == 0
@@ -95,6 +96,7 @@ def test_help_loads_no_jax():
     assert not re.search(r"\| +jax$", err, re.MULTILINE)
 
 
+@pytest.mark.long
 def test_a_terminal_gets_a_bar(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     reader, terminal = pty.openpty()

@@ -68,6 +68,7 @@ def test_the_printed_config_is_native_and_no_data_is_touched(command):
     assert sorted(path.name for path in Path().iterdir()) == ["new.yaml", "old.yaml"]
 
 
+@pytest.mark.long
 def test_an_old_command_trains(command, shared_data):
     small = "--train_subset_num_batches 2 --eval_subset_num_batches 1 --device cpu parallelism.fsdp=1"
     status, out, _ = command(

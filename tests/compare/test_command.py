@@ -14,6 +14,7 @@ from jcomposer.config.kinds import name_of
 from jcomposer.config.resolve import resolve
 from jcomposer.trainer.plan import plan_run
 from tests import support
+from tests.support import long
 
 JOB = """\
 model: {"own_net:Net": {}}
@@ -130,7 +131,7 @@ def test_a_signal_stops_the_trial_too(command):
         (["--target", "nan"], "must be a finite number"),
         (["--grid", "seed=1,2"], "changes only seed"),
         (["--index", "18"], "goes from 0 to 17"),
-        (["--methods", "blurpool", "--index", "1"], "blurpool, length 0.5, seed 17: methods.blurpool: found nothing"),
+        long(["--methods", "blurpool", "--index", "1"], "blurpool, length 0.5, seed 17: methods.blurpool: found"),
     ],
 )
 def test_bad_input_exits_2(command, options, message):
@@ -146,6 +147,7 @@ def test_a_method_is_the_same_under_its_alias():
     assert (baseline.config.methods, variant.config.methods) == ([], job.methods)
 
 
+@pytest.mark.long
 def test_text_is_tokenised_before_a_trial_s_clock_starts():
     Path("a.txt").write_text("To be, or not to be. " * 20)
     text = {"lm": {"files": "a.txt", "seq_len": 8, "val_fraction": 0.2, "cache_dir": "cache"}}

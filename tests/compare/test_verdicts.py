@@ -23,6 +23,7 @@ def verdicts(repeats, seeds=3, **changes):
     return [judge(pair, 1).standings["other"].verdict for pair in pairs]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seeds", [1, 2, 3])
 def test_an_equal_variant_is_rarely_called_different(seeds):
     found = verdicts(60, seeds)

@@ -15,7 +15,7 @@ from jcomposer.config.composer.keys import RENAMED, TRANSLATED
 from jcomposer.config.resolve import resolve
 from jcomposer.config.schema import KEYS
 from jcomposer.config.text import dump_yaml, parse_yaml
-from tests.support import counting_compiles
+from tests.support import counting_compiles, long
 
 GOOD = """\
 model: {mlp: {hidden: [8]}}
@@ -194,7 +194,7 @@ def test_json_reads_like_yaml(indent):
         (b"#" * 2**21, "over 1 MiB"),
         (gzip.compress(b"seed: 1"), "is compressed"),
         (b"seed: " + b"[" * 60 + b"]" * 60, "nested over 50 deep"),
-        (b"seed: " + b"[" * 100_000, "nested over 50 deep"),
+        long(b"seed: " + b"[" * 100_000, "nested over 50 deep"),
         (b"- &a0 [x]\n" + b"".join(b"- &a%d [*a%d, *a%d]\n" % (n + 1, n, n) for n in range(40)), "over 100,000 values"),
         (b"seed: " + b"9" * 5000, "job.yaml"),
     ],
@@ -219,6 +219,7 @@ PIECES = [
 ]
 
 
+@pytest.mark.long
 @settings(max_examples=150)
 @given(st.integers(0, len(GOOD)), st.integers(0, 9), st.lists(st.sampled_from(PIECES), max_size=4).map("".join))
 def test_any_slip_in_a_file_resolves_or_is_refused(start, length, slip):
@@ -237,6 +238,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.long
 @settings(max_examples=150)
 @given(st.sampled_from([*KEYS, *RENAMED, *TRANSLATED]), st.lists(st.sampled_from(WORDS), max_size=3), VALUES)
 @pytest.mark.filterwarnings("ignore::jcomposer.JComposerWarning")

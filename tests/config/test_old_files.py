@@ -319,6 +319,7 @@ FILES = [parse_yaml(text, "old")[0] for text in (EARLY, LATE)]
 JUNK = [None, True, -1, 0, 1.5, float("inf"), "", "x", "1ep", "\0", [], [[]], [None], {}, {1: 2}, {"a": {}}, ["x", {}]]
 
 
+@pytest.mark.long
 @settings(max_examples=150)
 @given(
     st.sampled_from([(content, path) for content in FILES for path in paths(content) if path]), st.sampled_from(JUNK)

@@ -77,6 +77,7 @@ def test_statistics_dropout_and_gradients_are_those_of_the_plain_loop(options):
     assert_close(trained(layout=layout, **options), unrolled())
 
 
+@pytest.mark.long
 def test_blocks_that_share_statistics_or_differ_are_run_in_turn():
     def model(rngs):
         deep = Deep(rngs, depth=4)
@@ -145,6 +146,7 @@ def test_settings_that_find_nothing_say_so():
     ]
 
 
+@pytest.mark.long
 def test_blocks_that_take_generators_as_an_argument_draw_as_they_do_unrolled():
     class Noisy(nnx.Module):
         def __init__(self, rngs):

@@ -66,6 +66,7 @@ def test_a_sharded_step_with_methods_lowers_for_cuda_without_the_cpu_s_kernels()
     assert "stablehlo.convolution" in text
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("model", "fused"), [(gpt2, True), (SelfAttention, True), (lambda: gpt2(dropout=0.1), False)])
 def test_attention_lowers_to_cudnn_unless_it_drops_weights(model, fused):
     assert (FUSED in lowered_for_h100(model(), LanguageModeling(), TOKENS)) == fused
@@ -104,6 +105,7 @@ def train_on(platform, model, task, batch, **options):
     return step, jax.device_get((state.params, metrics["loss/train/total"]))
 
 
+@pytest.mark.long
 def test_deterministic_is_an_option_that_xla_knows():
     runs = (train_on("cpu", ConvNet(), Classification(), images(8), deterministic=on)[1] for on in (True, False))
     assert_same_bits(*runs)

@@ -19,6 +19,7 @@ class Net(nn.Module):
         return nn.Dense(4)(nn.Dropout(self.rate, deterministic=not train)(x.mean((1, 2))))
 
 
+@pytest.mark.long
 def test_a_step_equals_linen_s_own():
     batch, module = images(8), Net(rate=0.0)
     step, state = make_step(module, Classification(), optax.sgd(0.1), sample=batch)
@@ -66,6 +67,7 @@ def test_a_rewrite_is_refused_and_names_what_to_use_by_hand():
         jcomposer.train(tiny(model=Net(), train_dataset=images(), methods=["blurpool"]))
 
 
+@pytest.mark.long
 def test_sown_values_training_only_layers_and_other_statistics_survive():
     class Odd(nn.Module):
         @nn.compact

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -10,7 +11,7 @@ def over_batches(metric, case, preds=None, target=None):
     state, cuts = metric.init(), np.cumsum(case["batch_sizes"])[:-1]
     preds, target = (case["preds"], case["target"]) if preds is None else (preds, target)
     for batch in zip(np.split(preds, cuts), np.split(target, cuts), strict=True):
-        state = metric.update(state, *metric.observe(*batch))
+        state = metric.update(state, *jax.jit(metric.observe)(*batch))
     return metric.compute(state)
 
 

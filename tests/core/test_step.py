@@ -14,7 +14,7 @@ from jcomposer.core.batch import split_microbatches
 from jcomposer.models import GPT2, MLP, Classification, LanguageModeling
 from jcomposer.optim import make_optimizer
 from jcomposer.parallel import make_layout
-from tests.support import ConvNet, assert_close, assert_same_bits, counting_compiles, images, points
+from tests.support import ConvNet, assert_close, assert_same_bits, counting_compiles, images, long, points
 
 
 def mlp():
@@ -59,7 +59,9 @@ def uneven_tokens():
     return {"input_ids": ids, "labels": np.where(np.arange(96) <= targets[:, None], ids, -100)}
 
 
-@pytest.mark.parametrize(("microbatches", "devices"), [(1, 1), (3, 1), (4, 1), (8, 1), (1, 4), (2, 4)])
+@pytest.mark.parametrize(
+    ("microbatches", "devices"), [long(1, 1), long(3, 1), long(4, 1), long(8, 1), long(1, 4), (2, 4)]
+)
 def test_every_target_token_weighs_the_same_however_the_batch_is_split(microbatches, devices):
     model, batch = gpt2(), uneven_tokens()
 
@@ -227,7 +229,7 @@ def test_the_state_is_donated_and_an_older_one_gets_its_own_phase():
     assert widths == [8, 16, 8]
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", [1, long(4)])
 @pytest.mark.parametrize("case", ["conv", "gpt2"])
 def test_fast_paths_equal_the_plain_ones(case, devices):
     model, task, batch = (

@@ -148,6 +148,7 @@ def test_a_run_in_tokens_resumes_to_the_same_end():
     assert history["lr"][-1][1] == pytest.approx(history["lr"][0][1] / steps)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("direction", [1, -1])
 def test_a_stream_ends_at_its_count_whatever_its_first_rows_suggest(direction):
     data = sentences(40)

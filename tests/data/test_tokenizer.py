@@ -63,6 +63,7 @@ def test_it_knows_what_only_transformers_classes_say(kind, only_vocabulary):
     assert_same(load_tokenizer("it"), oracle("it", kind))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model_type", ["gpt2", "bert", "llama"])
 @pytest.mark.parametrize("kind", ["bytes", "bert", "llama3"])
 def test_transformers_loads_what_is_saved(kind, model_type):

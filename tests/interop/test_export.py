@@ -80,6 +80,7 @@ def test_raw_weights_and_another_dtype(mlp):
         interop.to_torch(large, dtype="fp16")
 
 
+@pytest.mark.long
 def test_gpt2_trained_on_a_mesh_equals_transformers_with_its_head_tied(gpt2):
     import transformers
 
@@ -101,6 +102,7 @@ def test_gpt2_trained_on_a_mesh_equals_transformers_with_its_head_tied(gpt2):
     assert_close(ours(torch.tensor(IDS), torch.tensor(MASK)).detach().numpy()[MASK == 1], logits[MASK == 1], 1e-4)
 
 
+@pytest.mark.long
 def test_transformers_gpt2_takes_the_rewrites_and_generates_with_its_cache(gpt2):
     import transformers
 

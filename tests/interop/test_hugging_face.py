@@ -40,7 +40,7 @@ def fine_tune(family, **changes):
     return jcomposer.train(tiny(model=model, train_dataset=labelled(family), **settings | changes))
 
 
-@pytest.mark.parametrize("family", [case(family, is_quick=family in ("gpt2", "llama")) for family in FAMILIES])
+@pytest.mark.parametrize("family", [case(family, is_quick=family == "llama") for family in FAMILIES])
 def test_a_step_from_a_folder_and_its_export_equal_those_of_transformers(family):
     module = saved(family, **{"router_aux_loss_coef": 0.0} if family == "mixtral" else {})
     result = fine_tune(family)
@@ -90,6 +90,7 @@ def test_the_balancing_loss_is_that_of_transformers_for_each_layer():
     assert fine_tune("mixtral").metrics["loss/train/balancing_loss"] == pytest.approx(0.5 * expected, rel=1e-5)
 
 
+@pytest.mark.long
 def test_weights_go_straight_into_shards_and_come_out_in_several_files(monkeypatch):
     module = saved("mixtral", vocab_size=256)
     model = interop.from_pretrained("mixtral", layout=make_layout(fsdp=2, expert=2, tensor=2))
@@ -109,6 +110,7 @@ def test_weights_go_straight_into_shards_and_come_out_in_several_files(monkeypat
         interop.export(model, "mixtral", format="hf")
 
 
+@pytest.mark.long
 def test_bert_gets_a_new_head_and_says_what_it_leaves_out(capsys):
     saved("bert", "bert_classification")
     model = fine_tune("bert_classification", max_duration="1ba").model
@@ -142,6 +144,7 @@ def test_what_is_not_implemented_is_refused_by_name(family, change, named):
         interop.from_pretrained(family)
 
 
+@pytest.mark.long
 def test_a_rewritten_model_has_a_twin_and_no_place_in_transformers():
     model = CF.apply_gated_linear_units(CF.apply_alibi(Bert(1, 2, 16, vocab_size=67, rngs=nnx.Rngs(0))))
     model.eval()
@@ -151,6 +154,7 @@ def test_a_rewritten_model_has_a_twin_and_no_place_in_transformers():
     assert not Path("out").exists()
 
 
+@pytest.mark.long
 def test_a_model_in_a_folder_is_evaluated_with_no_run(capsys):
     module, text = saved("gpt2", vocab_size=256), b"To be, or not to be, that is the question. " * 8
     Path("text.txt").write_bytes(text[:256])

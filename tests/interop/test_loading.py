@@ -83,6 +83,7 @@ def test_composer_s_checkpoint_goes_on_with_its_losses_and_is_written_back_the_s
     assert ours == pytest.approx({key: theirs[key] for key in ours})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -103,6 +104,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_moments_and_averages_survive_the_way_there_and_back_and_pytorch_steps_alike(name):
     data = points(8) | {"shuffle": False}

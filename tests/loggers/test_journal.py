@@ -31,7 +31,8 @@ class Tracker(jcomposer.Logger):
 
     def begin(self, run):
         self.ids.append(run.id)
-        shutil.copytree("run/logs", "as-a-kill-leaves-it", dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.*l"))
+        ignored = shutil.ignore_patterns("*.*l", "*.tmp")  # a draft may be renamed meanwhile
+        shutil.copytree("run/logs", "as-a-kill-leaves-it", dirs_exist_ok=True, ignore=ignored)
 
     def log_file(self, path, name, step):
         self.may_upload.wait(30)
@@ -188,6 +189,7 @@ def test_secrets_stay_out_of_the_written_config_and_of_errors():
     assert "hunter2" not in str(raised.value)
 
 
+@pytest.mark.long
 def test_no_client_is_imported_until_it_is_used():
     script = "import sys, jcomposer.loggers; print(*sys.modules)"
     clients = {"tensorboard", "wandb", "mlflow", "neptune", "comet_ml", "slack_sdk", "databricks", "pandas"}

@@ -73,6 +73,7 @@ def test_a_user_s_model_keeps_its_weights_and_loses_its_positions():
     assert_close(rewritten(TOKENS[:2]), twin.attention(twin.tokens(TOKENS[:2])))
 
 
+@pytest.mark.long
 def test_decoding_from_a_cache_equals_the_whole_sequence():
     layer, x = apply_alibi(Encoder().attention), np.random.default_rng(0).normal(size=(1, 3, 8)).astype(np.float32)
     whole = layer(x, mask=np.tri(3)[None, None])
@@ -99,12 +100,14 @@ def test_gpt2_runs_beyond_n_positions_and_up_to_the_maximum():
         jax.eval_shape(lambda: logits(33))
 
 
+@pytest.mark.long
 def test_training_cuts_every_entry_into_pieces_and_loses_no_token():
     batch = BATCH | {"labels": TOKENS[4:8]}
     seen, _ = batch_after([Alibi()], gpt2, batch, LanguageModeling())
     jax.tree.map(lambda after, before: np.testing.assert_array_equal(after, before.reshape(16, 4)), seen, batch)
 
 
+@pytest.mark.long
 def test_a_length_warm_up_cuts_the_pieces():
     listed = [SeqLengthWarmup(min_seq_length=3), Alibi(train_sequence_length_scaling=0.5)]
     seen, metrics = batch_after(listed, gpt2, BATCH, LanguageModeling(), max_duration="10ba")

@@ -43,5 +43,6 @@ def test_nonsense_is_refused(settings):
         AugMix(**settings)
 
 
+@pytest.mark.long
 def test_images_stay_on_their_devices():
     assert_images_stay_on_their_devices(AugMix())

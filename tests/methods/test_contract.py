@@ -9,13 +9,12 @@ import pytest
 
 import jcomposer
 from tests.methods.contract import Contract, all_methods, contract_of, language
-from tests.support import StopAt, assert_close, assert_same_bits, case, counting_compiles, losses
+from tests.support import StopAt, assert_close, assert_same_bits, case, counting_compiles, long, losses
 
 METHODS = all_methods()
-QUICK = ("blurpool", "ema", "mixup", "progressive_resizing", "z_loss")  # one of each kind
 
 # One process takes all of a method's tests, which share its first run.
-pytestmark = pytest.mark.parametrize("name", [case(name, is_quick=name in QUICK, shares_work=True) for name in METHODS])
+pytestmark = pytest.mark.parametrize("name", [case(name, is_quick=name == "ema", shares_work=True) for name in METHODS])
 
 
 def config(name, **changes):
@@ -69,11 +68,10 @@ def test_it_resumes_bit_for_bit_in_the_middle_of_its_work(name):
     assert resumed.history == unbroken.history
 
 
-def test_a_sharded_mesh_matches_one_device(name):
-    """Without the CPU's own kernels, as on GPUs."""
-    sharded = jcomposer.train(
-        config(name, parallelism={"replicas": 2, "fsdp": 2}, eval_interval=None, fast_paths=False)
-    )
+@pytest.mark.parametrize("fast_paths", [True, long(False)], ids=["fast", "plain"])  # GPUs take the plain ones
+def test_a_sharded_mesh_matches_one_device(name, fast_paths):
+    mesh = {"replicas": 2, "fsdp": 2}
+    sharded = jcomposer.train(config(name, parallelism=mesh, eval_interval=None, fast_paths=fast_paths))
     single = first_run(name)[0]
     assert_close((losses(sharded), sharded.state), (losses(single), single.state), contract_of(name).tolerance)
 

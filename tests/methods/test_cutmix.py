@@ -63,6 +63,7 @@ def test_length_is_the_share_of_each_side():
     assert (boxes[:, 2:] - boxes[:, :2]).max(0).tolist() == [2, 4]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("interpolate_loss", [False, True])
 def test_with_mixup_and_smoothing_targets_follow_the_pixels(interpolate_loss):
     model, listed = PixelNet(4), [LabelSmoothing(0.2), MixUp(4.0), CutMix(4.0, interpolate_loss)]
@@ -87,5 +88,6 @@ def test_what_cannot_be_mixed_is_refused():
         checked(CutMix(), PixelNet(), labelled(pictures()), Task(lambda model, batch, key: 0.0))
 
 
+@pytest.mark.long
 def test_images_stay_on_their_devices():
     assert_images_stay_on_their_devices(CutMix())

@@ -55,6 +55,7 @@ def test_largest_useful_rank(case):
     case.expect("conv_3x3", [largest_useful_rank(9 * inputs, outputs) for inputs, outputs in case["sizes"]])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("use_bias", [False, True])
 @pytest.mark.parametrize("window", [(), (3, 3)])
 def test_weights_of_low_rank_are_kept_and_no_bias_is_gained(window, use_bias):

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 
 from jcomposer import functional as CF
@@ -41,6 +42,7 @@ def test_layers_are_in_call_order_also_behind_remat():
         assert list(freezing(model)[0].program.job.layers) == ["stem", "norm", "down", "classify"]
 
 
+@pytest.mark.long
 def test_frozen_weights_and_moments_stay_while_statistics_move():
     step, state = freezing(ConvNet())
     for _ in range(3):

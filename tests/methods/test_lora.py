@@ -64,6 +64,7 @@ def test_peft_loads_the_adapter_and_transformers_the_merged_model(family, data, 
     assert_same_logits(CF.merge_lora(result.model), merged, batch)
 
 
+@pytest.mark.long
 def test_peft_is_told_a_hub_model_s_whole_name_and_its_revision_apart(monkeypatch):
     saved("gpt2", "base")
     result = jcomposer.train(job("base"), max_duration="1ba")
@@ -97,6 +98,7 @@ def test_a_checkpoint_holds_the_adapter_alone_and_verifies_its_base():
     assert open_checkpoint(resumed.run_dir).manifest.step == 3
 
 
+@pytest.mark.long
 def test_frozen_weights_have_no_moments_or_average_and_stay_as_they_are_in_their_shards():
     model = Llama(2, 2, 32, vocab_size=24, rngs=nnx.Rngs(0))
     listed = [methods.LoRA(base_dtype="bf16"), methods.EMA("1ba")]
@@ -112,6 +114,7 @@ def test_frozen_weights_have_no_moments_or_average_and_stay_as_they_are_in_their
     assert (kernel.dtype, 4 * kernel.addressable_shards[0].data.size) == ("bfloat16", kernel.size)
 
 
+@pytest.mark.long
 def test_a_loop_of_one_s_own_trains_only_the_adapters_of_flax_s_attention():
     model, x = nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0)), np.eye(8, dtype=np.float32)[None]
     adapted = CF.apply_lora(model, r=2, lora_alpha=5)

@@ -27,6 +27,7 @@ def test_equals_composer(case):
         case.expect("loss", Classification().losses(lambda x: case["logits"], (mixed, targets), None).mean())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("rows", [2, 7, 24, 64])
 def test_every_row_gets_another_and_keeps_the_larger_share(rows):
     for seed in range(4):
@@ -36,6 +37,7 @@ def test_every_row_gets_another_and_keeps_the_larger_share(rows):
         assert 0 < share <= 0.5
 
 
+@pytest.mark.long
 def test_targets_are_mixed_as_inputs_are_and_smoothing_commutes_with_it():
     batch, model = {"x": np.eye(4, dtype=np.float32), "y": np.arange(4)}, MLP(4, 4, rngs=nnx.Rngs(0))
     seen, dense = batch_after([LabelSmoothing(0.2), MixUp(2.0)], model, batch)

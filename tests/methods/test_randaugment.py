@@ -26,6 +26,7 @@ KEY = jax.random.key(0)
 MEAN, STD = (0.5, 0.4, 0.3), (0.2, 0.25, 0.3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("augmentation_set", "count"), [("safe", 9), ("all", 13)])
 def test_each_image_draws_evenly_from_the_set(augmentation_set, count, monkeypatch):
     monkeypatch.setattr(augmenting, "operate", lambda image, operation, amount: image + operation.astype(np.uint8))
@@ -33,6 +34,7 @@ def test_each_image_draws_evenly_from_the_set(augmentation_set, count, monkeypat
     np.testing.assert_allclose(np.bincount(drawn.ravel()), [4000 / count] * count, rtol=0.2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("depth", "shares"), [(2, [0, 0, 1]), ((1, 3), [0, 1 / 3, 1 / 3, 1 / 3])])
 def test_a_chain_has_its_depth(depth, shares, monkeypatch):
     monkeypatch.setattr(augmenting, "operate", lambda image, operation, amount: image + 1)
@@ -46,6 +48,7 @@ def test_severity_or_depth_0_is_the_identity(settings):
     np.testing.assert_array_equal(randaugment_image(images, **settings, key=KEY), images)
 
 
+@pytest.mark.long
 def test_normalised_images_are_augmented_as_their_bytes_would_be():
     pipeline, batch = ImagePipeline(mean=MEAN, std=STD), labelled(pictures(8))
     raw, _ = batch_after([RandAugment()], PixelNet(), batch)
@@ -77,5 +80,6 @@ def test_nonsense_is_refused():
         checked(RandAugment(mean=(0.5, 0.5)), PixelNet(), labelled(pictures() / 255))
 
 
+@pytest.mark.long
 def test_images_stay_on_their_devices():
     assert_images_stay_on_their_devices(RandAugment())

@@ -1,4 +1,5 @@
 import optax
+import pytest
 
 from jcomposer import make_step
 from jcomposer.methods import SAM, MixUp
@@ -19,6 +20,7 @@ def test_trajectory(case):
         assert_close(state.params, flax_weights(case.under("weights/"), done), 1e-4)
 
 
+@pytest.mark.long
 def test_both_passes_share_their_draws_and_statistics_update_once():
     """With no reach, the second pass must then repeat the first exactly."""
     runs = [make_step(ConvNet(), Classification(), optax.sgd(0.1), [MixUp(1.0), *more]) for more in ([], [SAM(rho=0)])]

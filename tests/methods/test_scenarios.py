@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 
 import jcomposer
 from jcomposer.checkpoint import open_checkpoint
@@ -14,6 +15,7 @@ def broken_and_unbroken(config, step, **changes):
     return stopped, jcomposer.train(config | changes, run_name="run"), jcomposer.train(config)
 
 
+@pytest.mark.long
 def test_ema_under_fsdp_resumed_right_after_an_evaluation():
     held_out = points(16, seed=1)
     config = tiny(model={"mlp": {"hidden": [256]}}, val_dataset=held_out, methods=[{"ema": {"half_life": "2ba"}}])
@@ -27,6 +29,7 @@ def test_ema_under_fsdp_resumed_right_after_an_evaluation():
     assert_close(resumed.history["loss/eval/total"][0], (5, -log_probabilities[np.arange(16), held_out["y"]].mean()))
 
 
+@pytest.mark.long
 def test_swa_resumed_inside_its_window_on_a_batch_norm_model():
     swa = {"swa": {"swa_start": "2ba", "swa_end": "1dur", "update_interval": "2ba"}}
     stopped, resumed, unbroken = broken_and_unbroken(tiny(model=ConvNet(), train_dataset=images(32), methods=[swa]), 5)
@@ -37,6 +40,7 @@ def test_swa_resumed_inside_its_window_on_a_batch_norm_model():
     )
 
 
+@pytest.mark.long
 def test_sam_every_second_step_resumed_on_an_odd_one():
     config = tiny(
         methods=[{"sam": {"rho": 1.0, "interval": 2}}], microbatches=2, optimizer={"sgd": {"lr": 0.1, "momentum": 0.9}}
@@ -50,6 +54,7 @@ def test_sam_every_second_step_resumed_on_an_odd_one():
     assert_same_bits(open_checkpoint(still.fit().run_dir).weights(), start)
 
 
+@pytest.mark.long
 def test_layer_freezing_resumed_after_it_has_begun_under_weight_decay():
     freezing = {"layer_freezing": {"freeze_start": 0.0, "buckets": 2}}
     config = tiny(

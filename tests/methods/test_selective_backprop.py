@@ -99,6 +99,7 @@ def test_a_selective_step_costs_less():
     assert flops(step, batch, 4) < 0.9 * flops(step, batch, 5)
 
 
+@pytest.mark.long
 def test_scoring_smaller_images_costs_less():
     model, batch = nnx.Sequential(nnx.Conv(3, 32, (3, 3), rngs=nnx.Rngs(0)), PixelNet(32)), labelled(pictures() / 255)
     small, full = (

@@ -69,6 +69,7 @@ def test_the_run_and_the_ramp_take_any_unit(duration):
     assert lengths(method, Timeline.of(4, 5, 16).lasting("640tok"), 16) == [8] * 5 + [12] * 5
 
 
+@pytest.mark.long
 def test_short_sequences_cost_less_and_a_longer_batch_than_the_first_stays_whole():
     step = step_with(SeqLengthWarmup(min_seq_length=4))
     full = flops(step, BATCH, 9)

@@ -55,6 +55,7 @@ def test_rates_follow_call_order(case):
     case.expect("drop_rates", rates(apply_stochastic_depth(model, **args, sample=BATCH["x"]))[::-1])
 
 
+@pytest.mark.long
 @cases("stochastic_depth", "warmup")
 def test_warmup_ends_at_the_logged_rate(case):
     args = dict(case.args)

@@ -22,6 +22,7 @@ def test_trajectory(case):
             assert_close(state.methods["swa"].params, flax_weights(case.under("average/"), done), 1e-4)
 
 
+@pytest.mark.long
 def test_the_last_checkpoint_holds_the_average_with_statistics_measured_for_it():
     data, method = images(16) | {"shuffle": False}, {"swa": {"swa_start": 0.5}}
     result = jcomposer.train(

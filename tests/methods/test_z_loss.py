@@ -46,6 +46,7 @@ def mean_over_counted(logits, targets):
     return cross_entropy(logits, targets).sum() / (targets >= 0).sum()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "criterion",
     [
@@ -63,6 +64,7 @@ def test_it_is_reported_and_minimised_whatever_the_form_of_the_loss(criterion):
     assert_close(shift, -0.2 * np.log(np.exp(LOGITS).sum(-1))[LABELS >= 0].mean())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("interpolate_loss", [False, True])
 def test_it_adds_to_smoothed_and_mixed_losses(interpolate_loss):
     batch = (np.tile(LOGITS[0, 0], (4, 1)), np.arange(4))  # equal rows, which mixing leaves as they are

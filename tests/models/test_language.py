@@ -17,7 +17,7 @@ from jcomposer.layers import Attention, MixtureOfExperts
 from jcomposer.models import GPT2, Bert, LanguageModeling, Llama, MaskedLanguageModeling, Mixtral, generate
 from jcomposer.models.gpt2 import SIZES
 from jcomposer.parallel import make_layout
-from tests.support import assert_close
+from tests.support import assert_close, long
 
 IDS = np.random.default_rng(0).integers(32, size=(8, 14))
 MASK = (np.arange(14) < np.array([14, 3, 9, 14, 5, 14, 12, 7])[:, None]).astype(np.int32)
@@ -56,13 +56,14 @@ def stepped(name, batch, listed=(), chunks=1, **options):
 
 @pytest.mark.parametrize(
     ("name", "labels", "listed"),
-    [("gpt2", {}, [methods.LabelSmoothing(), methods.ZLoss(0.1)]), ("bert", {"labels": FEW_LABELS}, [])],
+    [("gpt2", {}, [methods.LabelSmoothing(), methods.ZLoss(0.1)]), long("bert", {"labels": FEW_LABELS}, [])],
 )
 def test_a_step_in_chunks_equals_one_on_all_logits(name, labels, listed):
     batch = {"input_ids": IDS, "attention_mask": MASK, **labels}
     assert_close(stepped(name, batch, listed, chunks=4, microbatches=2), stepped(name, batch, listed))
 
 
+@pytest.mark.long
 def test_losses_and_metrics_in_chunks_equal_those_of_all_logits():
     batch, model = {"input_ids": IDS, "attention_mask": MASK, "labels": FEW_LABELS}, model_of("llama")
 
@@ -81,6 +82,7 @@ def test_a_batch_with_no_label_changes_nothing():
     np.testing.assert_array_equal(params["lm_head.kernel"], model_of("llama").lm_head.kernel[...])
 
 
+@pytest.mark.long
 def test_all_logits_never_exist_at_once_unless_the_criterion_is_the_user_s():
     def largest(task):
         model = functools.partial(GPT2, 1, 1, 8, 512, 50257, 0.0)
@@ -99,6 +101,7 @@ def test_all_logits_never_exist_at_once_unless_the_criterion_is_the_user_s():
     assert dataclasses.replace(LanguageModeling(), criterion=max).chunks == "auto"  # as a method wraps it
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["gpt2", "bert", "mixtral"])
 def test_packed_documents_do_not_see_one_another(name):
     call = nnx.jit(lambda model, ids, **details: model(ids, **details))
@@ -147,6 +150,7 @@ def test_no_token_is_dropped_when_all_want_the_same_experts():
     assert_close(with_gradients(MixtureOfExperts.__call__), with_gradients(dense), 1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "gated"), [("bert", True), ("llama", False)])
 def test_the_methods_for_transformers_apply(name, gated):
     listed = [methods.Alibi(16, 1), methods.LowPrecisionLayerNorm(), methods.SeqLengthWarmup(1.0, 4, step_size=2)]
@@ -159,6 +163,7 @@ def test_the_methods_for_transformers_apply(name, gated):
     assert any("gated_layer" in key for key in params) == gated
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "count"),
     [("gpt2_52m", 51_475_968), ("gpt2_83m", 82_056_320), ("gpt2_125m", 124_439_808), ("bert", 109_514_298)],

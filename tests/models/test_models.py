@@ -8,6 +8,7 @@ from flax import nnx
 from jcomposer.models import GPT2, MLP, MODELS
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("spec", "count"),
     [

@@ -24,6 +24,7 @@ def test_the_faster_resnet_50s_scale_the_baseline_s_length(name, epochs):
     assert config.max_duration.value * config.scale_schedule_ratio == pytest.approx(epochs)
 
 
+@pytest.mark.long
 def test_all_the_methods_of_the_hot_recipe_trace_together(shared_data):
     changes = {"model": SMALLEST, "batch_size": 8, "parallelism": ONE_DEVICE, "methods.progressive_resizing.buckets": 2}
     config = with_overrides(with_datadir(load("resnet50_hot"), str(shared_data / "imagenet")), changes)

@@ -20,7 +20,7 @@ from jcomposer.models.parts import Parts, in_turn
 from jcomposer.models.resnet import BasicBlock, ResNetBottleneck
 from jcomposer.models.unet import UNetDown, UNetUp
 from tests.reference import from_torch_layout, nhwc
-from tests.support import images
+from tests.support import images, long
 
 TORCH_NAMES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 RESNEXT = {"resnet50": {"groups": 32, "width_per_group": 4}}
@@ -46,10 +46,10 @@ def torch_weights(name, shape, gain):
     ("spec", "parameters", "shape", "gain", "last_logits"),
     [
         ("resnet9_cifar10", 2_447_946, (1, 3, 32, 32), 9, [1.06006, -0.11665, -0.78866, 0.00165]),
-        ("resnet18", 11_689_512, (1, 3, 34, 33), 3, [0.42711, -0.21185, -0.10287, -0.39775]),
-        (RESNEXT, 25_028_904, (1, 3, 34, 33), 3, [0.0375, -0.16569, -2.89509, -0.71493]),
-        ("efficientnetb0", 5_288_548, (1, 3, 34, 33), 9, [25.15163, 13.19937, 37.35627, 14.80875]),
-        ("unet", 24_543_268, (1, 4, 64, 96), 3, [-1.61289, 0.49968, -1.05771, 0.023]),
+        long("resnet18", 11_689_512, (1, 3, 34, 33), 3, [0.42711, -0.21185, -0.10287, -0.39775]),
+        long(RESNEXT, 25_028_904, (1, 3, 34, 33), 3, [0.0375, -0.16569, -2.89509, -0.71493]),
+        long("efficientnetb0", 5_288_548, (1, 3, 34, 33), 9, [25.15163, 13.19937, 37.35627, 14.80875]),
+        long("unet", 24_543_268, (1, 4, 64, 96), 3, [-1.61289, 0.49968, -1.05771, 0.023]),
     ],
     ids=["resnet9", "resnet18", "resnext50", "efficientnetb0", "unet"],
 )
@@ -73,6 +73,7 @@ def test_a_deeper_resnet_has_torchvision_s_size():
     assert count(abstract("resnet34")) == 21_797_672
 
 
+@pytest.mark.long
 def test_efficientnet_drops_the_branches_of_whole_examples_and_later_ones_more_often():
     blocks = enumerate(abstract("efficientnetb0").blocks)
     rates = {index: block.drop_connect.rate for index, block in blocks if isinstance(block, Residual)}
@@ -89,6 +90,7 @@ def test_efficientnet_drops_the_branches_of_whole_examples_and_later_ones_more_o
     np.testing.assert_allclose(change[kept], branch[kept] / 0.75, atol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("spec", "path", "std"),
     [

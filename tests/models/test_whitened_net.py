@@ -8,6 +8,7 @@ from jcomposer.data import CIFAR10
 from jcomposer.models import WhitenedNet
 
 
+@pytest.mark.long
 def test_the_stem_whitens_real_photographs_and_never_trains(shared_data):
     source = CIFAR10(shared_data / "cifar10", limit=500).read(train=True)
     model = WhitenedNet(widths=[24], stem_stride=2, rngs=nnx.Rngs(0))

@@ -122,6 +122,7 @@ def test_an_attention_s_biases_are_no_matrices_in_an_nnx_state():
     assert jax.tree.structure(updates) == jax.tree.structure(state)
 
 
+@pytest.mark.long
 def test_a_frozen_layer_keeps_its_weights_and_momentum():
     optimizer = make_optimizer(Muon(head="classify", renormalize=True))
     listed = [LayerFreezing(freeze_start=0.0, buckets=None)]

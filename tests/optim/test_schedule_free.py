@@ -16,6 +16,7 @@ def test_equals_optax_s():
     assert_close(*(list(trajectory(optimizer, jax.numpy.ones(5), gradients)) for optimizer in (ours, theirs)))
 
 
+@pytest.mark.long
 def test_evaluation_and_checkpoints_use_the_averaged_weights_with_their_own_statistics():
     data = images(16) | {"shuffle": False}
     optimizer = {"schedule_free_adamw": {"lr": 0.05, "param_groups": [{"params": "norm", "lr": 0.01}]}}

@@ -1,4 +1,4 @@
-import jax.numpy as jnp
+import jax
 import numpy as np
 import pytest
 
@@ -10,7 +10,7 @@ from tests.reference import load_json
 
 
 def values(schedule, steps):
-    return np.asarray(schedule(jnp.arange(steps)))
+    return np.asarray(jax.jit(schedule)(np.arange(steps)))
 
 
 @pytest.mark.parametrize("case", load_json("schedulers.json"), ids=lambda case: case["name"])

@@ -83,7 +83,7 @@ def trained(job, name=None):
     return losses, state, collectives(step.trace(batch).lower().compile())
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [case(name, is_quick=name == "2x2x2") for name in LAYOUTS])
 @pytest.mark.parametrize("job", [case(job, is_quick=job == "own", shares_work=True) for job in JOBS])
 class TestEveryLayout:
     def test_it_matches_one_device(self, job, name):
@@ -109,6 +109,7 @@ class TestEveryLayout:
         assert not [s for s in gathered if VOCABULARY in s and math.prod(s) not in (VOCABULARY * 64, VOCABULARY)]
 
 
+@pytest.mark.long
 def test_mixup_does_not_gather_the_batch():
     layout = make_layout(fsdp=4)
     step, _ = make_step(

@@ -24,6 +24,7 @@ def model(tiny_gpt2):
     return interop.from_pretrained(tiny_gpt2)
 
 
+@pytest.mark.long
 def test_greedy_completions_are_those_of_transformers(model, tiny_gpt2, reference):
     expected = [reference.generate(prompt, 6) for prompt in PROMPTS]
     assert complete(model, PROMPTS, tiny_gpt2, max_new_tokens=6, batch_size=3) == expected

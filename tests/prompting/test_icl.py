@@ -72,6 +72,7 @@ def test_schema_with_shots_is_cut_from_the_left(trainer, reference):
     assert_close(under("eval", results), reference.results(rows, limit=7, max_seq_len=32, **STYLE))
 
 
+@pytest.mark.long
 def test_question_answering(trainer, reference):
     rows = [{"context": text, "answer": "sun moon"} for text in phrases(9, 2)]
     style = {"num_fewshot": 1, "continuation_delimiter": ": "}
@@ -104,6 +105,7 @@ def test_an_answer_follows_the_last_delimiter_of_a_chain_of_thought(trainer, ref
     assert results["metrics/eval/accuracy"] == 0.5
 
 
+@pytest.mark.long
 def test_code_is_only_written_unless_there_is_a_runner(trainer, reference):
     results = trainer.eval(icl(CODE, samples_path="code.jsonl", generation_kwargs={"do_sample": False}))
     count = len(reference.ids("return 1\n")) + 10

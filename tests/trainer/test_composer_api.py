@@ -48,6 +48,7 @@ def test_every_recipe_takes_algorithms_and_a_datadir(name):
     assert all("your/dataset/path" in str(spec) for spec in (native["train_dataset"], *native["val_dataset"]))
 
 
+@pytest.mark.long
 def test_the_hparams_lines_train(shared_data):
     hparams = trainer.load("classify_mnist_cpu")
     hparams.algorithms = algorithms.load_multiple("label_smoothing", "scale_schedule/0.50")
@@ -71,6 +72,7 @@ def test_presets_and_their_errors():
         trainer.load("digits").set_datadir("anywhere")
 
 
+@pytest.mark.long
 def test_composer_s_names_give_the_same_run_as_ours():
     shared = {"model": linear(), "schedulers": "cosine_decay", "log_interval": "1ba"}
     with pytest.warns(JComposerWarning, match="python_log_level has no effect"):
@@ -107,6 +109,7 @@ def test_composer_s_names_give_the_same_run_as_ours():
     assert saved_steps("saved") == [10]
 
 
+@pytest.mark.long
 def test_the_old_names_and_a_list_of_batches():
     batches = [(points()["x"][start : start + 16], points()["y"][start : start + 16]) for start in (0, 16, 32)]
     saving = {"checkpoint_interval_unit": "it", "checkpoint_interval": 2, "checkpoint_folder": "saved"}
@@ -118,6 +121,7 @@ def test_the_old_names_and_a_list_of_batches():
     assert Trainer(**common, load_path="saved/6").fit("1ep").state.step == 9
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("further", "steps"), [("1ep", 15), ("3ba", 13), ("16sp", 12)])
 def test_fit_goes_on_for_a_further_duration(further, steps):
     fitter = Trainer(tiny(methods=AVERAGED))
@@ -157,6 +161,7 @@ def test_a_composer_user_s_likely_mistakes(arguments, message):
         Trainer(tiny(), **arguments)
 
 
+@pytest.mark.long
 def test_eval_predict_and_save_work_without_training():
     model = linear()
     alone = Trainer(model=model, eval_dataloader=loader(20), parallelism=ONE_DEVICE)
@@ -172,6 +177,7 @@ def test_eval_predict_and_save_work_without_training():
     assert alone.fit("1ep", train_dataloader=loader()).state.step == 5
 
 
+@pytest.mark.long
 def test_a_trainer_without_data_evaluates_the_run_or_the_file_that_it_names():
     fitter = Trainer(tiny(model=linear(), run_name="named"))
     expected = accuracy(fitter.fit().model)
@@ -186,6 +192,7 @@ def test_a_trainer_without_data_evaluates_the_run_or_the_file_that_it_names():
         Trainer(model=linear(), run_name="misspelt", parallelism=ONE_DEVICE).eval(points())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("place", ["event loop", "thread"])
 def test_it_trains_and_saves_where_a_notebook_runs_it(place):
     def cell():

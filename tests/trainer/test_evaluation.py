@@ -7,10 +7,10 @@ from scipy.stats import spearmanr
 import jcomposer
 from jcomposer import Evaluator, JComposerError, Task
 from jcomposer.models import Regression
-from tests.support import ConvNet, assert_close, images, points, tiny
+from tests.support import ConvNet, assert_close, images, long, points, tiny
 
 
-@pytest.mark.parametrize(("count", "devices"), [(101, 1), (101, 4), (3, 4)])
+@pytest.mark.parametrize(("count", "devices"), [long(101, 1), (101, 4), long(3, 4)])
 def test_each_example_counts_once(count, devices):
     data = points(count, seed=1)
     trainer = jcomposer.Trainer(tiny(val_dataset=data, eval_batch_size=16, parallelism={"fsdp": devices}))
@@ -23,6 +23,7 @@ def test_each_example_counts_once(count, devices):
     assert_close([trainer.predict(), trainer.predict(data["x"])], [logits] * 2)
 
 
+@pytest.mark.long
 def test_it_drops_nothing_and_normalises_with_the_running_statistics():
     data = images(8)
     trainer = jcomposer.Trainer(tiny(model=ConvNet(), train_dataset=data, val_dataset=data))
@@ -84,6 +85,7 @@ def test_a_run_needs_no_evaluator():
     assert trainer.eval(data)["metrics/eval/accuracy"] == (trainer.predict(data).argmax(-1) == data["y"]).mean()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("task", ["regression", "multi_label"])
 def test_the_other_built_in_tasks_learn(task):
     x = points(64)["x"]

@@ -8,7 +8,7 @@ import pytest
 
 import jcomposer
 from jcomposer import Callback, DivergenceError, JComposerError
-from tests.support import ConvNet, assert_close, counting_compiles, images, losses, points, tiny
+from tests.support import ConvNet, assert_close, counting_compiles, images, long, losses, points, tiny
 
 
 def test_the_record_of_a_run():
@@ -29,6 +29,7 @@ def test_the_record_of_a_run():
     assert sorted(path.name for path in (result.run_dir / "checkpoints").iterdir()) == ["10", "9"]
 
 
+@pytest.mark.long
 def test_the_rate_of_an_optax_optimizer_is_logged_where_it_can_be_known():
     injected = optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(1.0, 0.0, 10))
     assert jcomposer.train(tiny(optimizer=injected)).metrics["lr"] == pytest.approx(0.1)
@@ -37,6 +38,7 @@ def test_the_rate_of_an_optax_optimizer_is_logged_where_it_can_be_known():
     assert metrics["lr_multiplier"] == pytest.approx(0.1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "optimizer", [optax.MultiSteps(optax.sgd(0.5), 2), optax.chain(optax.sgd(0.5), optax.contrib.reduce_on_plateau())]
 )
@@ -45,7 +47,7 @@ def test_optax_s_wrappers_and_those_that_read_the_loss_train(optimizer):
     assert np.mean(values[-5:]) < 0.8 * np.mean(values[:5])
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", [long(1), 4])
 def test_the_loop_makes_no_implicit_transfer_and_reads_only_to_log_evaluate_and_save(devices, monkeypatch):
     class Steps(Callback):
         now = 0

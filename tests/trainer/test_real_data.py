@@ -10,6 +10,7 @@ from tests.support import ONE_DEVICE, losses
 pytestmark = pytest.mark.optimized
 
 
+@pytest.mark.long
 def test_the_digits_recipe_reaches_97_percent():
     assert jcomposer.train("digits", parallelism=ONE_DEVICE).metrics["metrics/eval/accuracy"] >= 0.97
 

@@ -48,6 +48,7 @@ def test_ctrl_c_saves_and_then_interrupts():
     assert signal.getsignal(signal.SIGINT) is handler
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("first", "then"), [({"fsdp": 1}, {"replicas": 2, "fsdp": 2})])
 def test_another_layout_goes_on_within_rounding(first, then):
     config = saving(model=ConvNet(), train_dataset=images(), methods=["mixup", {"ema": {"half_life": "1ba"}}])
@@ -68,6 +69,7 @@ class Tabular(nnx.Module):
         return self.head(jnp.concatenate([self.norm(numbers), self.embed(category)], -1))
 
 
+@pytest.mark.long
 def test_a_tabular_model_with_two_inputs_and_two_losses_trains_resumes_and_reloads():
     rng = np.random.default_rng(0)
     numbers, category = rng.normal(size=(200, 6)), rng.integers(5, size=200)
@@ -105,6 +107,7 @@ def test_a_tabular_model_with_two_inputs_and_two_losses_trains_resumes_and_reloa
         jcomposer.load_model(result.run_dir, model=wider)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["records", "stream"])
 def test_a_grain_dataset_resumes_where_it_stopped(kind):
     data = points(43)
@@ -119,6 +122,7 @@ def test_a_grain_dataset_resumes_where_it_stopped(kind):
     assert_same_bits(result.state, unbroken.state)
 
 
+@pytest.mark.long
 def test_a_callback_s_state_and_a_random_optimizer_s_key_are_restored():
     class Count(jcomposer.Callback):
         batches = 0
@@ -185,6 +189,7 @@ def test_more_microbatches_on_resume_are_reported():
         jcomposer.train(saving(microbatch_size=2))
 
 
+@pytest.mark.long
 def test_a_longer_run_keeps_its_timeline_unless_the_rate_is_spent():
     floor = {"linear": {"alpha_f": 0.5}}
     jcomposer.train(saving(schedulers=floor))
@@ -217,6 +222,7 @@ def test_load_path_gives_the_whole_state_or_only_the_weights_and_yields_to_a_run
     assert jcomposer.Trainer(tuning).state.step == 2
 
 
+@pytest.mark.long
 def test_default_names_follow_what_affects_the_result():
     def name(**changes):
         return jcomposer.Trainer(tiny(train_dataset="digits") | changes).run_dir.name
@@ -230,6 +236,7 @@ def test_default_names_follow_what_affects_the_result():
     assert name(train_dataset=points()) != name(train_dataset=points())
 
 
+@pytest.mark.long
 def test_a_run_s_config_reruns_it_and_a_user_s_config_is_never_overwritten(tmp_path):
     config = tiny(train_dataset={"digits": {"limit": 16}}, val_dataset="digits", methods=["mixup"], schedulers="linear")
     first = jcomposer.train(config, save_interval="1ep", save_folder=tmp_path / "{run_name}")

@@ -61,6 +61,7 @@ def test_auto_takes_the_largest_size_that_fits_for_training_and_evaluation():
     assert_close(fitted.history, whole.history)
 
 
+@pytest.mark.long
 def test_it_is_sized_for_the_largest_phase_and_compiles_that_once():
     class Pooled(nnx.Module):
         def __init__(self, rngs):
@@ -83,6 +84,7 @@ def test_it_is_sized_for_the_largest_phase_and_compiles_that_once():
     assert compiles.count("train_step") == 1  # the small phase
 
 
+@pytest.mark.long
 def test_a_size_whose_trial_step_fails_is_passed_over(monkeypatch):
     tried = []
 
@@ -151,6 +153,7 @@ def test_a_size_that_the_user_gave_is_not_changed():
         jcomposer.train(tiny(microbatches=1, callbacks=[Hungry()]))
 
 
+@pytest.mark.long
 def test_a_resumed_run_keeps_its_count_when_more_memory_would_allow_fewer():
     config = wide(save_interval="1ba", run_name="run")
     jcomposer.train(config, memory_limit=LIMIT, callbacks=[StopAt(1)])
@@ -159,6 +162,7 @@ def test_a_resumed_run_keeps_its_count_when_more_memory_would_allow_fewer():
     )
 
 
+@pytest.mark.long
 def test_the_plan_s_state_and_compiles_are_those_of_the_real_run():
     config = wide(
         val_dataset=points(300), optimizer="adam", methods=[{"ema": {"half_life": "1ba"}}], max_duration="5ba"

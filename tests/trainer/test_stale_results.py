@@ -44,12 +44,14 @@ def test_a_finished_run_knows_changed_python_objects_from_equal_ones(settings):
         jcomposer.train(saving(**settings(2)))
 
 
+@pytest.mark.long
 def test_a_changed_metric_is_evaluated_again():
     for value in (1.0, 2.0):
         task = Classification(metrics={"mine": lambda model, batch, value=value: value})
         assert jcomposer.train(saving(task=task, val_dataset=points(8))).metrics["metrics/eval/mine"] == value
 
 
+@pytest.mark.long
 def test_a_fine_tune_notices_that_its_source_has_moved_on():
     source = saving(run_name="source", train_dataset=DIGITS)
     tuning = source | {"run_name": None, "load_path": "runs/source", "load_weights_only": True}
@@ -72,6 +74,7 @@ def test_another_run_s_checkpoints_in_a_shared_folder_are_left_alone(restart):
     assert open_checkpoint("runs/run").folder.name == "10"
 
 
+@pytest.mark.long
 def test_a_copied_run_and_a_renamed_config_leave_the_original_alone():
     jcomposer.train(saving(train_dataset=DIGITS))
     shutil.copytree("runs/run", "copy")
@@ -87,6 +90,7 @@ def test_evaluating_other_data_stays_out_of_the_record():
     assert trainer.fit().history == first.history
 
 
+@pytest.mark.long
 def test_a_run_that_was_stopped_early_is_finished_until_its_length_changes():
     class Stop(StopAt):
         def batch_end(self, run):

@@ -13,6 +13,7 @@ from jcomposer.trainer import stopwatch, watchers
 from tests.support import StopAt, images, points, saved_steps, tiny
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("flaw", "named"), [(np.nan, "loss/train/root"), (0, "the gradient of fc1.bias")])
 def test_a_bad_step_is_named_with_its_part(flaw, named):
     def loss(model, batch, key):
@@ -52,6 +53,7 @@ def test_only_an_unplanned_compile_is_told(capsys):
     assert told.startswith("Step 8 compiled anew, for x: float32[3,6], y: int32[3]. The plan had x: float32[8,6]")
 
 
+@pytest.mark.long
 def test_a_run_ends_with_its_time_and_keeps_it_over_resumes_with_its_phases(capsys):
     model = {"mnist_classifier": {}}
     methods = [{"progressive_resizing": {"delay_fraction": 0.3, "finetune_fraction": 0.7}}]
