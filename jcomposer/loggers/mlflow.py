@@ -160,6 +160,8 @@ class MLFlowLogger(MLFlowModels, Tracker):
                     self._buffer.clear()
                 raise
             del self._buffer[: len(batch)]
+            if self._monitor and (thread := getattr(self._monitor, "_process", None)) and not thread.is_alive():
+                self._monitor.start()  # it ends at its first failed request
 
     def end(self, outcome: Outcome) -> None:
         try:

@@ -10,6 +10,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 import zipfile
 from pathlib import Path
 
@@ -328,6 +329,32 @@ def test_mlflow_s_options(client, monkeypatch, synchronous):
     monkeypatch.delenv("FAIL_AT")
     jcomposer.train(config(loggers=[{"mlflow": {"run_name": "it's", "resume": True}}], run_dir="another"))
     assert [each.info.status for each in client.runs()] == ["FINISHED"]
+
+
+def test_mlflow_s_system_metrics_outlast_an_outage(client, monkeypatch):
+    import mlflow
+
+    get_run, failed = mlflow.MlflowClient.get_run, []
+
+    def failing_once(self, run_id):
+        if threading.current_thread().name == "SystemMetricsMonitor" and not failed:
+            failed.append(threading.current_thread())
+            raise ConnectionError
+        return get_run(self, run_id)
+
+    def has_them():
+        return any(key.startswith("system/") for run in client.runs() for key in run.data.metrics)
+
+    class Wait(jcomposer.Callback):
+        def batch_end(self, run):
+            for _ in range(20):
+                time.sleep(0 if has_them() else 0.1)
+
+    monkeypatch.setattr(mlflow.MlflowClient, "get_run", failing_once)
+    monkeypatch.setenv("MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL", "0.05")
+    jcomposer.train(config(loggers=[{"mlflow": {"synchronous": True}}]) | {"callbacks": [Wait()]})
+    assert failed
+    assert has_them()
 
 
 def test_mlflow_gets_what_it_missed_and_registers_models(client, monkeypatch, capsys):
