@@ -17,6 +17,7 @@ from flax import nnx
 from jcomposer.core.errors import JComposerError, warn
 from jcomposer.core.modules import layers_by_path
 from jcomposer.core.variables import split
+from jcomposer.data.conventions import has_other_tokenizer
 from jcomposer.data.tokenizer import load_tokenizer
 from jcomposer.layers.description import describe_layers
 from jcomposer.methods.lora import Adapted
@@ -163,6 +164,11 @@ def _write_tokenizer(subject: Subject, folder: Path, name: str | None) -> dict[s
         return dict.fromkeys(("bos_token_id", "eos_token_id"))
     if tokenizer.vocab_size > (size := check_stock(subject, "hf")["vocab_size"]):
         raise JComposerError(f"The tokenizer {known} has {tokenizer.vocab_size} tokens, and the model only {size}.")
+    if has_other_tokenizer(subject.conventions, {"tokenizer": tokenizer.signature}):
+        problem = f"The tokenizer {known} is not the one that the model was trained with"
+        if not name:
+            raise JComposerError(f"{problem} any more. Name that with --tokenizer (tokenizer= in Python).")
+        warn(f"{problem}, so some ids mean something else.")
     tokenizer.save(folder)
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": tokenizer.pad_id}
     if tokenizer.stop_ids:

@@ -14,6 +14,8 @@ from jcomposer.core.errors import ConfigError, JComposerError
 from jcomposer.core.layout import Layout
 from jcomposer.core.paths import matches
 from jcomposer.core.validation import expand_path
+from jcomposer.data.conventions import Conventions
+from jcomposer.data.tokenizer import load_tokenizer
 from jcomposer.models import MODELS
 
 from . import formats
@@ -102,6 +104,16 @@ class Pretrained:
         said = self._config.get("pretrained_cfg", {}) | read_settings(self._folder / "preprocessor_config.json")
         mean, std = (said.get(key, said.get(f"image_{key}")) for key in ("mean", "std"))
         return (tuple(mean), tuple(std)) if isinstance(mean, list) and isinstance(std, list) else None
+
+    @property
+    def conventions(self) -> Conventions:
+        """As much as its files tell of the data that it was trained on."""
+        if not self.is_language_model:
+            return dict(zip(("mean", "std"), map(list, self.normalization or ()), strict=False))
+        try:
+            return {"tokenizer": load_tokenizer(self.address).signature}
+        except JComposerError:
+            return {}
 
     def weights(self) -> Weights:
         fresh, unused = self._found.fresh, self._found.unused

@@ -20,6 +20,7 @@ from jcomposer.core.job import Job
 from jcomposer.core.linen import LinenModel
 from jcomposer.core.run_files import CONFIG
 from jcomposer.core.variables import Skeleton, Variables, split
+from jcomposer.data.conventions import Conventions
 from jcomposer.layers.description import describe_layers
 from jcomposer.storage import Location
 
@@ -37,6 +38,7 @@ class Subject:
         rebuild: Gives the model without its arrays. A checkpoint's may need code that it does not have.
         inputs: The shape and type of the model's one input, if that is known.
         config: Gives the resolved config of the run that trained it, or an empty one.
+        conventions: Of the data that it was trained on, where a checkpoint tells.
     """
 
     layers: Layers
@@ -45,6 +47,7 @@ class Subject:
     rebuild: Callable[[], tuple[Skeleton, Variables]]
     inputs: jax.ShapeDtypeStruct | None = None
     config: Callable[[], Mapping[str, Any]] = dict
+    conventions: Conventions = dataclasses.field(default_factory=dict)
 
     @classmethod
     def outline(cls, job: Job) -> "Subject":
@@ -122,7 +125,8 @@ def saved_subject(
     task = manifest.config["task"]
     settings = next(iter(task.values())) if isinstance(task, dict) else {}
     inputs = _input_of(manifest.sample_shapes(), settings.get("input_key"))
-    return Subject(manifest.layers, like, lambda name: reader()(stored[name]), rebuild, inputs, lambda: manifest.config)
+    known = (inputs, lambda: manifest.config, manifest.conventions)
+    return Subject(manifest.layers, like, lambda name: reader()(stored[name]), rebuild, *known)
 
 
 def _live(model: nnx.Module, inputs: jax.ShapeDtypeStruct | None = None) -> Subject:

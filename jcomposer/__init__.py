@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .core.time import Time
     from .core.timeline import Timeline
     from .loggers import Logger
-    from .trainer import Result, Trainer, load_model, train
+    from .trainer import Result, Trainer, evaluate, load_model, train
 
 __version__ = "0.1.0"
 
@@ -43,6 +43,7 @@ __all__ = [
     "Timeline",
     "TrainState",
     "Trainer",
+    "evaluate",
     "load",
     "load_model",
     "make_step",
@@ -61,7 +62,7 @@ _HOMES = {
     "core.time": ["Time"],
     "core.timeline": ["Timeline"],
     "loggers": ["Logger"],
-    "trainer": ["Result", "Trainer", "load_model", "train"],
+    "trainer": ["Result", "Trainer", "evaluate", "load_model", "train"],
 }
 _MODULES = (
     *("algorithms", "callbacks", "data", "functional", "interop", "layers", "loggers", "methods", "metrics"),

@@ -1,5 +1,6 @@
 """All that a user's program can rely on. To record additions, run: python -m tests.surface"""
 
+import enum
 import functools
 import inspect
 import re
@@ -14,14 +15,18 @@ from jcomposer.config import recipes
 from jcomposer.config.composer.keys import RENAMED, TRANSLATED
 from jcomposer.config.kinds import LISTS, SINGLES
 from jcomposer.config.schema import KEYS
+from jcomposer.core.clock import Clock
 from jcomposer.core.validation import arguments_of
+from jcomposer.data.tokenizer import Tokenizer
 
 RECORD = Path(__file__).with_name("surface.txt")
 # Users are handed these objects, and neither build them nor call the rest of their methods.
 TRAINER_S_OWN = (
-    r"jcomposer\.(callbacks\.Run(\.adopt)?|methods\.Job|parallel\.Layout(\.(?!put$|share$)\w+)?"
+    r"jcomposer\.(callbacks\.Run(\.(adopt|requests))?|methods\.Job(\.skeleton)?|parallel\.Layout(\.(?!put$|share$)\w+)?"
     r"|Step(\.(has_reading|reading|try_out|phase_at|phases))?|storage\.Location|data\.Dataset\.\w+|interop\.Rules\.renamed"
-    r"|loggers\.\w+\.(ranked|run_id)|callbacks\.\w+Stopper\.check)"
+    r"|loggers\.\w+\.(ranked|run_id)|callbacks\.\w+Stopper\.check|parallel\.World(\.failing_together)?"
+    r"|(Config|trainer\.TrainerHparams)\.locating_errors)"
+    r"|a Clock\.after_\w+|a Tokenizer\.(encode_pairs|fingerprint|offsets|signature)"
 )
 
 
@@ -41,6 +46,8 @@ def surface():
     for module in public_modules():
         for name in module.__all__:
             found |= members(f"{module.__name__}.{name}", getattr(module, name))
+    for handed in (Clock, Tokenizer):
+        found |= {key: words for key, words in members(f"a {handed.__name__}", handed).items() if "." in key}
     return {name: words for name, words in found.items() if not re.fullmatch(TRAINER_S_OWN, name)}
 
 
@@ -69,7 +76,16 @@ def members(name, value):
         inherited = {key for base in listed for key in vars(base)}
         own = {key: member for base in value.__mro__ for key, member in vars(base).items() if key not in inherited}
         found |= {f"{name}.{key}": arguments(member) for key, member in own.items() if is_offered(member)}
+        found |= {f"{name}.{key}": [] for key in attributes(value) if f"{name}.{key}" not in found}
     return {key: words for key, words in found.items() if "._" not in key}
+
+
+def attributes(cls):
+    """Those of the objects that users are handed, or subclass. Other classes' fields are their arguments."""
+    if issubclass(cls, enum.Enum):
+        return list(cls.__members__)
+    is_handed = cls.__name__ in ("Run", "Job", "Method", "Callback", "Logger", "Scheduler", "Clock")
+    return [*inspect.get_annotations(cls), *(key for key, x in vars(cls).items() if not callable(x))] * is_handed
 
 
 def is_offered(member):

@@ -123,14 +123,17 @@ def inspect(
 def evaluate(
     run: Source,
     overrides: Overrides = None,
+    datadir: Datadir = None,
     as_json: AsJson = False,
     allow_imports: AllowImports = False,
 ) -> None:
     """Evaluate a checkpoint on its run's val_dataset or another, or a model from the hub."""
-    from .. import config, trainer
+    from ..config import parse_override
     from ..loggers.journal import finite_or_none
+    from ..trainer.standalone import evaluate_with
 
-    results = trainer.evaluate(run, map(config.parse_override, overrides or []), allow_imports=allow_imports)
+    changes = [*map(parse_override, overrides or []), *[("datadir", datadir)] * bool(datadir)]
+    results = evaluate_with(run, changes, allow_imports=allow_imports)
     if not _is_first_process():
         return
     if as_json:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.errors import ConfigError, printable, warn
 
-__all__ = ["Conventions", "check_inputs", "check_targets"]
+__all__ = ["Conventions", "check_inputs", "check_targets", "has_other_tokenizer"]
 
 # Plain data, with those that apply: `classes`, as numbers by name; `mean` and `std`; a `tokenizer`'s signature.
 Conventions = Mapping[str, Any]
@@ -27,9 +27,13 @@ def check_targets(trained: Conventions, other: Conventions) -> None:
         warn(f"Training had no class {name!r}, which is scored as {names[theirs[name]]!r}. Rename or remove it.")
 
 
+def has_other_tokenizer(trained: Conventions, other: Conventions) -> bool:
+    return "tokenizer" in trained and "tokenizer" in other and trained["tokenizer"] != other["tokenizer"]
+
+
 def check_inputs(trained: Conventions, other: Conventions) -> None:
-    if "tokenizer" in trained and other.get("tokenizer", trained["tokenizer"]) != trained["tokenizer"]:
-        problem = "has another tokenizer than train_dataset, so its ids mean something else. Give it training's."
+    if has_other_tokenizer(trained, other):
+        problem = "has another tokenizer than the model was trained with, so its ids mean something else. Use that one."
         raise ConfigError(problem, ("val_dataset",))
 
     def differs(key: str) -> bool:

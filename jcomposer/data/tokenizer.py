@@ -43,7 +43,7 @@ class Tokenizer:
 
     @functools.cached_property
     def vocab_size(self) -> int:
-        return 1 + max(self._parts.backend.get_vocab().values())
+        return 1 + max(self._vocabulary().values())
 
     @functools.cached_property
     def special_ids(self) -> frozenset[int]:
@@ -123,7 +123,7 @@ class Tokenizer:
         return self._parts.backend.to_str()
 
     def _vocabulary(self) -> dict[str, int]:
-        return self._parts.backend.get_vocab(with_added_tokens=False)
+        return self._parts.backend.get_vocab()
 
     def _room(self, max_length: int, added: int) -> int:
         if max_length <= added:

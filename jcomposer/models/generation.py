@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.errors import JComposerError, require
+from ..core.errors import ConfigError, JComposerError, require
 from ..layers import Attention, Stack
 from ..layers.attention import KeyValueCache
 from ..layers.positions import holds_positions
@@ -49,7 +49,11 @@ def generate(
     require(top_p is None or 0 < top_p <= 1, "top_p", "must be above 0 and at most 1.")
     require(temperature or (top_k is None and top_p is None), "temperature", "must be above 0 for top_k and top_p.")
     require(not temperature or key is not None, "key", "is needed to draw tokens. Pass jax.random.key(seed).")
-    input_ids = jnp.asarray(input_ids, jnp.int32)
+    try:
+        input_ids = jnp.asarray(input_ids, jnp.int32)
+    except (ValueError, TypeError):
+        problem = "must be rows of ids of one length, with an attention_mask for their padding."
+        raise ConfigError(f"{problem} For text, use jcomposer.prompting.complete.", ("input_ids",)) from None
     require(input_ids.ndim == 2 and input_ids.size, "input_ids", f"must be (rows, length), not {input_ids.shape}.")
     _check(model, input_ids.shape[1] + max_new_tokens)
 

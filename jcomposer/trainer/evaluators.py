@@ -19,7 +19,7 @@ from ..core.evaluation import Evaluation
 from ..core.layout import Layout
 from ..core.program import Program
 from ..core.variables import Variables
-from ..data import ICL
+from ..data import ICL, Dataset
 from ..data.conventions import Conventions, check_inputs, check_targets
 from ..data.loader import Loader, prefetch
 from ..data.source import Source
@@ -127,8 +127,7 @@ def examiner_for(
     asked = evaluator.eval_batch_size or config.eval_batch_size
     batch_size = asked or math.ceil((config.batch_size or 1) / program.job.microbatches)
     with at("val_dataset"):
-        masked = isinstance(program.job.task, MaskedLanguageModeling)
-        evaluator = dataclasses.replace(evaluator, dataset=evaluator.dataset.for_model(config.tokenizer, masked))
+        evaluator = dataclasses.replace(evaluator, dataset=_for_model(evaluator.dataset, config, program))
         loader = evaluator.dataset.loader(batch_size, config.seed, training=False).spread(program.layout, world)
         if loader.source.endless:
             raise ConfigError("repeats for ever. Drop its .repeat(), or give it a limit.")
@@ -155,6 +154,13 @@ def examiner_for(
         with contextlib.suppress(KeyError):  # it reads an entry that only the evaluator's batches have
             warn_of_pairs(name, function, program.job)
     return Examiner(label, loader, evaluation, interval, program.layout, asked, keys)
+
+
+def _for_model(dataset: Dataset, config: Config, program: Program) -> Dataset:
+    settled = dataset.for_model(config.tokenizer, isinstance(program.job.task, MaskedLanguageModeling))
+    is_a_guess = not config.tokenizer and getattr(settled, "tokenizer", None) != getattr(dataset, "tokenizer", None)
+    require(not is_a_guess, "tokenizer", "is needed, since the model's is not known. Name the one it was trained with.")
+    return settled
 
 
 def _check_against(trained: Source | Conventions, source: Source, *, scored: bool) -> None:

@@ -24,8 +24,10 @@ from ..core.step import Step
 from ..core.time import Time
 from ..core.timeline import Timeline
 from ..core.validation import plain
+from ..data.conventions import Conventions
 from ..data.durations import with_tokens_counted
 from ..data.loader import Loader
+from ..data.source import Source
 from ..layers.description import describe_layers
 from ..optim import make_optimizer
 from ..optim.scheduling import plan_schedule
@@ -56,6 +58,7 @@ class Plan:
     step: Step
     step_with: Callable[[int], Step]  # the same step in another number of microbatches
     examiners: list[Examiner]
+    trained: Source | Conventions  # what data for evaluation is held against
     log_interval: Interval
     save_interval: Interval
     keep_interval: Interval  # of the checkpoints that stay for good
@@ -77,21 +80,29 @@ class Plan:
         return _is_over(clock, self.last_step, self.last_token, self.config)
 
 
-def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world: World = World()) -> Plan:  # noqa: B008
+def plan_run(
+    resolved: Resolved,
+    name: str,
+    own: Checkpoint | None = None,
+    world: World = World(),  # noqa: B008
+    *,
+    trains: bool = True,
+) -> Plan:
+    """Unless it `trains`, its `train_dataset` is held-out data that only tells the shapes."""
     config = resolved.config
     load_path = load_path_of(config)
     opened = open_load_path(load_path, weights_only=config.load_weights_only) if load_path and not own else None
     loaded, foreign = (opened, None) if isinstance(opened, Checkpoint) else (None, opened)
     continued = own or (None if config.load_weights_only else loaded)
     ancestry = Ancestry.of(config, own, loaded)
-    config = ancestry.settle(config)
+    config = ancestry.settle(config, trains=trains)
     written: dict[str, Any] = resolved.written | {"run_name": name, "load_path": load_path and str(load_path)}
     written |= {"tokenizer": config.tokenizer} | ({"model": _spec(config.model)} if ancestry.hub else {})
 
     with at("parallelism"):
         layout = make_layout(config.parallelism, devices=devices_of(config.device))
     with at("train_dataset"):
-        loader = config.train_dataset.loader(config.batch_size, config.seed, training=True).spread(layout, world)
+        loader = config.train_dataset.loader(config.batch_size, config.seed, training=trains).spread(layout, world)
     model = sized(config.model, config.task, loader)
     precision = continued.manifest.precision if continued and config.precision == "auto" else config.precision
     precision = resolve_precision(precision, layout.device)
@@ -120,7 +131,10 @@ def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world
         warn_of_lengths(job, loader, config.methods)
         if job.task.loss:
             warn_of_pairs("The loss", job.task.loss, job)
-    examiners = [examiner_for(each, config, step.program, world, loader.source) for each in config.val_dataset]
+    conventions = loader.source.conventions(training=True) if trains else ancestry.conventions
+    ancestry.warn_of_other_tokenizer(conventions)
+    trained = loader.source if trains else conventions
+    examiners = [examiner_for(each, config, step.program, world, trained) for each in config.val_dataset]
     held_out = [examiner.loader.content for examiner in examiners]
     keys += [key for examiner in examiners for key in examiner.keys]
     best = _best(config, keys)
@@ -146,6 +160,7 @@ def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world
         step=step,
         step_with=step_with,
         examiners=examiners,
+        trained=trained,
         log_interval=_interval("log_interval", config.log_interval, timeline),
         save_interval=_interval("save_interval", config.save_interval, timeline),
         keep_interval=_interval("keep_every", [config.keep_every] * isinstance(config.keep_every, Time), timeline),
@@ -153,7 +168,7 @@ def plan_run(resolved: Resolved, name: str, own: Checkpoint | None = None, world
         best=best,
         last_step=last_step,
         last_token=last_token,
-        manifest=dataclasses.replace(manifest, base=base, conventions=dict(loader.source.conventions(training=True))),
+        manifest=dataclasses.replace(manifest, base=base, conventions=dict(conventions)),
         own=own,
         loaded=loaded,
         foreign=foreign,

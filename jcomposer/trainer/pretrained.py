@@ -15,7 +15,9 @@ from ..core.interop import interop
 from ..core.method import Method
 from ..core.paths import matches
 from ..core.step import Step
+from ..data.conventions import Conventions, has_other_tokenizer
 from ..data.loader import Loader
+from ..data.tokenizer import load_tokenizer
 from ..data.tokenizer_files import absolute_name
 from ..methods import LoRA, LowPrecisionGroupNorm, LowPrecisionLayerNorm
 from ..models import MODELS, MaskedLanguageModeling
@@ -49,18 +51,28 @@ class Ancestry:
         hub = interop("pretrained").Pretrained(config.model.args["name"])
         return cls(earlier, hub)
 
-    def settle(self, config: Config) -> Config:
+    @property
+    def conventions(self) -> Conventions:
+        """Of the data that the first weights were trained on."""
+        return self.earlier.conventions if self.earlier else self.hub.conventions if self.hub else {}
+
+    def settle(self, config: Config, *, trains: bool = True) -> Config:
         """`config`, with a model's folder absolute, and one tokenizer for its data, callbacks and checkpoints."""
         if self.hub:
             model = dataclasses.replace(config.model, args={**config.model.args, "name": self.hub.address})
             config = dataclasses.replace(config, model=model)
-        name = config.tokenizer or getattr(config.train_dataset, "tokenizer", None)
+        own = getattr(config.train_dataset, "tokenizer", None) if trains else None
+        if own and config.tokenizer:
+            with at("tokenizer"):
+                is_same = load_tokenizer(own).signature == load_tokenizer(config.tokenizer).signature
+            require(is_same, "tokenizer", "is not the one that train_dataset names. Keep one.")
+        name = config.tokenizer or own
         if self.earlier:
             name = name or self.earlier.tokenizer
         elif self.hub and self.hub.is_language_model:
             name = name or self.hub.address
         dataset = config.train_dataset.for_model(name, self._is_masked(config))
-        name = name or getattr(dataset, "tokenizer", None)
+        name = name or (getattr(dataset, "tokenizer", None) if trains else None)
         return dataclasses.replace(config, train_dataset=dataset, tokenizer=name and absolute_name(name))
 
     def model(self, model: Any, loader: Loader, config: Config) -> tuple[Any, Foreign | None]:
@@ -107,6 +119,10 @@ class Ancestry:
         if is_loading and self.hub and not self.earlier and (changing := _changing_weights(config.methods)):
             frozen = " lora then freezes them." * any(isinstance(method, LoRA) for method in config.methods)
             warn(f"{' and '.join(changing)} changes the pretrained model, and new layers start untrained.{frozen}")
+
+    def warn_of_other_tokenizer(self, conventions: Conventions) -> None:
+        if "tokenizer" in conventions and has_other_tokenizer(self.conventions, conventions):
+            warn("train_dataset has another tokenizer than the loaded weights had, so some ids mean something else.")
 
     def _is_masked(self, config: Config) -> bool:
         if self.hub and not config.task:

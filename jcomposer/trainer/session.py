@@ -70,7 +70,7 @@ class Result:
 class Session:
     """Checks the whole run, then creates or restores its state."""
 
-    def __init__(self, config: Config, *, restart: bool = False) -> None:
+    def __init__(self, config: Config, *, restart: bool = False, trains: bool = True) -> None:
         self.config = config
         self._world = world = set_up_process(config)
         self._watch = watch = Stopwatch()
@@ -78,7 +78,7 @@ class Session:
             resolved = resolve(config)
             config = resolved.config
             self._folder = folder = RunFolder.of(config, resolved.written, world)
-            self._startup = Startup(resolved, folder, resuming=config.autoresume and not restart)
+            self._startup = Startup(resolved, folder, resuming=config.autoresume and not restart, trains=trains)
             self._recorder = recorder = Recorder(folder, config.loggers)
             self._journal = recorder.journal
             self._accounts = Accounts(folder.path if world.rank == 0 else None, watch.spent)
@@ -142,7 +142,7 @@ class Session:
 
     def _examiner_for(self, evaluator: Evaluator, *, scored: bool = True) -> Examiner:
         plan = self._plan
-        return examiner_for(evaluator, plan.config, plan.step.program, self._world, plan.loader.source, scored=scored)
+        return examiner_for(evaluator, plan.config, plan.step.program, self._world, plan.trained, scored=scored)
 
     def _evaluators(self, dataset: Any, batches: int) -> list[Evaluator]:
         changes = {} if dataset is None else {"eval_dataloader": dataset}

@@ -3,6 +3,7 @@
 import dataclasses
 import tempfile
 import weakref
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from ..config import Config, with_overrides
 from ..config.resolve import resolve
 from ..core.errors import require, warn
 from ..core.task import Task
+from ..data import ICL, LM, Dataset
 from ..parallel import World
 from .folder import RunFolder
 from .process import set_up_process
@@ -26,6 +28,7 @@ _DURATION = "100ep"  # long enough for any method's plan
 def stand_in(config: Config, data: Any = None) -> Session:
     """Its weights are those of the named run, of `load_path`, or of the model. It leaves nothing behind."""
     world, changes = set_up_process(config), dict[str, Any]()
+    scratch = tempfile.TemporaryDirectory(prefix="jcomposer-")
     with config.locating_errors():
         if config.train_dataset is None and config.val_dataset is None and hasattr(data, "__array__"):
             changes |= {"train_dataset": {"x": data, "drop_last": False}, "task": _ONLY_INPUTS}
@@ -35,12 +38,8 @@ def stand_in(config: Config, data: Any = None) -> Session:
             evaluators = resolve(held_out, ("val_dataset",)).config.val_dataset
             require(evaluators, "val_dataset", "or train_dataset is needed, to learn the shapes of the inputs.")
             size = evaluators[0].eval_batch_size or held_out.eval_batch_size or config.batch_size or _BATCH_SIZE
-            changes |= {
-                "train_dataset": dataclasses.replace(evaluators[0].dataset, drop_last=False),
-                "batch_size": size,
-            }
+            changes |= {"train_dataset": _shapes_from(evaluators[0].dataset, Path(scratch.name)), "batch_size": size}
         load_path = _own_checkpoints(config, world) or config.load_path
-    scratch = tempfile.TemporaryDirectory(prefix="jcomposer-")
     changes |= {
         "load_path": load_path,
         "load_weights_only": bool(load_path),
@@ -48,9 +47,16 @@ def stand_in(config: Config, data: Any = None) -> Session:
         "save_folder": None,
     }
     changes |= {"max_duration": config.max_duration or _DURATION, "schedulers": [], "loggers": [], "keep_best": None}
-    session = Session(dataclasses.replace(config, **changes))
+    session = Session(dataclasses.replace(config, **changes), trains=config.train_dataset is not None)
     weakref.finalize(session, scratch.cleanup)
     return session
+
+
+def _shapes_from(dataset: Dataset, scratch: Path) -> Dataset:
+    if not isinstance(dataset, ICL):
+        return dataclasses.replace(dataset, drop_last=False)
+    (text := scratch / "sample.txt").write_text("Questions come in no batches, so any text will do.")
+    return LM(text, dataset.tokenizer, seq_len=2, cache_dir=scratch)
 
 
 def _own_checkpoints(config: Config, world: World) -> str | None:

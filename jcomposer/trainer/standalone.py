@@ -12,7 +12,7 @@ from ..checkpoint.finding import Source
 from ..checkpoint.selection import Selection
 from ..config import Config, load, with_overrides
 from ..config.resolve import resolve
-from ..core.errors import ConfigError, JComposerError, at
+from ..core.errors import ConfigError, JComposerError, at, require
 from ..core.interop import interop
 from ..core.step import Step
 from ..core.timeline import Timeline
@@ -24,7 +24,7 @@ from .evaluators import examiner_for
 from .loading import rebuild_step, refuse_foreign
 from .process import use_compile_cache
 
-__all__ = ["evaluate"]
+__all__ = ["evaluate", "evaluate_with"]
 
 # What an evaluation may change. The other keys describe the training, which is over.
 _EVAL_KEYS = (
@@ -34,14 +34,19 @@ _EVAL_KEYS = (
 _ROWS_WITHOUT_A_RUN = 8
 
 
-def evaluate(
-    source: Source, overrides: Iterable[tuple[str, Any]] = (), *, allow_imports: bool = False
-) -> dict[str, float]:
+def evaluate(source: Source, *, allow_imports: bool = False, **overrides: Any) -> dict[str, float]:
     """The results on the run's evaluators, or those that `overrides` set. It writes nothing.
 
     Args:
         source: A run's folder or a checkpoint; or a model's name on the hub, or a folder in its layout.
+        allow_imports: Whether to import the `module:attribute` names in the checkpoint.
+        **overrides: Config keys or dotted paths, as for `train`.
     """
+    return evaluate_with(source, overrides.items(), allow_imports=allow_imports)
+
+
+def evaluate_with(source: Source, overrides: Iterable[tuple[str, Any]], *, allow_imports: bool) -> dict[str, float]:
+    """For the command line, where a path may come twice, or have any name."""
     world, overrides = initialize(), list(overrides)
     hub = interop("pretrained").find_pretrained(source)
     checkpoint = None if hub else open_checkpoint(source)
@@ -59,7 +64,7 @@ def evaluate(
         step, variables = _pretrained(hub, config, options)
     seed: Any = layout.distribute(np.uint32(config.seed))
     results: dict[str, float] = {}
-    trained = checkpoint.manifest.conventions if checkpoint else {}
+    trained = checkpoint.manifest.conventions if checkpoint else hub.conventions
     for examiner in [examiner_for(each, config, step.program, world, trained) for each in config.val_dataset]:
         results |= examiner(variables, seed)
     return results
@@ -76,8 +81,11 @@ def _config(checkpoint: Checkpoint | None, hub: Any, overrides: list[tuple[str, 
         saved = {"batch_size": _ROWS_WITHOUT_A_RUN, "tokenizer": hub.address if hub.is_language_model else None}
     config = with_overrides(load(saved), overrides)
     for path, _ in overrides:
-        if (key := path.partition(".")[0]) not in _EVAL_KEYS:
+        if (key := path.partition(".")[0]) not in (*_EVAL_KEYS, "datadir"):
             raise ConfigError(f"has no effect on an evaluation. These have: {', '.join(_EVAL_KEYS)}.", (key,))
+        if path == "datadir":
+            follows = with_overrides(config, {"datadir": "elsewhere"}).val_dataset != config.val_dataset
+            require(follows, "datadir", "changes no data set for evaluation. Set val_dataset's own folder or files.")
     for key in {"task", "val_dataset"} - {path for path, _ in overrides}:
         refuse_foreign(key, saved.get(key), allow_imports)
     config = dataclasses.replace(resolve(config, _EVAL_KEYS).config, eval_interval=[])

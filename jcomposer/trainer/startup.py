@@ -36,12 +36,13 @@ class Startup:
     resolved: Resolved
     folder: RunFolder
     resuming: bool
+    trains: bool
     damaged: dict[int, DamageError] = field(default_factory=dict)
 
     def plan(self) -> Plan:
         named = self.resolved.config.run_name is not None
         own = self.folder.newest(self.damaged, resuming=self.resuming, named=named)
-        return plan_run(self.resolved, self.folder.name, own, self.folder.world)
+        return plan_run(self.resolved, self.folder.name, own, self.folder.world, trains=self.trains)
 
     def fitted(self, plan: Plan) -> Plan:
         world = self.folder.world

@@ -131,7 +131,9 @@ def test_a_signal_stops_the_trial_too(command):
         (["--target", "nan"], "must be a finite number"),
         (["--grid", "seed=1,2"], "changes only seed"),
         (["--index", "18"], "goes from 0 to 17"),
-        long(["--methods", "blurpool", "--index", "1"], "blurpool, length 0.5, seed 17: methods.blurpool: found"),
+        long(
+            ["--methods", "blurpool", "--index", "1"], "blurpool, length 0.5, seed 17: methods.blurpool: found nothing"
+        ),
     ],
 )
 def test_bad_input_exits_2(command, options, message):

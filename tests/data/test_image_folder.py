@@ -17,7 +17,6 @@ from jcomposer.data import ImageFolder, ImageNet
 from jcomposer.data.conventions import check_targets
 from jcomposer.data.crops import random_box
 from jcomposer.data.datasets import as_dataset
-from jcomposer.trainer.standalone import evaluate
 from tests.data.pictures import encoded, everything, noise, write, write_set
 from tests.support import StopAt, losses, tiny
 
@@ -296,7 +295,8 @@ def test_later_evaluations_are_held_against_the_classes_and_normalisation_of_tra
     run = trainer.fit().run_dir
     shutil.copytree(root / "val" / "car", "fewer/val/car")
     shutil.copytree(root / "val" / "car", "new/val/cab")
-    for scores in (trainer.eval, lambda dataset: evaluate(run, [("val_dataset", dataset)])):
+    untaught = jcomposer.Trainer(model={"mlp": {"hidden": [8], "num_classes": 3}}, load_path=run)
+    for scores in (trainer.eval, untaught.eval, lambda dataset: jcomposer.evaluate(run, val_dataset=dataset)):
         with pytest.raises(JComposerError, match="'car' 0, but train_dataset 1.*{'bus': 0, 'car': 1, 'train': 2}"):
             scores(folder("fewer"))
         assert scores(folder("fewer", class_index={"bus": 0, "car": 1, "train": 2}))
@@ -304,6 +304,13 @@ def test_later_evaluations_are_held_against_the_classes_and_normalisation_of_tra
             scores(folder("new"))
         with pytest.warns(JComposerWarning, match=r"training's own: mean: \[0.0, 0.0, 0.0\]"):
             scores(folder(root, mean=[0.5] * 3))
+    moved = shutil.copytree(root, "moved")
+    shutil.rmtree(root / "val")
+    scores = jcomposer.evaluate(run, val_dataset=folder(root), datadir=moved)
+    assert scores == pytest.approx(trainer.eval(folder(moved)), rel=1e-5)
+    with pytest.raises(JComposerError, match="datadir: changes no data set"):
+        jcomposer.evaluate(run, val_dataset="digits", datadir=moved)
+    shutil.copytree(Path(moved, "val"), root / "val")
     assert len(trainer.predict(folder("fewer"))) == 2
     with pytest.warns(JComposerWarning, match="training's own"):
         jcomposer.Trainer(tiny(train_dataset=folder(root), val_dataset=folder(root, std=[1] * 3), batch_size=6))

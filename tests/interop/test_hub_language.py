@@ -79,12 +79,8 @@ def test_gpt2_s_perplexity_on_wikitext(shared_data):
     """On the first 8 rows, or with WHOLE_WIKITEXT set on all 253, which takes half an hour on two cores."""
     name, file = "openai-community/gpt2", shared_data / "text/wikitext-2/wiki.valid.tokens"
     limit = None if os.environ.get("WHOLE_WIKITEXT") else 8
-    settings = [
-        ("val_dataset", {"lm": {"files": file, "limit": limit}}),
-        ("eval_batch_size", 2),
-        ("parallelism", ONE_DEVICE),
-    ]
-    ours = evaluate(name, settings)["metrics/eval/perplexity"]
+    text = {"lm": {"files": file, "limit": limit}}
+    ours = evaluate(name, val_dataset=text, eval_batch_size=2, parallelism=ONE_DEVICE)["metrics/eval/perplexity"]
 
     module = transformers.AutoModelForCausalLM.from_pretrained(name)
     ids = transformers.AutoTokenizer.from_pretrained(name)(file.read_text(), return_tensors="pt").input_ids

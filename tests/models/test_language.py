@@ -210,6 +210,9 @@ def test_draws_follow_the_distribution_that_transformers_makes():
 def test_generation_refuses_what_would_be_wrong():
     with pytest.raises(JComposerError, match="come to 44 tokens, but the model has 32 positions"):
         generate(model_of("gpt2"), IDS, max_new_tokens=30)
+    for prompts in ([[1, 2], [3]], "text"):
+        with pytest.raises(ConfigError, match="input_ids: must be rows of ids"):
+            generate(model_of("gpt2"), prompts, max_new_tokens=1)
     with pytest.raises(JComposerError, match="both directions"):
         generate(model_of("bert"), IDS, max_new_tokens=1)
     with pytest.raises(ConfigError, match="key: is needed"):

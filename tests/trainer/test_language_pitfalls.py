@@ -7,9 +7,6 @@ import pytest
 
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning
-from jcomposer.data.tokenizer import load_tokenizer
-from jcomposer.trainer.standalone import evaluate
-from tests.data.texts import CHATML, tokenizer_folder, trained, write_rows
 from tests.interop.hub_models import padded_tokens, saved
 from tests.support import tiny
 
@@ -45,32 +42,6 @@ def test_they_get_a_warning(changes, message):
 def test_a_proper_split_gets_none():
     split = {"lm": TEXT | {"val_fraction": 0.2}}
     assert planned(train_dataset=split, val_dataset=split).state.step == 0
-
-
-@pytest.mark.long
-def test_evaluation_with_another_tokenizer_is_refused_also_from_a_checkpoint():
-    model = {"llama": SIZES | {"vocab_size": 512}}
-    trainer = planned(model=model, max_duration="1ba", save_interval="1dur")
-    run, other = trainer.fit().run_dir, {"tokenizer": tokenizer_folder("gpt2")}
-    questions = {"dataset_uri": write_rows("q.jsonl", [{"context": "a", "continuation": "b"}])}
-    for dataset in ({"lm": TEXT | other}, {"icl": questions | other}):
-        for scores in (trainer.eval, lambda dataset: evaluate(run, [("val_dataset", dataset)])):
-            with pytest.raises(JComposerError, match="val_dataset: has another tokenizer"):
-                scores(dataset)
-    with pytest.raises(JComposerError, match="val_dataset: has another tokenizer"):
-        planned(model=model, val_dataset={"lm": TEXT | other})
-    load_tokenizer("bytes").save("copy")
-    assert evaluate(run, [("val_dataset", {"lm": TEXT | {"tokenizer": "copy"}})])
-
-
-def test_a_tokenizer_s_signature_follows_what_its_ids_mean():
-    assert load_tokenizer("bytes").signature == "5c8fd22f68b868025dae4083"  # which checkpoints hold
-    plain = load_tokenizer(tokenizer_folder("bert")).signature
-    assert load_tokenizer(tokenizer_folder("bert", chat_template=CHATML)).signature == plain
-    cased = trained("bert")
-    cased.normalizer = None
-    cased.save("cased.json")
-    assert load_tokenizer("cased.json").signature != plain
 
 
 @pytest.mark.long

@@ -11,7 +11,8 @@ import jcomposer
 from jcomposer import Callback, JComposerError, Method
 from jcomposer import functional as CF
 from jcomposer.core.errors import JComposerWarning
-from tests.support import tiny
+from jcomposer.data.datasets import as_dataset
+from tests.support import assert_same_bits, tiny
 
 pytestmark = pytest.mark.filterwarnings("error::jcomposer.core.errors.JComposerWarning")
 
@@ -100,3 +101,10 @@ def test_image_functions_warn_of_pytorch_s_layout():
         jax.eval_shape(call, jnp.ones((2, 8, 8, 3)))
         with pytest.warns(JComposerWarning, match="channels first"):
             jax.eval_shape(call, jnp.ones((2, 3, 8, 8)))
+
+
+def test_a_data_frame_is_its_columns():
+    import pandas
+
+    columns = {"x": jnp.arange(8.0), "y": jnp.arange(8) % 2}
+    assert_same_bits(as_dataset(pandas.DataFrame(columns)).read(True).known(), columns)

@@ -1,0 +1,116 @@
+"""Ids mean something only under the tokenizer that the model was trained with."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import jcomposer
+from jcomposer import JComposerError, JComposerWarning, interop
+from jcomposer.data import load_tokenizer
+from tests.data.texts import CHATML, prose, tokenizer_folder, trained, write_rows
+from tests.support import long, tiny
+
+pytestmark = [pytest.mark.filterwarnings("error::jcomposer.JComposerWarning"), pytest.mark.xdist_group("tokenizers")]
+
+MODEL = {"llama": {"num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 8, "vocab_size": 512}}
+OTHER = "val_dataset: has another tokenizer"
+
+
+def text(tokenizer=None, seed=0):
+    (file := Path(f"{seed}.txt").absolute()).write_text(prose(200, seed))
+    return {"lm": {"files": file, "seq_len": 16, "tokenizer": tokenizer}}
+
+
+def questions(tokenizer=None):
+    return {"icl": {"dataset_uri": [{"context": "a", "continuation": "cat"}], "tokenizer": tokenizer}}
+
+
+def planned(dataset, **changes):
+    return jcomposer.Trainer(tiny(model=MODEL, train_dataset=dataset, max_duration="1ba") | changes)
+
+
+@pytest.fixture(scope="module")
+def trainer(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("tokenizers"))
+        trainer = planned(text(tokenizer_folder("gpt2")), save_interval="1dur")
+        trainer.fit()
+    return trainer
+
+
+@pytest.fixture
+def exported(trainer):
+    interop.export(trainer.run_dir, "hf", format="hf", verify=False)
+    return "hf"
+
+
+def test_a_signature_follows_what_the_ids_mean():
+    def signature(change):
+        change(tokenizer := trained("bert"))
+        tokenizer.save(file := f"{len(list(Path().iterdir()))}.json")
+        return load_tokenizer(file).signature
+
+    load_tokenizer("bytes").save("copy")
+    assert load_tokenizer("copy").signature == load_tokenizer("bytes").signature
+    assert load_tokenizer("bytes").signature == "5c8fd22f68b868025dae4083"  # which checkpoints hold
+    changes = [
+        lambda tokenizer: None,
+        lambda tokenizer: setattr(tokenizer, "normalizer", None),
+        lambda tokenizer: tokenizer.add_tokens(["<a>", "<b>"]),
+        lambda tokenizer: tokenizer.add_tokens(["<b>", "<a>"]),
+    ]
+    assert len(set(signatures := list(map(signature, changes)))) == 4
+    assert load_tokenizer(tokenizer_folder("bert", chat_template=CHATML)).signature == signatures[0]
+
+
+@pytest.mark.parametrize("way", ["trainer", "run", long("untaught"), long("export")])
+def test_evaluation_refuses_another_and_then_takes_the_model_s(way, trainer, exported):
+    scores = {
+        "trainer": trainer.eval,
+        "run": lambda dataset: jcomposer.evaluate(trainer.run_dir, val_dataset=dataset),
+        "untaught": jcomposer.Trainer(model=MODEL, load_path=trainer.run_dir).eval,
+        "export": lambda dataset: jcomposer.evaluate(exported, val_dataset=dataset),
+    }[way]
+    for dataset in (questions("bytes"), text("bytes", seed=1)):
+        with pytest.raises(JComposerError, match=OTHER):
+            scores(dataset)
+    assert scores(text(seed=1)) == pytest.approx(trainer.eval(text(exported, seed=1)), rel=1e-4)
+
+
+@pytest.mark.long
+def test_a_trainer_without_data_takes_questions(trainer):
+    untaught = jcomposer.Trainer(model=MODEL, load_path=trainer.run_dir)
+    assert untaught.eval(questions()) == pytest.approx(trainer.eval(questions()), rel=1e-4)
+
+
+def test_a_run_has_one_and_never_guesses_it():
+    other = tokenizer_folder("gpt2")
+    with pytest.raises(JComposerError, match="tokenizer: is not the one that train_dataset names"):
+        planned(text("bytes"), tokenizer=other)
+    with pytest.raises(JComposerError, match=OTHER):
+        planned(text(), val_dataset=text(other, seed=1))
+    ids = {"lm": {"files": write_rows("ids.jsonl", [{"input_ids": [1] * 16}] * 8), "seq_len": 16}}
+    with pytest.raises(JComposerError, match="val_dataset.tokenizer: is needed"):
+        planned(ids, val_dataset=text())
+
+
+@pytest.mark.long
+def test_fine_tuning_with_another_warns(trainer, exported):
+    for start in ({"load_path": trainer.run_dir, "load_weights_only": True}, {"model": {"pretrained": {"name": "hf"}}}):
+        planned(text(), **start)
+        with pytest.warns(JComposerWarning, match="another tokenizer than the loaded weights"):
+            planned(text("bytes"), **start)
+
+
+def test_an_export_notices_that_the_file_has_changed(trainer):
+    own, other = trainer.config.train_dataset["lm"]["files"].with_name("gpt2"), tokenizer_folder("llama3")
+    with pytest.warns(JComposerWarning, match="not the one that the model was trained with"):
+        interop.export(trainer.run_dir, "named", format="hf", tokenizer=other, verify=False)
+    shutil.copytree(own, "kept")
+    shutil.copytree(other, own, dirs_exist_ok=True)
+    try:
+        with pytest.raises(JComposerError, match="was trained with any more"):
+            interop.export(trainer.run_dir, "hf", format="hf", verify=False)
+    finally:
+        shutil.copytree("kept", own, dirs_exist_ok=True, copy_function=shutil.copy)
