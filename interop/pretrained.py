@@ -98,22 +98,17 @@ class Pretrained:
     def is_masked(self) -> bool:
         return self._config.get("model_type") == "bert"
 
-    @property
-    def normalization(self) -> tuple[Any, Any] | None:
-        """The mean and standard deviation that it was trained with, if it says."""
-        said = self._config.get("pretrained_cfg", {}) | read_settings(self._folder / "preprocessor_config.json")
-        mean, std = (said.get(key, said.get(f"image_{key}")) for key in ("mean", "std"))
-        return (tuple(mean), tuple(std)) if isinstance(mean, list) and isinstance(std, list) else None
-
-    @property
+    @functools.cached_property
     def conventions(self) -> Conventions:
         """As much as its files tell of the data that it was trained on."""
-        if not self.is_language_model:
-            return dict(zip(("mean", "std"), map(list, self.normalization or ()), strict=False))
         try:
-            return {"tokenizer": load_tokenizer(self.address).signature}
+            if self.is_language_model:
+                return {"tokenizer": load_tokenizer(self.address).signature}
+            said = self._config.get("pretrained_cfg", {}) | read_settings(self._folder / "preprocessor_config.json")
         except JComposerError:
             return {}
+        scale = {key: said.get(key, said.get(f"image_{key}")) for key in ("mean", "std")}
+        return scale if all(isinstance(x, list) for x in scale.values()) else {}
 
     def weights(self) -> Weights:
         fresh, unused = self._found.fresh, self._found.unused

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..core.components import Registry, as_list
@@ -100,25 +100,33 @@ def with_listed(config: Config, key: str, names: Sequence[str]) -> Config:
 
 
 def with_datadir(config: Config, datadir: str | os.PathLike[str]) -> Config:
-    """Points the training set at this folder, and each evaluator's that has a `datadir` or reads the same `files`."""
-    files = _argument(config.train_dataset, "files")
-    key = "files" if _takes(config.train_dataset, "files") else "datadir"
-    name = name_of(config.train_dataset) or ""
-    has_files = _takes(config.train_dataset, key) or ":" in name or (name and not DATASETS.built_in(name))
-    require(has_files, "datadir", "has no use, since train_dataset reads no folder.")
+    """Points the data sets at this folder. Evaluators with other `files`, or with several folders, keep their own."""
+    held_out: list[Any] = []
+    _map_datasets(held_out.append, config.val_dataset)
+    trains = config.train_dataset is not None or not held_out
+    role, lead = ("train_dataset", config.train_dataset) if trains else ("val_dataset", held_out[0])
+    key, name = "files" if _takes(lead, "files") else "datadir", name_of(lead) or ""
+    has_files = _takes(lead, key) or ":" in name or (name and not DATASETS.built_in(name))
+    require(has_files, "datadir", f"has no use, since {role} reads no folder.")
+    folders = {str(folder) for spec in held_out if (folder := _argument(spec, "datadir"))}
 
     def pointed(spec: Any) -> Any:
-        if isinstance(spec, list):
-            return [pointed(entry) for entry in spec]
-        if isinstance(spec, Evaluator):
-            return dataclasses.replace(spec, dataset=pointed(spec.dataset))
-        if inner := dataset_key(spec):
-            return {**spec, inner: pointed(spec[inner])}
-        follows = _takes(spec, key) and (key == "datadir" or _argument(spec, "files") == files)
-        return _set_component(DATASETS, spec, [key], datadir)[0] if follows else spec
+        own = _argument(spec, key)
+        is_alike = str(own) == str(_argument(lead, key)) or (key == "datadir" and (not own or len(folders) == 1))
+        return _set_component(DATASETS, spec, [key], datadir)[0] if is_alike and _takes(spec, key) else spec
 
-    changed = with_overrides(config, {f"train_dataset.{key}": datadir})
-    return dataclasses.replace(changed, val_dataset=pointed(config.val_dataset))
+    changed = with_overrides(config, {f"{role}.{key}": datadir}) if trains else config
+    return dataclasses.replace(changed, val_dataset=_map_datasets(pointed, config.val_dataset))
+
+
+def _map_datasets(function: Callable[[Any], Any], evaluators: Any) -> Any:
+    if isinstance(evaluators, list):
+        return [_map_datasets(function, entry) for entry in evaluators]
+    if isinstance(evaluators, Evaluator):
+        return dataclasses.replace(evaluators, dataset=_map_datasets(function, evaluators.dataset))
+    if inner := dataset_key(evaluators):
+        return {**evaluators, inner: _map_datasets(function, evaluators[inner])}
+    return None if evaluators is None else function(evaluators)
 
 
 def _with_path(config: Config, dotted: str, value: Any, place: str | None) -> Config:

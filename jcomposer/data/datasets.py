@@ -118,7 +118,7 @@ DATASETS = Registry(
 
 def as_dataset(spec: Any) -> Dataset:
     """A `Dataset` from a name with its arguments, or from the examples themselves."""
-    if type(spec).__name__ == "DataFrame":  # of pandas or Polars
+    if any(kind.__name__ == "DataFrame" for kind in type(spec).__mro__):  # of pandas or Polars
         return Examples({str(column): np.asarray(spec[column]) for column in spec.columns})
     if holds_text(spec):
         return LM(spec)

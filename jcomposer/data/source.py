@@ -240,9 +240,18 @@ def _as_array(values: Any, limit: int | None) -> Any:
         raise JComposerError("An array has masked values, which would be trained on. Fill them, or drop their rows.")
     try:
         array = np.asarray(values)
+        if array.dtype == object and not _holds_text(array):  # as a data frame gives lists, or columns of mixed types
+            array = np.asarray(array.tolist())
     except ValueError:
         raise JComposerError("The rows of a list differ in length. Pad them alike.") from None
     return array[:limit].astype(array.dtype.newbyteorder("="), copy=False) if array.ndim else values
+
+
+def _holds_text(array: Any) -> bool:
+    """Or dates."""
+    if not isinstance(array, np.ndarray) or not array.ndim:
+        return False
+    return array.dtype.kind in "SUMm" or (array.dtype == object and any(isinstance(x, str) for x in array[:1].flat))
 
 
 def _is_list(node: Any) -> bool:
@@ -273,10 +282,9 @@ def checked(batch: Batch) -> Batch:
     arrays = {path_name(path): array for path, array in jax.tree.leaves_with_path(batch)}
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray) or array.dtype.char in "OSUMmVg" or not array.ndim:
-            raise JComposerError(
-                f"'{name}' must be an array of numbers, with one row an example. "
-                "A list of single examples goes in jcomposer.data.Examples(...)."
-            )
+            fix = "A list of single examples goes in jcomposer.data.Examples(...)."
+            fix = "Drop its text or dates, or encode them." if _holds_text(array) else fix
+            raise JComposerError(f"'{name}' must be an array of numbers, with one row an example. {fix}")
         if not len(array):
             raise JComposerError(f"The data set is empty: '{name}' has no rows.")
         on_device = jax.dtypes.canonicalize_dtype(array.dtype)

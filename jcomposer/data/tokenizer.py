@@ -56,10 +56,14 @@ class Tokenizer:
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
 
     @functools.cached_property
-    def signature(self) -> str:
-        """Of what its ids mean. Unlike the `fingerprint`, it outlives a new chat template or library version."""
-        content = [sorted(self._vocabulary().items()), self.encode([_PROBE])]
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
+    def signature(self) -> dict[str, Any]:
+        """Of what its ids mean. Unlike the `fingerprint`, it outlives a new chat template or library version.
+
+        Appended special tokens stand apart from the digest, since one more, such as for padding, changes no other id.
+        """
+        appended = self._appended()
+        content = [sorted(self._vocabulary().items() - appended.items()), self.encode([_PROBE])]
+        return {"digest": hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24], "appended": appended}
 
     @functools.cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -125,6 +129,10 @@ class Tokenizer:
     def _vocabulary(self) -> dict[str, int]:
         return self._parts.backend.get_vocab()
 
+    def _appended(self) -> dict[str, int]:
+        backend = self._parts.backend
+        return {backend.id_to_token(id): id for id in sorted(self.special_ids) if backend.model.id_to_token(id) is None}
+
     def _room(self, max_length: int, added: int) -> int:
         if max_length <= added:
             raise JComposerError(f"A length of {max_length} leaves no room beside {added} special tokens. Raise it.")
@@ -173,6 +181,9 @@ class _Bytes(Tokenizer):
 
     def _vocabulary(self) -> dict[str, int]:
         return tokenizer_files.byte_definition()["model"]["vocab"]
+
+    def _appended(self) -> dict[str, int]:
+        return {}
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:

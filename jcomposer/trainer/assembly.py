@@ -23,7 +23,7 @@ from ..data.loader import Loader
 from ..data.source import ArraySource
 from ..models import TASKS, MultiLabel, Regression
 
-__all__ = ["checked", "count_microbatches", "from_class", "model_source", "sized", "task_for"]
+__all__ = ["checked", "count_microbatches", "from_class", "model_source", "sized", "task_for", "vocabulary_of"]
 
 
 def from_class(model: Any, saved: Any = None) -> Any:
@@ -82,11 +82,16 @@ def task_for(model: Any, task: Task | None) -> Task:
     return TASKS.build({default: sizes}, Task)
 
 
+def vocabulary_of(job: Job) -> int | None:
+    """How many tokens a built-in language model has."""
+    return job.inspect(lambda model: getattr(model, "settings", {}).get("vocab_size"))
+
+
 def checked(loader: Loader, job: Job, name: str) -> Loader:
     """Checks the examples against the model: all at once if they are in memory, else each batch as it is read."""
     task, source = job.task, loader.source
     needed = source.facts.get("vocab_size", 0)
-    if needed and needed > (own := job.inspect(lambda model: getattr(model, "settings", {}).get("vocab_size", needed))):
+    if needed and needed > (own := vocabulary_of(job) or needed):
         raise ConfigError(f"has a tokenizer of {needed} tokens, but the model has {own}. Use the model's own.", (name,))
     if type(task).check is Task.check:
         return loader

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,11 +16,20 @@ from ..core.layout import Layout
 from ..core.method import Method
 from ..core.paths import path_name
 from ..core.step import Step
+from ..core.task import Task
 from ..data.loader import Loader
+from ..data.source import ArraySource, Source
 from ..methods import Alibi, SeqLengthWarmup
 from ..models.language import context_length
 
-__all__ = ["explaining_mismatches", "trace_phases", "warn_of_lengths", "warn_of_pairs", "warn_of_unsplit_inputs"]
+__all__ = [
+    "explaining_mismatches",
+    "refuse_table",
+    "trace_phases",
+    "warn_of_lengths",
+    "warn_of_pairs",
+    "warn_of_unsplit_inputs",
+]
 
 _LIBRARIES = {"jcomposer", "jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names}
 
@@ -44,6 +53,16 @@ def explaining_mismatches(key: str, batch: Batch) -> Iterator[None]:
             "Check the model's sizes; a Task's predict= says how to call it.",
             (key,),
         ) from error
+
+
+def refuse_table(key: str, source: Source, task: Task) -> None:
+    """Of a table's columns, a plain task would show the model one at most."""
+    is_plain = type(task).__module__.startswith("jcomposer.") and not (task.loss or task.predict or task.weights)
+    columns = source.data.values() if isinstance(source, ArraySource) and isinstance(source.data, Mapping) else ()
+    is_table = len(columns) > 2 and all(getattr(column, "ndim", 0) == 1 for column in columns)
+    if is_plain and is_table and task.input_key is None:
+        fix = "Pass a pair, as in (frame[features], frame[target]), or set the task's input_key."
+        raise ConfigError(f"is a table of {len(columns)} columns, and the model takes one input. {fix}", (key,))
 
 
 def trace_phases(step: Step, loader: Loader, start: int) -> list[str]:

@@ -29,7 +29,7 @@ from ..prompting.exams import exam_for
 from ..prompting.samples import LogTable
 from ..prompting.sweep import Watch
 from .assembly import checked
-from .diagnosis import explaining_mismatches, warn_of_pairs
+from .diagnosis import explaining_mismatches, refuse_table, warn_of_pairs
 
 __all__ = ["Examiner", "examiner_for", "zeros"]
 
@@ -112,14 +112,16 @@ def examiner_for(
     config: Config,
     program: Program,
     world: World,
-    trained: Source | Conventions,
+    learnt: Conventions,
+    trained_on: Source | None = None,
     *,
     scored: bool = True,
 ) -> Examiner:
     """The evaluator, with its data checked against the model and against training's.
 
     Args:
-        trained: The training data, or what a checkpoint keeps of it.
+        learnt: What the model takes for granted.
+        trained_on: The training data, where it is at hand.
         scored: False for data without targets, which is only predicted on.
     """
     label = evaluator.label or "eval"
@@ -131,7 +133,8 @@ def examiner_for(
         loader = evaluator.dataset.loader(batch_size, config.seed, training=False).spread(program.layout, world)
         if loader.source.endless:
             raise ConfigError("repeats for ever. Drop its .repeat(), or give it a limit.")
-    _check_against(trained, loader.source, scored=scored)
+    refuse_table("val_dataset", loader.source, program.job.task)
+    _check_against(learnt, trained_on, loader.source, scored=scored)
     with at("eval_interval"):
         times = config.eval_interval if evaluator.eval_interval is None else evaluator.eval_interval
         interval = Interval.plan(times if scored else [], program.job.timeline)
@@ -163,14 +166,13 @@ def _for_model(dataset: Dataset, config: Config, program: Program) -> Dataset:
     return settled
 
 
-def _check_against(trained: Source | Conventions, source: Source, *, scored: bool) -> None:
-    learnt = trained.conventions(training=True) if isinstance(trained, Source) else trained
+def _check_against(learnt: Conventions, trained_on: Source | None, source: Source, *, scored: bool) -> None:
     assumed = source.conventions(training=False)
     check_inputs(learnt, assumed)
     if scored:
         check_targets(learnt, assumed)
-        if isinstance(trained, Source):
-            trained.check_held_out(source)
+        if trained_on:
+            trained_on.check_held_out(source)
 
 
 def _prompter(evaluator: Evaluator, blank: _Prompter, program: Program) -> Examiner:

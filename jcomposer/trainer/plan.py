@@ -24,7 +24,7 @@ from ..core.step import Step
 from ..core.time import Time
 from ..core.timeline import Timeline
 from ..core.validation import plain
-from ..data.conventions import Conventions
+from ..data.conventions import check_fine_tuning
 from ..data.durations import with_tokens_counted
 from ..data.loader import Loader
 from ..data.source import Source
@@ -35,7 +35,14 @@ from ..parallel import World, make_layout
 from ..parallel.mesh import devices_of
 from .assembly import checked, count_microbatches, model_source, sized, task_for
 from .continuity import Continuation, check_same_everywhere, identity_of, start_of, without_tuning
-from .diagnosis import explaining_mismatches, trace_phases, warn_of_lengths, warn_of_pairs, warn_of_unsplit_inputs
+from .diagnosis import (
+    explaining_mismatches,
+    refuse_table,
+    trace_phases,
+    warn_of_lengths,
+    warn_of_pairs,
+    warn_of_unsplit_inputs,
+)
 from .evaluators import Examiner, examiner_for
 from .foreign import Foreign, load_path_of, open_load_path
 from .own_code import code_fingerprints, has_own_code
@@ -58,7 +65,7 @@ class Plan:
     step: Step
     step_with: Callable[[int], Step]  # the same step in another number of microbatches
     examiners: list[Examiner]
-    trained: Source | Conventions  # what data for evaluation is held against
+    trained_on: Source | None  # None where the loader only tells the shapes
     log_interval: Interval
     save_interval: Interval
     keep_interval: Interval  # of the checkpoints that stay for good
@@ -103,11 +110,12 @@ def plan_run(
         layout = make_layout(config.parallelism, devices=devices_of(config.device))
     with at("train_dataset"):
         loader = config.train_dataset.loader(config.batch_size, config.seed, training=trains).spread(layout, world)
+    refuse_table("train_dataset", loader.source, task_for(config.model, config.task))
     model = sized(config.model, config.task, loader)
     precision = continued.manifest.precision if continued and config.precision == "auto" else config.precision
     precision = resolve_precision(precision, layout.device)
     identity = identity_of(written, _spec(model), loader, precision)
-    model, pretrained = ancestry.model(model, loader, config)
+    model, pretrained = ancestry.model(model, config, trains=trains)
     foreign = foreign or pretrained
     timeline = _timeline(config, loader)
     continuation = Continuation.of(continued, config, identity, timeline, is_own=bool(own)) if continued else None
@@ -131,10 +139,13 @@ def plan_run(
         warn_of_lengths(job, loader, config.methods)
         if job.task.loss:
             warn_of_pairs("The loss", job.task.loss, job)
-    conventions = loader.source.conventions(training=True) if trains else ancestry.conventions
-    ancestry.warn_of_other_tokenizer(conventions)
-    trained = loader.source if trains else conventions
-    examiners = [examiner_for(each, config, step.program, world, trained) for each in config.val_dataset]
+    ancestry.warn_of_guessed_tokenizer(resolved.config, config, job)
+    trained_on = loader.source if trains else None
+    conventions = ancestry.learnt(loader.source, config) if trains else ancestry.conventions
+    check_fine_tuning(ancestry.conventions, conventions)
+    examiners = [
+        examiner_for(each, config, step.program, world, conventions, trained_on) for each in config.val_dataset
+    ]
     held_out = [examiner.loader.content for examiner in examiners]
     keys += [key for examiner in examiners for key in examiner.keys]
     best = _best(config, keys)
@@ -160,7 +171,7 @@ def plan_run(
         step=step,
         step_with=step_with,
         examiners=examiners,
-        trained=trained,
+        trained_on=trained_on,
         log_interval=_interval("log_interval", config.log_interval, timeline),
         save_interval=_interval("save_interval", config.save_interval, timeline),
         keep_interval=_interval("keep_every", [config.keep_every] * isinstance(config.keep_every, Time), timeline),

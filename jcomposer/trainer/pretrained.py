@@ -5,28 +5,28 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ..checkpoint import Checkpoint, Manifest
 from ..config import Config
 from ..core.components import Component
 from ..core.errors import at, require, warn
 from ..core.interop import interop
+from ..core.job import Job
 from ..core.method import Method
 from ..core.paths import matches
 from ..core.step import Step
-from ..data.conventions import Conventions, has_other_tokenizer
-from ..data.loader import Loader
+from ..data.conventions import Conventions
+from ..data.source import Source
 from ..data.tokenizer import load_tokenizer
 from ..data.tokenizer_files import absolute_name
 from ..methods import LoRA, LowPrecisionGroupNorm, LowPrecisionLayerNorm
 from ..models import MODELS, MaskedLanguageModeling
-from .assembly import task_for
-from .foreign import Foreign
+from .assembly import task_for, vocabulary_of
+from .foreign import Foreign, load_path_of
 
 __all__ = ["Ancestry"]
 
 _KEEP_THE_WEIGHTS = (LoRA, LowPrecisionLayerNorm, LowPrecisionGroupNorm)
+_MOST_TOKENS_FOR_BYTES = 1024  # a larger vocabulary is more than padding
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,16 +36,18 @@ class Ancestry:
     Attributes:
         earlier: The run's own checkpoint, or else the one that it loads.
         hub: The pretrained model. Nothing of it is fetched until it is asked for.
+        donor: The one whose weights `load_path` names, for a model that the config describes by itself.
     """
 
     earlier: Manifest | None
     hub: Any
+    donor: Any = None
 
     @classmethod
     def of(cls, config: Config, own: Checkpoint | None, loaded: Checkpoint | None) -> "Ancestry":
         earlier = checkpoint.manifest if (checkpoint := own or loaded) else None
         if not _is_pretrained(config.model):
-            return cls(earlier, None)
+            return cls(earlier, None, None if earlier else _donor(config))
         with at("model", "pretrained"):
             require("name" in config.model.args, "name", "is required. For example, openai-community/gpt2")
         hub = interop("pretrained").Pretrained(config.model.args["name"])
@@ -54,7 +56,27 @@ class Ancestry:
     @property
     def conventions(self) -> Conventions:
         """Of the data that the first weights were trained on."""
-        return self.earlier.conventions if self.earlier else self.hub.conventions if self.hub else {}
+        origin = self.earlier or self.hub or self.donor
+        return origin.conventions if origin else {}
+
+    @property
+    def tokenizer(self) -> str | None:
+        """The name of the first weights' own."""
+        if self.earlier:
+            return self.earlier.tokenizer
+        if self.hub:
+            return self.hub.address if self.hub.is_language_model else None
+        return self.donor.address if "tokenizer" in self.conventions else None
+
+    def learnt(self, source: Source, config: Config) -> Conventions:
+        """After training on `source`. Bare ids are taken to be those of the run's tokenizer."""
+        conventions = source.conventions(training=True)
+        if "tokenizer" in conventions or not config.tokenizer:
+            return conventions
+        if self.tokenizer and config.tokenizer == absolute_name(self.tokenizer):
+            return {**conventions, **{key: x for key, x in self.conventions.items() if key == "tokenizer"}}
+        with at("tokenizer"):
+            return {**conventions, "tokenizer": load_tokenizer(config.tokenizer).signature}
 
     def settle(self, config: Config, *, trains: bool = True) -> Config:
         """`config`, with a model's folder absolute, and one tokenizer for its data, callbacks and checkpoints."""
@@ -66,16 +88,12 @@ class Ancestry:
             with at("tokenizer"):
                 is_same = load_tokenizer(own).signature == load_tokenizer(config.tokenizer).signature
             require(is_same, "tokenizer", "is not the one that train_dataset names. Keep one.")
-        name = config.tokenizer or own
-        if self.earlier:
-            name = name or self.earlier.tokenizer
-        elif self.hub and self.hub.is_language_model:
-            name = name or self.hub.address
+        name = config.tokenizer or own or self.tokenizer
         dataset = config.train_dataset.for_model(name, self._is_masked(config))
         name = name or (getattr(dataset, "tokenizer", None) if trains else None)
         return dataclasses.replace(config, train_dataset=dataset, tokenizer=name and absolute_name(name))
 
-    def model(self, model: Any, loader: Loader, config: Config) -> tuple[Any, Foreign | None]:
+    def model(self, model: Any, config: Config, *, trains: bool) -> tuple[Any, Foreign | None]:
         """For `pretrained`, the built-in model that it is, and the weights to start from."""
         if not self.hub:
             return model, None
@@ -85,10 +103,11 @@ class Ancestry:
         if self.earlier:  # only its architecture: the weights are the checkpoint's
             return hub.component, None
         require(not config.load_path, "load_path", "and model: pretrained both give the first weights. Keep one.")
-        ours, theirs = getattr(loader.source.prepare, "normalization", None), hub.normalization
-        if ours and theirs and not all(np.allclose(a, b, atol=0.02) for a, b in zip(ours, theirs, strict=True)):
-            warn(f"{hub.name} was trained on images with the mean and deviation {theirs}, but these have {ours}.")
-        return hub.component, hub.weights()
+        component, weights = hub.component, hub.weights()
+        if weights.fresh and not trains:
+            fix = "Fine-tune it first; or, for images of its own classes, give the class_index of them all."
+            warn(f"{hub.name} has no weights for {weights.fresh[0]} that fit this data, so they are random. {fix}")
+        return component, weights
 
     def base(self, step: Step, config: Config, weights: Any, *, is_own: bool) -> dict[str, Any] | None:
         """The frozen weights that checkpoints leave out, and the model that has them."""
@@ -120,9 +139,18 @@ class Ancestry:
             frozen = " lora then freezes them." * any(isinstance(method, LoRA) for method in config.methods)
             warn(f"{' and '.join(changing)} changes the pretrained model, and new layers start untrained.{frozen}")
 
-    def warn_of_other_tokenizer(self, conventions: Conventions) -> None:
-        if "tokenizer" in conventions and has_other_tokenizer(self.conventions, conventions):
-            warn("train_dataset has another tokenizer than the loaded weights had, so some ids mean something else.")
+    def warn_of_guessed_tokenizer(self, given: Config, settled: Config, job: Job) -> None:
+        if (
+            not settled.tokenizer
+            or given.tokenizer
+            or getattr(given.train_dataset, "tokenizer", None)
+            or self.tokenizer
+        ):
+            return
+        if (size := vocabulary_of(job) or 0) > _MOST_TOKENS_FOR_BYTES:
+            warn(
+                f"Text is read as bytes, since no tokenizer is named, but the model has {size:,} tokens. Name its own."
+            )
 
     def _is_masked(self, config: Config) -> bool:
         if self.hub and not config.task:
@@ -132,6 +160,12 @@ class Ancestry:
 
 def _changing_weights(methods: Iterable[Method]) -> list[str]:
     return [each.name for each in methods if each.overrides("rewrite") and not isinstance(each, _KEEP_THE_WEIGHTS)]
+
+
+def _donor(config: Config) -> Any:
+    path = load_path_of(config)
+    name = path if isinstance(path, str | None) else path.local
+    return name and interop("pretrained").find_pretrained(name)
 
 
 def _is_pretrained(model: Any) -> bool:

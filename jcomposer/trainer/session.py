@@ -142,7 +142,8 @@ class Session:
 
     def _examiner_for(self, evaluator: Evaluator, *, scored: bool = True) -> Examiner:
         plan = self._plan
-        return examiner_for(evaluator, plan.config, plan.step.program, self._world, plan.trained, scored=scored)
+        training = plan.manifest.conventions, plan.trained_on
+        return examiner_for(evaluator, plan.config, plan.step.program, self._world, *training, scored=scored)
 
     def _evaluators(self, dataset: Any, batches: int) -> list[Evaluator]:
         changes = {} if dataset is None else {"eval_dataloader": dataset}

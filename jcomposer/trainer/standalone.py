@@ -1,6 +1,7 @@
 """`jcomposer eval`: the evaluators' results for a checkpoint or a pretrained model, with no run around them."""
 
 import dataclasses
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,17 +13,19 @@ from ..checkpoint.finding import Source
 from ..checkpoint.selection import Selection
 from ..config import Config, load, with_overrides
 from ..config.resolve import resolve
-from ..core.errors import ConfigError, JComposerError, at, require
+from ..core.errors import ConfigError, JComposerError, at, require, warn
 from ..core.interop import interop
 from ..core.step import Step
 from ..core.timeline import Timeline
 from ..core.variables import Variables
 from ..parallel import initialize, make_layout
 from ..parallel.mesh import devices_of
+from ..storage import Location
 from .assembly import model_source, task_for
 from .evaluators import examiner_for
 from .loading import rebuild_step, refuse_foreign
 from .process import use_compile_cache
+from .session import Result
 
 __all__ = ["evaluate", "evaluate_with"]
 
@@ -31,17 +34,23 @@ _EVAL_KEYS = (
     *("val_dataset", "eval_batch_size", "task", "tokenizer"),
     *("device", "precision", "parallelism", "fast_paths", "compile_cache"),
 )
+_NAME_THE_DATA = ("val_dataset", "eval_dataloader", "evaluators")
 _ROWS_WITHOUT_A_RUN = 8
 
 
-def evaluate(source: Source, *, allow_imports: bool = False, **overrides: Any) -> dict[str, float]:
+def evaluate(source: Source | Result, *, allow_imports: bool = False, **overrides: Any) -> dict[str, float]:
     """The results on the run's evaluators, or those that `overrides` set. It writes nothing.
 
     Args:
-        source: A run's folder or a checkpoint; or a model's name on the hub, or a folder in its layout.
+        source: A run, its folder or a checkpoint; or a model's name on the hub, or a folder in its layout.
         allow_imports: Whether to import the `module:attribute` names in the checkpoint.
         **overrides: Config keys or dotted paths, as for `train`.
     """
+    source = source.run_dir if isinstance(source, Result) else source
+    if not isinstance(source, str | os.PathLike | Location):
+        raise JComposerError(
+            "evaluate takes a run, a checkpoint or a name. For a model, use Trainer(model=...).eval()."
+        )
     return evaluate_with(source, overrides.items(), allow_imports=allow_imports)
 
 
@@ -81,17 +90,27 @@ def _config(checkpoint: Checkpoint | None, hub: Any, overrides: list[tuple[str, 
         saved = {"batch_size": _ROWS_WITHOUT_A_RUN, "tokenizer": hub.address if hub.is_language_model else None}
     config = with_overrides(load(saved), overrides)
     for path, _ in overrides:
-        if (key := path.partition(".")[0]) not in (*_EVAL_KEYS, "datadir"):
+        if (key := path.partition(".")[0]) not in (*_EVAL_KEYS, *_NAME_THE_DATA, "datadir"):
             raise ConfigError(f"has no effect on an evaluation. These have: {', '.join(_EVAL_KEYS)}.", (key,))
         if path == "datadir":
             follows = with_overrides(config, {"datadir": "elsewhere"}).val_dataset != config.val_dataset
             require(follows, "datadir", "changes no data set for evaluation. Set val_dataset's own folder or files.")
-    for key in {"task", "val_dataset"} - {path for path, _ in overrides}:
+    replaced = {"val_dataset" if path in _NAME_THE_DATA else path for path, _ in overrides}
+    for key in {"task", "val_dataset"} - replaced:
         refuse_foreign(key, saved.get(key), allow_imports)
     config = dataclasses.replace(resolve(config, _EVAL_KEYS).config, eval_interval=[])
     if not config.val_dataset:
         raise ConfigError("the run has none. Name one, as in val_dataset=digits.", ("val_dataset",))
+    settings = {path.rpartition(".")[2] for path in replaced}
+    if settings & {"datadir", "files"} and not settings & {"val_fraction", "val_dataset"}:
+        _warn_of_fractions(config)
     return config
+
+
+def _warn_of_fractions(config: Config) -> None:
+    """Right for data that has only moved, and a surprise for a new test set."""
+    if fraction := next(filter(None, (getattr(each.dataset, "val_fraction", 0) for each in config.val_dataset)), None):
+        warn(f"As in the run, only {fraction:g} of the data is scored. For all, set val_dataset.val_fraction=null.")
 
 
 def _pretrained(hub: Any, config: Config, options: dict[str, Any]) -> tuple[Step, Variables]:
@@ -101,7 +120,12 @@ def _pretrained(hub: Any, config: Config, options: dict[str, Any]) -> tuple[Step
         sample = {"input_ids": (ids := np.zeros((1, 2), np.int32)), "labels": ids}
         sample["labels"] = ids[:, 0] if hub.component.name == "bert_classification" else ids
     else:
-        loader = config.val_dataset[0].dataset.loader(1, config.seed, training=False)
+        dataset, classes = config.val_dataset[0].dataset, hub.component.args["num_classes"]
+        loader = dataset.loader(1, config.seed, training=False)
+        if (own := loader.source.facts.get("num_classes", classes)) != classes and not getattr(
+            dataset, "class_index", None
+        ):
+            warn(f"{hub.name} has {classes} classes, and the data {own}. Give the model's numbers as its class_index.")
         sample, options = loader.sample(), options | {"prepare": loader.source.prepare}
     model, task = model_source(hub.component), task_for(hub.component, config.task)
     step = Step(model, task, optax.identity(), [], Timeline(), sample=sample, **options)

@@ -182,6 +182,12 @@ def test_datadir_moves_the_training_text_and_leaves_other_text():
     assert (config.train_dataset, config.val_dataset) == (moved, [moved, other])
 
 
+def test_datadir_never_makes_two_evaluators_one():
+    own, hard, unset = ({"image_folder": {"datadir": folder}} for folder in ("photos", "hard", None))
+    config = with_datadir(load({"train_dataset": own, "val_dataset": [own, hard, unset]}), "moved")
+    assert [each["image_folder"]["datadir"] for each in config.val_dataset] == ["moved", "hard", "moved"]
+
+
 @pytest.mark.parametrize("indent", [None, 2, "\t"])
 def test_json_reads_like_yaml(indent):
     content = parse_yaml(GOOD, "good")[0] | {"run_name": "🙂 \\ud83d\\ude42 /"}

@@ -285,32 +285,3 @@ def test_a_run_resumes_with_the_same_losses(root):
 def test_a_class_index_may_hold_its_numbers_as_text(root):
     index = write(Path("label2id.json"), b'{"bus": "2", "car": "1", "train": "0"}')
     assert ImageFolder(root, class_index=index).read(False).data.labels.tolist() == [2, 2, 1, 1, 0, 0]
-
-
-def test_later_evaluations_are_held_against_the_classes_and_normalisation_of_training(root):
-    def folder(datadir, **settings):
-        return {"image_folder": {"datadir": str(datadir), "crop_size": 8, "mean": [0, 0, 0]} | settings}
-
-    trainer = jcomposer.Trainer(tiny(train_dataset=folder(root), batch_size=6, save_interval="100ep"))
-    run = trainer.fit().run_dir
-    shutil.copytree(root / "val" / "car", "fewer/val/car")
-    shutil.copytree(root / "val" / "car", "new/val/cab")
-    untaught = jcomposer.Trainer(model={"mlp": {"hidden": [8], "num_classes": 3}}, load_path=run)
-    for scores in (trainer.eval, untaught.eval, lambda dataset: jcomposer.evaluate(run, val_dataset=dataset)):
-        with pytest.raises(JComposerError, match="'car' 0, but train_dataset 1.*{'bus': 0, 'car': 1, 'train': 2}"):
-            scores(folder("fewer"))
-        assert scores(folder("fewer", class_index={"bus": 0, "car": 1, "train": 2}))
-        with pytest.warns(JComposerWarning, match="'cab', which is scored as 'bus'"):
-            scores(folder("new"))
-        with pytest.warns(JComposerWarning, match=r"training's own: mean: \[0.0, 0.0, 0.0\]"):
-            scores(folder(root, mean=[0.5] * 3))
-    moved = shutil.copytree(root, "moved")
-    shutil.rmtree(root / "val")
-    scores = jcomposer.evaluate(run, val_dataset=folder(root), datadir=moved)
-    assert scores == pytest.approx(trainer.eval(folder(moved)), rel=1e-5)
-    with pytest.raises(JComposerError, match="datadir: changes no data set"):
-        jcomposer.evaluate(run, val_dataset="digits", datadir=moved)
-    shutil.copytree(Path(moved, "val"), root / "val")
-    assert len(trainer.predict(folder("fewer"))) == 2
-    with pytest.warns(JComposerWarning, match="training's own"):
-        jcomposer.Trainer(tiny(train_dataset=folder(root), val_dataset=folder(root, std=[1] * 3), batch_size=6))

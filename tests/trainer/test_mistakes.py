@@ -103,8 +103,27 @@ def test_image_functions_warn_of_pytorch_s_layout():
             jax.eval_shape(call, jnp.ones((2, 3, 8, 8)))
 
 
+def examples(data):
+    return as_dataset(data).read(True).known()
+
+
 def test_a_data_frame_is_its_columns():
     import pandas
 
     columns = {"x": jnp.arange(8.0), "y": jnp.arange(8) % 2}
-    assert_same_bits(as_dataset(pandas.DataFrame(columns)).read(True).known(), columns)
+    frame = type("Mine", (pandas.DataFrame,), {})(columns)
+    assert_same_bits(examples(frame), columns)
+    rows = [[x, flag] for x, flag in zip(range(8), [1.0, 0.0] * 4, strict=True)]
+    assert examples(frame.assign(x=rows))["x"].tolist() == rows
+    assert examples((frame.assign(flag=frame.y == 0)[["x", "flag"]], frame.y))[0].tolist() == rows
+    for column in (list("abcdefgh"), pandas.date_range("2020", periods=8)):
+        with pytest.raises(JComposerError, match="'z' must be an array of numbers.*Drop its text or dates"):
+            examples(frame.assign(z=column))
+
+
+def test_no_column_of_a_table_is_left_out_unasked():
+    table = {"x": jnp.arange(8.0), "z": jnp.arange(8.0), "label": jnp.arange(8) % 2}
+    for key in ("train_dataset", "val_dataset"):
+        with pytest.raises(JComposerError, match=rf"{key}: is a table of 3 columns.*frame\[features\]"):
+            jcomposer.Trainer(tiny(**{key: table}))
+    assert jcomposer.Trainer(tiny(train_dataset=table, task={"classification": {"input_key": "z"}})).state

@@ -1,13 +1,16 @@
 """Ids mean something only under the tokenizer that the model was trained with."""
 
+import itertools
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning, interop
 from jcomposer.data import load_tokenizer
+from jcomposer.data.conventions import has_other_tokenizer
 from tests.data.texts import CHATML, prose, tokenizer_folder, trained, write_rows
 from tests.support import long, tiny
 
@@ -46,6 +49,9 @@ def exported(trainer):
 
 
 def test_a_signature_follows_what_the_ids_mean():
+    def differ(own, theirs):
+        return has_other_tokenizer({"tokenizer": own}, {"tokenizer": theirs})
+
     def signature(change):
         change(tokenizer := trained("bert"))
         tokenizer.save(file := f"{len(list(Path().iterdir()))}.json")
@@ -53,15 +59,22 @@ def test_a_signature_follows_what_the_ids_mean():
 
     load_tokenizer("bytes").save("copy")
     assert load_tokenizer("copy").signature == load_tokenizer("bytes").signature
-    assert load_tokenizer("bytes").signature == "5c8fd22f68b868025dae4083"  # which checkpoints hold
+    assert load_tokenizer("bytes").signature == {"digest": "5c8fd22f68b868025dae4083", "appended": {}}  # in checkpoints
     changes = [
         lambda tokenizer: None,
         lambda tokenizer: setattr(tokenizer, "normalizer", None),
         lambda tokenizer: tokenizer.add_tokens(["<a>", "<b>"]),
         lambda tokenizer: tokenizer.add_tokens(["<b>", "<a>"]),
     ]
-    assert len(set(signatures := list(map(signature, changes)))) == 4
-    assert load_tokenizer(tokenizer_folder("bert", chat_template=CHATML)).signature == signatures[0]
+    plain, *others = map(signature, changes)
+    assert all(differ(*pair) for pair in itertools.combinations([plain, *others], 2))
+    assert load_tokenizer(tokenizer_folder("bert", chat_template=CHATML)).signature == plain
+
+    def with_special(*tokens):
+        return signature(lambda tokenizer: tokenizer.add_special_tokens(list(tokens)))
+
+    assert not differ(plain, with_special("<a>")) and not differ(with_special("<a>", "<b>"), with_special("<a>"))
+    assert differ(with_special("<a>"), with_special("<b>")) and differ(with_special("<a>"), with_special("<b>", "<a>"))
 
 
 @pytest.mark.parametrize("way", ["trainer", "run", long("untaught"), long("export")])
@@ -93,12 +106,24 @@ def test_a_run_has_one_and_never_guesses_it():
     ids = {"lm": {"files": write_rows("ids.jsonl", [{"input_ids": [1] * 16}] * 8), "seq_len": 16}}
     with pytest.raises(JComposerError, match="val_dataset.tokenizer: is needed"):
         planned(ids, val_dataset=text())
+    with pytest.warns(JComposerWarning, match="read as bytes, since no tokenizer is named, but the model has 2,000"):
+        planned(text(), model=(large := {"llama": MODEL["llama"] | {"vocab_size": 2000}}))
+    planned(text("bytes"), model=large)
+
+
+def test_bare_ids_are_those_of_the_run_s_or_the_model_s(trainer):
+    ids = {"input_ids": np.ones((8, 16), np.int32)}
+    for start in ({"tokenizer": tokenizer_folder("gpt2")}, {"load_path": trainer.run_dir, "load_weights_only": True}):
+        with pytest.raises(JComposerError, match=OTHER):
+            planned(ids, val_dataset=text("bytes"), **start)
 
 
 @pytest.mark.long
 def test_fine_tuning_with_another_warns(trainer, exported):
-    for start in ({"load_path": trainer.run_dir, "load_weights_only": True}, {"model": {"pretrained": {"name": "hf"}}}):
-        planned(text(), **start)
+    own = pytest.approx(trainer.eval(text(seed=1)), rel=1e-4)
+    loaded = [{"load_path": path, "load_weights_only": True} for path in (trainer.run_dir, exported)]
+    for start in (*loaded, {"model": {"pretrained": {"name": exported}}}):
+        assert planned(text(), **start).eval(text(seed=1)) == own
         with pytest.warns(JComposerWarning, match="another tokenizer than the loaded weights"):
             planned(text("bytes"), **start)
 
