@@ -1,4 +1,4 @@
-"""Draws the README's plot from the table of times to accuracy in docs/performance.md.
+"""Draws the README's plot from the first table of times to accuracy in docs/performance.md.
 
 python benchmarks/plot.py > docs/images/cifar10.svg
 """
@@ -10,12 +10,13 @@ from pathlib import Path
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 LEFT, ROW, PIXELS_A_SPEED = 330, 28, 52
 RUN = re.compile(r"^\| ((?:Composer, |`cifar10).*?) \| \d \|.*\|(.*)\|(.*)\|$", re.MULTILINE)
-TITLE = "CIFAR-10 on two CPU cores: speed of the whole run, and test accuracy"
+TITLE = "CIFAR-10 on two CPU cores with AVX-512: speed of the whole run, and test accuracy"
 
 
 def rows():
-    for name, speeds, accuracies in RUN.findall(PAGE.read_text()):
-        yield name.strip("`"), *(float(cell.partition(",")[0]) for cell in (speeds, accuracies))
+    table = next(paragraph for paragraph in PAGE.read_text().split("\n\n") if RUN.search(paragraph))
+    for name, speed, accuracy in RUN.findall(table):
+        yield name.strip("`"), float(speed), float(accuracy)
 
 
 def main():
