@@ -125,8 +125,15 @@ def saved_subject(
     task = manifest.config["task"]
     settings = next(iter(task.values())) if isinstance(task, dict) else {}
     inputs = _input_of(manifest.sample_shapes(), settings.get("input_key"))
-    known = (inputs, lambda: manifest.config, manifest.conventions)
-    return Subject(manifest.layers, like, lambda name: reader()(stored[name]), rebuild, *known)
+    return Subject(
+        manifest.layers,
+        like,
+        lambda name: reader()(stored[name]),
+        rebuild,
+        inputs,
+        config=lambda: manifest.config,
+        conventions=manifest.conventions,
+    )
 
 
 def _live(model: nnx.Module, inputs: jax.ShapeDtypeStruct | None = None) -> Subject:

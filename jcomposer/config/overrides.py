@@ -115,7 +115,7 @@ def with_datadir(config: Config, datadir: str | os.PathLike[str]) -> Config:
         is_alike = str(own) == str(_argument(lead, key)) or (key == "datadir" and (not own or len(folders) == 1))
         return _set_component(DATASETS, spec, [key], datadir)[0] if is_alike and _takes(spec, key) else spec
 
-    changed = with_overrides(config, {f"{role}.{key}": datadir}) if trains else config
+    changed = with_overrides(config, {f"train_dataset.{key}": datadir}) if trains else config
     return dataclasses.replace(changed, val_dataset=_map_datasets(pointed, config.val_dataset))
 
 

@@ -32,7 +32,7 @@ def check_inputs(trained: Conventions, other: Conventions) -> None:
     if has_other_tokenizer(trained, other):
         problem = "has another tokenizer than the model was trained with, so its ids mean something else. Use that one."
         raise ConfigError(problem, ("val_dataset",))
-    if _has_other_scale(trained, other, 1e-6):
+    if _has_other_scale(trained, other):
         warn(
             f"These images are normalised with {_scale(other)}, so their results mean little. "
             f"Give their data set training's own: mean: {trained['mean']}, std: {trained['std']}."
@@ -63,7 +63,7 @@ def has_other_tokenizer(trained: Conventions, other: Conventions) -> bool:
     return own["digest"] != theirs["digest"] or bool(_renumbered(*appended) or _displacing(*appended))
 
 
-def _has_other_scale(trained: Conventions, other: Conventions, tolerance: float) -> bool:
+def _has_other_scale(trained: Conventions, other: Conventions, tolerance: float = 1e-8) -> bool:
     pairs = ((trained[key], other[key]) for key in ("mean", "std") if key in trained and key in other)
     return any(np.shape(a) == np.shape(b) and not np.allclose(a, b, atol=tolerance) for a, b in pairs)
 

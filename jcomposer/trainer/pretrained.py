@@ -140,14 +140,8 @@ class Ancestry:
             warn(f"{' and '.join(changing)} changes the pretrained model, and new layers start untrained.{frozen}")
 
     def warn_of_guessed_tokenizer(self, given: Config, settled: Config, job: Job) -> None:
-        if (
-            not settled.tokenizer
-            or given.tokenizer
-            or getattr(given.train_dataset, "tokenizer", None)
-            or self.tokenizer
-        ):
-            return
-        if (size := vocabulary_of(job) or 0) > _MOST_TOKENS_FOR_BYTES:
+        named = given.tokenizer or getattr(given.train_dataset, "tokenizer", None) or self.tokenizer
+        if settled.tokenizer and not named and (size := vocabulary_of(job) or 0) > _MOST_TOKENS_FOR_BYTES:
             warn(
                 f"Text is read as bytes, since no tokenizer is named, but the model has {size:,} tokens. Name its own."
             )
