@@ -65,8 +65,8 @@ _HOMES = {
     "trainer": ["Result", "Trainer", "evaluate", "load_model", "train"],
 }
 _MODULES = (
-    *("algorithms", "callbacks", "data", "functional", "interop", "layers", "loggers", "methods", "metrics"),
-    *("models", "optim", "parallel", "prompting", "report", "storage", "trainer"),
+    *("algorithms", "callbacks", "data", "functional", "interop", "kernels", "layers", "loggers", "methods"),
+    *("metrics", "models", "optim", "parallel", "prompting", "report", "storage", "trainer"),
 )
 
 

@@ -12,7 +12,7 @@ _TABLE_ROW = re.compile(r'(\d+) (?:"(.*)"|\{(.*)\})')
 _COMPUTATION = re.compile(r"(?:ENTRY )?%([\w.-]+) .*\{")
 _OPERATION = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\(")
 _ARRAY = re.compile(r"\b([a-z]+(\d*)\w*)\[([\d,]*)\]")
-_NOT_THE_MODEL = re.compile(r"[/\\](jax|flax|optax)[/\\]|[/\\]jcomposer[/\\]core[/\\](fast_paths|cpu_conv)")
+_NOT_THE_MODEL = re.compile(r"[/\\](jax|flax|optax)[/\\]|[/\\]jcomposer[/\\](kernels|core[/\\]fast_paths)")
 
 
 class Frame(NamedTuple):

@@ -32,8 +32,9 @@ class Evaluation:
         layout = program.layout
         # Every process accumulates the metrics, so each needs all that was observed.
         outputs: Any = {"out_shardings": layout.replicated} if layout.mesh.is_multi_process else {}
-        self._observe = jax.jit(self._observations, **outputs, compiler_options=dict(layout.compiler_options))
-        self._predict = jax.jit(self._outputs, **outputs, compiler_options=dict(layout.compiler_options))
+        options = outputs | {"compiler_options": dict(layout.compiler_options)}
+        self._observe = jax.jit(program.accelerated(self._observations), **options)
+        self._predict = jax.jit(program.accelerated(self._outputs), **options)
         self._preview = jax.jit(self._first_rows, static_argnums=4, **outputs)
 
     def trace(self, batch: Batch) -> jax.stages.Traced:

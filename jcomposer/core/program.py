@@ -1,6 +1,7 @@
 """The pure function that a training step compiles: every hook of every method, in order."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from ..kernels.rewriting import with_kernels
+from ..kernels.rows import Rows
 from .batch import Batch, count_rows, split_microbatches
 from .blocks import Blocks
 from .convolutions import guard_convolutions, refuse_unguarded
@@ -79,6 +82,13 @@ class Program:
         guard_convolutions(model, layout)
         self.blocks.arrange(model, weights, layout, frozen)
         return model
+
+    def accelerated(self, function: Callable[..., T]) -> Callable[..., T]:
+        """For the whole of a function that is about to be jitted, so that the kernels see its gradients too."""
+        if not self.fast_paths or self.layout.device.platform != "cpu":
+            return function
+        rows = Rows(self.layout.mesh, self.layout.axes.get("batch", ()))
+        return functools.wraps(function)(lambda *args: with_kernels(lambda: function(*args), rows))
 
     def check_layout(self) -> None:
         def losses(variables: Variables, batch: Batch, key: jax.Array) -> Any:

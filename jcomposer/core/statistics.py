@@ -36,6 +36,7 @@ def measure_statistics(program: Program, variables: Variables, seed: jax.Array, 
         return {n: is_mean[n] * zero[n] for n in names}, {n: is_mean[n] * (1 - one[n] + zero[n]) for n in names}
 
     @jax.jit
+    @program.accelerated
     def include(sums: Sums, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch) -> Sums:
         key = jax.random.fold_in(named_key(jax.random.key(seed), "statistics"), index)
         batch = program.prepare(batch, named_key(key, "data")) if program.prepare else batch

@@ -250,7 +250,7 @@ class Step:
 
         outputs = (self._shardings, *[self.program.layout.replicated] * 2)
         return jax.jit(
-            train_step,
+            self.program.accelerated(train_step),
             static_argnums=2,
             donate_argnums=0,
             out_shardings=outputs,

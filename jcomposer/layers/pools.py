@@ -24,10 +24,9 @@ class MaxPool(nnx.Module):
         self.kernel_size = pair(kernel_size)
         self.stride = pair(stride or kernel_size)
         self.padding = pair(padding)
-        self.max_pool = nnx.max_pool  # the step may swap in a faster one
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.max_pool(x, self.kernel_size, self.stride, [(size, size) for size in self.padding])
+        return nnx.max_pool(x, self.kernel_size, self.stride, [(size, size) for size in self.padding])
 
 
 def adaptive_average_pool(x: jax.Array, size: int) -> jax.Array:

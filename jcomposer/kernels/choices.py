@@ -1,0 +1,163 @@
+"""Which kernel stands in for a convolution, a pool or a product, if one would be faster than XLA."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from . import depthwise, direct, matmul, processor, winograd
+from .memory import BF16, F32
+from .rows import Rows
+from .windows import Axis, Window
+
+__all__ = ["Choice", "choose"]
+
+SMALLEST = 2**14  # elements in the largest array; below that, the time to compile a kernel is never won back
+
+_WIDEST_UNROLLED = 16  # taps across a depthwise window
+
+
+class Choice(NamedTuple):
+    """A function for an equation, and the shapes of its NHWC arrays."""
+
+    function: Callable[..., jax.Array]
+    images: tuple[tuple[int, ...], ...] = ()
+
+
+def choose(equation: JaxprEqn, rows: Rows) -> Choice | None:
+    if not (rule := _RULES.get(equation.primitive.name)):
+        return None
+    arrays = [x.aval for x in (*equation.invars, *equation.outvars)]
+    sizes = [math.prod(x.shape) for x in arrays]
+    if not all(isinstance(size, int) for size in sizes) or not all(x.dtype in (F32, BF16) for x in arrays):
+        return None
+    return rule(rows, *arrays, **equation.params) if min(sizes) > 0 and max(sizes) >= SMALLEST else None
+
+
+def _convolution(rows: Rows, lhs: Any, rhs: Any, out: Any, *, dimension_numbers: Any, **params: Any) -> Choice | None:
+    """JAX states a kernel's gradient as a convolution that sums over the batch, as if over channels."""
+    (lhs_axes, rhs_axes, out_axes), rank = dimension_numbers, lhs.ndim - 2
+    is_gradient = lhs_axes[0] > lhs_axes[1]
+    groups, unexpected = (params["feature_group_count"], params["batch_group_count"])[:: -1 if is_gradient else 1]
+    if rank not in (1, 2) or unexpected > 1 or lhs.shape[lhs_axes[is_gradient]] % rows.shards:
+        return None
+    sizes = [[x.shape[axis] for axis in axes[2:]] for x, axes in ((rhs, rhs_axes), (out, out_axes))]
+    steps = [params["window_strides"], params["rhs_dilation"]]
+    if is_gradient:
+        sizes, steps = sizes[::-1], steps[::-1]
+    before = [low for low, _ in params["padding"]]
+    window: Any = (*[Axis(1, 1, 0)] * (2 - rank), *map(Axis, *sizes, before, *steps, params["lhs_dilation"]))
+
+    def ordered(x: jax.Array, first: int, middle: Any, last: int) -> jax.Array:
+        x = x.transpose(first, *middle, last)
+        return x if rank == 2 else x[:, None]
+
+    def restored(y: jax.Array, order: tuple[int, ...]) -> jax.Array:
+        return y.reshape([out.shape[axis] for axis in order]).transpose([order.index(axis) for axis in range(out.ndim)])
+
+    def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        transposed = rhs_axes[0] < rhs_axes[1]  # as an input's gradient has it
+        kernel = kernel.transpose(*rhs_axes[2:], *sorted(rhs_axes[:2]))
+        run = functools.partial(_convolve, window=window, groups=groups, transposed=transposed, dtype=out.dtype)
+        operands = ordered(x, lhs_axes[0], lhs_axes[2:], lhs_axes[1]), kernel if rank == 2 else kernel[None]
+        (y,) = rows.map(lambda *own: [run(*own)], (True, False), (True,))(*operands)
+        return restored(y, (out_axes[0], *out_axes[2:], out_axes[1]))
+
+    def gradient(x: jax.Array, dy: jax.Array) -> jax.Array:
+        operands = (ordered(each, axes[1], axes[2:], axes[0]) for each, axes in ((x, lhs_axes), (dy, rhs_axes)))
+        dtype = out.dtype if rows.shards == 1 else F32
+        (y,) = rows.map(lambda *own: [_kernel_gradient(*own, window, groups, dtype)], (True, True), (False,))(*operands)
+        return restored(y.astype(out.dtype), (*out_axes[2:], *out_axes[:2]))
+
+    if is_gradient:
+        is_spread = any(axis.spread > 1 for axis in window)
+        is_transposed = groups == 1 and all(axis.stride == 1 for axis in window)
+        return Choice(gradient) if is_transposed or not is_spread else None
+    is_channels_last = lhs_axes[:2] == out_axes[:2] == (0, rank + 1)
+    return Choice(convolve, (lhs.shape, out.shape) if is_channels_last else ())
+
+
+def _convolve(x: jax.Array, kernel: jax.Array, *, window: Window, groups: int, transposed: bool, dtype: Any) -> jax.Array:
+    outputs = kernel.shape[2 if transposed else 3]
+    if _is_depthwise(x, outputs, window, groups):
+        return depthwise.convolve(x, kernel.reshape(*kernel.shape[:2], -1), window, dtype)
+    if groups == 1 and _is_pointwise(x, window):
+        return matmul.dot(x.reshape(-1, x.shape[3]), kernel[0, 0], dtype, (False, transposed)).reshape(*x.shape[:3], -1)
+    if groups == 1 and _suits_winograd(x, window, overhead=70):
+        return winograd.convolve(x, kernel, window, transposed, dtype)
+    return direct.convolve(x, kernel, window, groups, transposed, dtype)
+
+
+def _kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int, dtype: Any) -> jax.Array:
+    if any(axis.spread > 1 for axis in window):  # a transposed convolution's is that of the one that it transposes
+        plain: Any = tuple(
+            Axis(axis.taps, size, (axis.taps - 1) * axis.dilation - axis.before, axis.spread, axis.dilation)
+            for axis, size in zip(window, x.shape[1:3], strict=True)
+        )
+        return jnp.flip(_kernel_gradient(dy, x, plain, 1, dtype), (0, 1)).mT
+    if _is_depthwise(x, dy.shape[3], window, groups):
+        return depthwise.kernel_gradient(x, dy, window, dtype)
+    if groups == 1 and _is_pointwise(x, window):
+        return matmul.dot(x.reshape(-1, x.shape[3]), dy.reshape(-1, dy.shape[3]), dtype, (True, False))[None, None]
+    if groups == 1 and _suits_winograd(x, window, overhead=15):
+        return winograd.kernel_gradient(x, dy, window, dtype)
+    return direct.kernel_gradient(x, dy, window, groups, dtype)
+
+
+def _is_depthwise(x: jax.Array, outputs: int, window: Window, groups: int) -> bool:
+    return 1 < groups == x.shape[3] == outputs and window[1].taps <= _WIDEST_UNROLLED
+
+
+def _is_pointwise(x: jax.Array, window: Window) -> bool:
+    return window == tuple(Axis(1, size, 0) for size in x.shape[1:3])
+
+
+def _suits_winograd(x: jax.Array, window: Window, overhead: int) -> bool:
+    """Transforming the kernel takes as long as the products of `overhead` tiles."""
+    pixels = len(x) * window[0].outputs * window[1].outputs
+    fits = all(axis.taps == 3 and axis.is_dense for axis in window)
+    return fits and 36 * (winograd.count_tiles(len(x), window) + overhead) < 9 * pixels
+
+
+def _pool(kind: str, rows: Rows, x: Any, y: Any, **params: Any) -> Choice | None:
+    if not (window := _pool_window(rows, x, y, **params)):
+        return None
+    run = rows.map(lambda own: [depthwise.pool(own, window, kind)], (True,), (True,))
+    return Choice(lambda x: run(x)[0], (x.shape, y.shape))
+
+
+def _max_pool_gradient(rows: Rows, dy: Any, x: Any, dx: Any, *, select_prim: Any, **params: Any) -> Choice | None:
+    window = _pool_window(rows, x, dy, **params)
+    if not window or select_prim.name != "ge" or window[0].taps * window[1].taps > 25:
+        return None
+    run = rows.map(lambda *own: [depthwise.max_pool_gradient(*own, window)], (True, True), (True,))
+    return Choice(lambda dy, x: run(dy, x)[0])
+
+
+def _pool_window(rows: Rows, x: Any, y: Any, *, window_dimensions: Any, padding: Any, **params: Any) -> Any:
+    steps = (params.get(name, (1,) * x.ndim) for name in ("window_strides", "window_dilation", "base_dilation"))
+    axes = tuple(map(Axis, window_dimensions, y.shape, [low for low, _ in padding], *steps))
+    is_spatial = x.ndim == 4 and (axes[0], axes[3]) == (Axis(1, x.shape[0], 0), Axis(1, x.shape[3], 0))
+    return axes[1:3] if is_spatial and axes[2].taps <= _WIDEST_UNROLLED and not x.shape[0] % rows.shards else None
+
+
+def _product(rows: Rows, a: Any, b: Any, c: Any, *, dimension_numbers: Any, **params: Any) -> Choice | None:
+    """XLA multiplies float32 at the processor's peak, but leaves its instructions for bfloat16 mostly unused."""
+    summed, batched = dimension_numbers
+    is_plain = a.ndim == b.ndim == 2 and len(summed[0]) == 1 and not batched[0] and rows.shards == 1
+    if not (is_plain and a.dtype == b.dtype == BF16 and processor.host().multiplies_bf16):
+        return None
+    return Choice(lambda a, b: matmul.dot(a, b, c.dtype, (summed[0][0] == 0, summed[1][0] == 1)))
+
+
+_RULES: dict[str, Callable[..., Choice | None]] = {
+    "conv_general_dilated": _convolution,
+    "reduce_window_max": functools.partial(_pool, "max"),
+    "reduce_window_sum": functools.partial(_pool, "sum"),
+    "select_and_scatter_add": _max_pool_gradient,
+    "dot_general": _product,
+}

@@ -1,0 +1,119 @@
+"""From a kernel's Python to machine code that XLA can call. Each set of shapes gets code of its own."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import llvmlite
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from . import ffi, processor
+from .language import INDEX, POINTER, Trace
+from .memory import Ref
+
+__all__ = ["is_supported", "launch"]
+
+_CHECK_BOUNDS = "JCOMPOSER_CHECK_BOUNDS"
+
+_lock = threading.Lock()
+_registered: set[str] = set()
+
+
+def is_supported() -> bool:
+    return os.name == "posix" and processor.host().has_fma and ffi.api_version() is not None
+
+
+def launch(kernel: Callable[..., None], outputs: Any, *inputs: jax.Array, **settings: Any) -> Any:
+    """Runs `kernel(*outputs, *inputs, **settings)` on `Ref`s, in a jitted function.
+
+    `outputs` is a shape with its type, or a list of them. The `repr` of a setting must say all about it.
+    """
+    arrays = [(each.dtype.name, each.shape) for each in (*jax.tree.leaves(outputs), *inputs)]
+    checks_bounds, host = os.environ.get(_CHECK_BOUNDS) == "1", processor.host()
+    facts = (_source_digest(), ffi.api_version(), host.name, sorted(host.features), checks_bounds)
+    key = repr((facts, kernel.__module__, kernel.__qualname__, arrays, len(inputs), settings))
+    name = f"jcomposer_{kernel.__name__.strip('_')}_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+
+    def build() -> bytes:
+        body = _traced(functools.partial(kernel, **settings), arrays, checks_bounds)
+        ffi.add_handler(name, body, len(arrays) - len(inputs), len(inputs))
+        return _compiled(body.builder.module)
+
+    with _lock:
+        if name not in _registered:
+            _register(name, _cached(name, build))
+    return jax.ffi.ffi_call(name, outputs)(*inputs)
+
+
+def _traced(kernel: Callable[..., None], arrays: Sequence[Any], checks_bounds: bool) -> Trace:
+    builder = ffi.define(ir.Module(), "task", ir.VoidType(), INDEX, POINTER, *[POINTER] * len(arrays))
+    builder.function.linkage = "internal"
+    builder.function.attributes.add("noinline")
+    for pointer in builder.function.args[1:]:
+        pointer.add_attribute("noalias")
+    with Trace(builder, checks_bounds).active() as trace:
+        kernel(*(Ref.dense(pointer, *array) for pointer, array in zip(builder.function.args[2:], arrays, strict=True)))
+    builder.ret_void()
+    return trace
+
+
+def _compiled(source: ir.Module) -> bytes:
+    machine = _machine()
+    source.triple, source.data_layout = machine.triple, str(machine.target_data)
+    module = llvm.parse_assembly(str(source))
+    module.verify()
+    # The kernels are vectorised and unrolled as they are written.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_object(module)
+
+
+def _machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    host = processor.host()
+    features = ",".join(f"{'+-'[name not in host.features]}{name}" for name in llvm.get_host_cpu_features())
+    return llvm.Target.from_default_triple().create_target_machine(host.name, features, opt=2, jit=True)
+
+
+def _register(name: str, code: bytes) -> None:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(engine.get_function_address(name)), platform="cpu")
+    engine.detach()  # its code must outlast Python's teardown, in which XLA's threads may still run
+    _registered.add(name)
+
+
+def _cached(name: str, build: Callable[[], bytes]) -> bytes:
+    """Beside JAX's compile cache, if that is on a disk. zlib's checksum finds a damaged file."""
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    if not folder or "://" in folder or not jax.config.values["jax_enable_compilation_cache"]:
+        return build()
+    path = Path(folder, "jcomposer-kernels", name)
+    with contextlib.suppress(OSError, zlib.error):
+        return zlib.decompress(path.read_bytes())
+    code = build()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(zlib.compress(code))
+        Path(file.name).replace(path)
+    return code
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py*"))]
+    return hashlib.sha256(b"\0".join([llvmlite.__version__.encode(), *sources])).hexdigest()

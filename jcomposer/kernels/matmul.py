@@ -1,0 +1,150 @@
+"""Matrix products: the one inside a kernel, which every convolution comes down to, and a kernel of its own."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+from llvmlite import ir
+
+from . import processor
+from .compiler import launch
+from .language import (
+    FLOAT,
+    INT32,
+    Blocks,
+    Value,
+    Variable,
+    builder,
+    even,
+    external,
+    fma,
+    lanes,
+    loop,
+    tasks,
+    vector,
+    when,
+)
+from .memory import BF16, F32, Ref, copied, copy, scratch, staggered
+
+__all__ = ["dot", "matmul", "panels", "parts_of_sum", "total"]
+
+_DEPTH = 256  # of a panel of `b`, which then stays in the nearest caches
+_ROWS, _COLUMNS = 192, 512  # of a task's share of a product
+_TASKS = 32  # a long sum is cut until there are this many, whatever the number of threads
+
+
+def matmul(c: Ref, a: Ref, b: Ref, add: Value | bool = False) -> None:
+    """`c = a @ b`, or `c += a @ b`. `c` is float32, and `a` and `b` may be transposed."""
+    paired = a.dtype == b.dtype == BF16 and processor.host().multiplies_bf16 and len(b) % 2 == 0
+    for depth in loop(even(len(b), _DEPTH * (1 + paired), 2)):
+        left = _pairs(a[:, depth].T).T if paired else _floats(a[:, depth])
+        for columns in loop(panels(b.shape[1])):
+            right = _pairs(b[depth, columns]) if paired else b[depth, columns]
+            blocks = even(len(a), _tile_rows(columns.size))
+            is_dense = right.strides[0] == columns.size * F32.itemsize and right.dtype == F32
+            if not right.is_row_major or (len(blocks) > 2 and not is_dense):
+                right = copied(right)
+            for rows in loop(blocks):
+                _tile(c[rows, columns], left[rows], right, add | (depth.start > 0), _dot_pairs if paired else fma)
+
+
+def panels(columns: int) -> Blocks:
+    """The widths of the register tile."""
+    host = processor.host()
+    return even(columns, host.registers // 8 * host.lanes, host.lanes)
+
+
+def _tile_rows(columns: int) -> int:
+    """As many as leave registers for a row of `b`, and for a number from `a`."""
+    vectors = len(lanes(columns))
+    return min((processor.host().registers - vectors - 1) // vectors, 16)
+
+
+def _tile(c: Ref, a: Ref, b: Ref, add: Value | bool, multiply_add: Any) -> None:
+    spans = list(lanes(c.shape[1]))
+    sums = {(row, span): Variable(vector(0)) for row in range(len(c)) for span in spans}
+    for _ in when(add):
+        for place, held in sums.items():
+            held.value = c[place].read()
+    for k in loop(len(b)):
+        column, factors = a[:, k], {span: b[k, span].read() for span in spans}
+        for row in range(len(c)):
+            number = vector(column[row].read())
+            for span in spans:
+                sums[row, span].value = multiply_add(number, factors[span], sums[row, span].value)
+    for place, held in sums.items():
+        c[place] = held.value
+
+
+def _floats(x: Ref) -> Ref:
+    return x if x.dtype == F32 else copied(x) if x.is_row_major else copied(x.T).T
+
+
+def _pairs(x: Ref) -> Ref:
+    """Each two rows of bfloat16 as one row of 32-bit words, which is how the processor multiplies them."""
+    rows, columns = len(x) // 2, x.shape[1]
+    if x.strides[0] == BF16.itemsize:
+        return dataclasses.replace(x, dtype=F32, shape=(rows, columns), strides=(F32.itemsize, x.strides[1]))
+    words = scratch(rows, columns)
+    for row in loop(rows):
+        for span in loop(lanes(columns)):
+            low, high = (x[2 * row + i, span].read().bitcast(INT32) for i in range(2))
+            words[row, span] = (low >> 16 & 0xFFFF | high).bitcast(FLOAT)
+    return words
+
+
+def _dot_pairs(a: Value, b: Value, c: Value) -> Value:
+    halves = (builder().bitcast(x.llvm, ir.VectorType(_BFloat(), 32)) for x in (a, b))
+    return external("llvm.x86.avx512bf16.dpbf16ps.512", c.llvm.type, c.llvm, *halves)
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def dot(a: jax.Array, b: jax.Array, dtype: Any, transposed: tuple[bool, bool] = (False, False)) -> jax.Array:
+    """`a @ b`, of matrices that may each be stored transposed."""
+    (rows, depth), (_, columns) = (x.shape[::-1] if flip else x.shape for x, flip in zip((a, b), transposed, strict=True))
+    blocks = even(rows, max(_ROWS, 2**20 // (depth * columns)), 6), even(columns, _COLUMNS, 64)
+    parts = parts_of_sum(depth, math.prod(map(len, blocks)))
+    shape = jax.ShapeDtypeStruct((len(parts), rows, columns), dtype if len(parts) == 1 else F32)
+    return total(launch(_dot, shape, a, b, transposed=transposed, grid=(parts, *blocks)), dtype)
+
+
+def _dot(c: Ref, a: Ref, b: Ref, *, transposed: tuple[bool, bool], grid: tuple[Blocks, Blocks, Blocks]) -> None:
+    a, b = (x.T if flip else x for x, flip in zip((a, b), transposed, strict=True))
+    for part, rows, columns in tasks(*grid):
+        block = c[part.start // grid[0].size, rows, columns]
+        sums = block if block.dtype == F32 else scratch(*block.shape)
+        for depth in loop(even(part.size, _DEPTH * F32.itemsize // a.dtype.itemsize, 2)):
+            left = a[rows, depth.shifted(part.start)]
+            if not left.is_row_major and left.dtype == F32 and left.shape[0] < a.shape[0]:
+                copy(near := staggered(depth.size, rows.size), left.T)
+                left = near.T
+            matmul(sums, left, b[depth.shifted(part.start), columns], depth.start > 0)
+        if sums is not block:
+            copy(block, sums)
+
+
+def parts_of_sum(terms: int, other_tasks: int, least: int = 1024) -> Blocks:
+    """Where outputs are few, their terms are shared among tasks too. Shapes alone decide, so the bits never vary."""
+    return even(terms, max(least, -(-terms * other_tasks // _TASKS)), 2)
+
+
+def total(parts: jax.Array, dtype: Any) -> jax.Array:
+    """The sum over the first axis, in order."""
+    if len(parts) == 1:
+        return parts.reshape(parts.shape[1:]).astype(dtype)
+    flat = parts.reshape(len(parts), -1)
+    return launch(_total, jax.ShapeDtypeStruct(flat.shape[1:], dtype), flat).reshape(parts.shape[1:])
+
+
+def _total(result: Ref, parts: Ref) -> None:
+    for (share,) in tasks(even(len(result), 2**16 // len(parts), 256)):
+        sums = copied(parts[0, share])
+        for part in loop(len(parts) - 1):
+            for span in loop(lanes(share.size)):
+                sums[span] = sums[span].read() + parts[part + 1, share][span].read()
+        copy(result[share], sums)

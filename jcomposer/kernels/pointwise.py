@@ -1,0 +1,86 @@
+"""JAX's elementwise primitives, on a register of float32 values or of booleans."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from .language import FLOAT, INT32, Value, builder, fma, intrinsic, select, vector
+
+__all__ = ["OPERATIONS", "maximum"]
+
+_LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exact
+_ROUNDER = 1.5 * 2**23  # a sum with this has its nearest integer in its last bits
+_TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)
+
+
+def maximum(a: Value, b: Value) -> Value:
+    return select((a > b) | (a != a), a, b)
+
+
+def _minimum(a: Value, b: Value) -> Value:
+    return select((a < b) | (a != a), a, b)
+
+
+def _polynomial(x: Value, coefficients: Any) -> Value:
+    return functools.reduce(lambda higher, coefficient: fma(higher, x, coefficient), reversed(coefficients))
+
+
+def _exp(x: Value) -> Value:
+    """As 2**n * exp(rest). The power has two factors, so that it overflows and underflows when the result does."""
+    x = select(x < -104, -104, select(x > 89, 89, x))
+    shifted = fma(x, 1 / math.log(2), _ROUNDER)
+    n, exponent = shifted - _ROUNDER, shifted.bitcast(INT32) - vector(_ROUNDER).bitcast(INT32)
+    rest = fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x))
+    first, second = ((part + 127 << 23).bitcast(FLOAT) for part in (exponent >> 1, exponent - (exponent >> 1)))
+    return _polynomial(rest, [1 / math.factorial(k) for k in range(8)]) * first * second
+
+
+def _tanh(x: Value) -> Value:
+    size = intrinsic("fabs", x)
+    far = intrinsic("copysign", 1 - 2 / (_exp(2 * size) + 1), x)
+    return select(size < 0.35, x * _polynomial(x * x, _TANH_SERIES), far)  # near 0, that difference would cancel
+
+
+def _integer_pow(x: Value, *, y: int) -> Value:
+    if y <= 1:
+        return 1 / _integer_pow(x, y=-y) if y < 0 else x if y else vector(1)
+    root = _integer_pow(x, y=y // 2)
+    return root * root * x if y % 2 else root * root
+
+
+def _convert(x: Value, *, new_dtype: str) -> Value:
+    if x.is_float == (new_dtype != "bool"):
+        return x
+    return x != 0 if x.is_float else Value(builder().uitofp(x.llvm, ir.VectorType(FLOAT, x.llvm.type.count)))
+
+
+def _same(x: Value) -> Value:
+    return x
+
+
+OPERATIONS: dict[str, Callable[..., Value]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge", "eq", "ne")},
+    **dict.fromkeys(("broadcast_in_dim", "copy", "stop_gradient"), _same),
+    "add_any": operator.add,
+    "div": operator.truediv,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "max": maximum,
+    "min": _minimum,
+    "abs": lambda x: intrinsic("fabs", x),
+    "sqrt": lambda x: intrinsic("sqrt", x),
+    "rsqrt": lambda x: 1 / intrinsic("sqrt", x),
+    "square": lambda x: x * x,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "integer_pow": _integer_pow,
+    "exp": _exp,
+    "logistic": lambda x: 1 / (1 + _exp(-x)),
+    "tanh": _tanh,
+    "select_n": lambda which, if_false, if_true: select(which, if_true, if_false),
+    "convert_element_type": _convert,
+}

@@ -1,0 +1,103 @@
+"""Swaps kernels into a function as it is lowered for a CPU.
+
+By then JAX has taken the gradients, so the kernels need no rules of their own for any transformation, and they reach
+any model, however it calls its layers. On other platforms the function is lowered as it is.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun, jaxprs_in_params
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from . import choices
+from .compiler import is_supported
+from .fusing import fuse
+from .jaxprs import equations_of, inlined, traced, with_inner
+from .rows import Rows
+
+__all__ = ["with_kernels"]
+
+T = TypeVar("T")
+
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
+_CONTROL_FLOW = {*_CALLS, "scan", "while", "cond", "checkpoint", "remat2"}
+_FEWEST_CHANNELS = 8  # that fill enough of a register
+
+
+def with_kernels(function: Callable[[], T], rows: Rows = Rows()) -> T:  # noqa: B008
+    """The result of `function`, which is pure, and takes its arrays from the trace around it."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
+    jaxpr = closed.jaxpr.replace(constvars=[], invars=closed.jaxpr.constvars)
+    results = with_kernels_p.bind(*closed.consts, jaxpr=ClosedJaxpr(jaxpr, ()), rows=rows)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _rewritten(jaxpr: Jaxpr, rows: Rows) -> Jaxpr:
+    chosen = [choice for equation in equations_of(jaxpr) if (choice := choices.choose(equation, rows))]
+    if not chosen:
+        return jaxpr
+    images = {shape for choice in chosen for shape in choice.images}
+    images = {shape for shape in images if shape[-1] >= _FEWEST_CHANNELS and math.prod(shape) >= choices.SMALLEST}
+    traces: dict[Any, Jaxpr] = {}
+
+    def swapped(equation: JaxprEqn) -> Sequence[JaxprEqn]:
+        if choice := choices.choose(equation, rows):
+            key = (equation.primitive, *(x.aval for x in equation.invars), *equation.params.items())
+            traces[key] = traces.get(key) or traced(choice.function, equation.invars)
+            return inlined(traces[key], equation)
+        return [with_inner(rewritten, equation) if equation.primitive.name in _CONTROL_FLOW else equation]
+
+    @functools.cache
+    def rewritten(jaxpr: Jaxpr) -> Jaxpr:
+        flat = jaxpr.replace(eqns=list(_flattened(jaxpr.eqns, images)))
+        live = dce_jaxpr(flat, [True] * len(flat.outvars), instantiate=True)[0]
+        return live.replace(eqns=[new for old in fuse(live.eqns, live.outvars, images, rows) for new in swapped(old)])
+
+    return rewritten(jaxpr)
+
+
+def _flattened(equations: Sequence[JaxprEqn], images: Collection[tuple[int, ...]]) -> Iterator[JaxprEqn]:
+    """With the small functions over images, such as `relu` and `where`, written out, so that they can be fused."""
+    for equation in equations:
+        is_call = equation.primitive.name in _CALLS and not equation.effects
+        if is_call and any(getattr(x.aval, "shape", None) in images for x in (*equation.invars, *equation.outvars)):
+            (body,) = jaxprs_in_params(equation.params)
+            if not body.constvars:
+                yield from _flattened(inlined(body, equation), images)
+                continue
+        yield equation
+
+
+def _plain(*arrays: Any, jaxpr: ClosedJaxpr, rows: Rows) -> list[Any]:
+    return jaxpr_as_fun(jaxpr)(*arrays)
+
+
+def _lower_for_cpu(context: mlir.LoweringRuleContext, *arrays: Any, jaxpr: ClosedJaxpr, rows: Rows) -> Any:
+    # Split in some other way, the arrays would all be gathered for each kernel.
+    if is_supported() and getattr(context.module_context.axis_context, "num_devices", None) == rows.shards:
+        jaxpr = ClosedJaxpr(_rewritten(jaxpr.jaxpr, rows), ())
+    return mlir.lower_fun(_plain)(context, *arrays, jaxpr=jaxpr, rows=rows)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, rows: Rows) -> Any:
+    return jax.jvp(jaxpr_as_fun(jaxpr), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, jaxpr: ClosedJaxpr, rows: Rows) -> Any:
+    results = with_kernels(lambda: jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes))(*arrays), rows)
+    return results, [0] * len(results)
+
+
+with_kernels_p = Primitive("with_kernels")
+with_kernels_p.multiple_results = True
+with_kernels_p.def_impl(_plain)
+with_kernels_p.def_effectful_abstract_eval(lambda *_, jaxpr, rows: (jaxpr.out_avals, jaxpr.effects))
+mlir.register_lowering(with_kernels_p, mlir.lower_fun(_plain))
+mlir.register_lowering(with_kernels_p, _lower_for_cpu, platform="cpu")
+ad.primitive_jvps[with_kernels_p] = _jvp
+batching.primitive_batchers[with_kernels_p] = _batch

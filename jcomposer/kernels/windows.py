@@ -1,0 +1,41 @@
+"""How a window slides over an image."""
+
+from typing import Any, NamedTuple
+
+__all__ = ["Axis", "Window"]
+
+
+class Axis(NamedTuple):
+    """One spatial axis of a convolution or a pool.
+
+    Attributes:
+        taps: The window's size.
+        outputs: The number of places that it takes.
+        before: The padding before the first input.
+        dilation: The distance between taps.
+        spread: The distance between inputs. A transposed convolution has zeros between them.
+    """
+
+    taps: int
+    outputs: int
+    before: int
+    stride: int = 1
+    dilation: int = 1
+    spread: int = 1
+
+    def position(self, output: Any, tap: Any) -> Any:
+        return output * self.stride + tap * self.dilation - self.before
+
+    def meets_input(self, output: Any, tap: Any) -> Any:
+        """Whether this tap falls on an input or on padding, and not between inputs."""
+        return self.spread == 1 or self.position(output, tap) % self.spread == 0
+
+    def source(self, output: Any, tap: Any) -> Any:
+        return self.position(output, tap) // self.spread
+
+    @property
+    def is_dense(self) -> bool:
+        return self.stride == self.dilation == self.spread == 1
+
+
+Window = tuple[Axis, Axis]
