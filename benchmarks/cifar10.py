@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from workloads import ALLOCATOR
+from turns import ALLOCATOR
 
 HERE = Path(__file__).parent
 COMPOSER = ("composer_plain", "composer_methods")

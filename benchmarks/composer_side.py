@@ -1,4 +1,4 @@
-"""Composer's side of `step_time.py`: its Trainer on tensors in memory.
+"""Composer's side of `speed.py`: its Trainer on tensors in memory.
 
 With `--tuned` it has its fastest settings: channels_last, PyTorch's fused optimizers in place of its own, and each
 batch indexed at once. Like our side, it computes no training metrics.
@@ -17,7 +17,8 @@ from composer.optim import DecoupledAdamW, DecoupledSGDW
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, StackDataset, TensorDataset
 from torchmetrics import MetricCollection
-from workloads import ALL, GPT2, Turns
+from turns import Turns
+from workloads import GPT2, workload
 
 
 def conv_bn(inputs, outputs, size, stride):
@@ -49,7 +50,7 @@ def classifier(net):
 
 
 def job(name, tuned):
-    work = ALL[name]
+    work = workload(name)
     fused = (partial(kind, fused=True) for kind in (torch.optim.AdamW, torch.optim.SGD))
     adamw, sgd = fused if tuned else (DecoupledAdamW, DecoupledSGDW)
     if work.dropout is not None:
@@ -65,7 +66,7 @@ def job(name, tuned):
         ids = torch.from_numpy(work.data()).long()
         return model, StackDataset(input_ids=ids, labels=ids), adamw(model.parameters(), 1e-4)
     inputs, labels = map(torch.from_numpy, work.data())
-    net = resnet20() if name == "resnet20" else nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    net = resnet20() if work.model != "mlp" else nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = sgd(net.parameters(), lr=0.01, momentum=0.9, weight_decay=1e-4)
     return classifier(net), TensorDataset(inputs.movedim(-1, 1).contiguous(), labels.long()), optimizer
 
@@ -82,9 +83,11 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     name, tuned = sys.argv[1], "--tuned" in sys.argv
-    callback = TakeTurns(Turns(ALL[name]))
+    callback = TakeTurns(Turns(workload(name)))
     model, dataset, optimizer = job(name, tuned)
-    size = ALL[name].batch_size
+    if workload(name).bf16:  # Composer refuses `amp_bf16` on a CPU. This is what it does on a GPU.
+        model.forward, model.loss = map(torch.autocast("cpu"), (model.forward, model.loss))
+    size = workload(name).batch_size
     rows = BatchSampler(RandomSampler(dataset), size, drop_last=True)
     composer.Trainer(
         model=model,
@@ -92,7 +95,7 @@ if __name__ == "__main__":
         device_train_microbatch_size=size,
         optimizers=optimizer,
         max_duration="1000000000ba",
-        algorithms=[ChannelsLast()] if tuned and name == "resnet20" else [],
+        algorithms=[ChannelsLast()] if tuned and name.startswith("resnet20") else [],
         callbacks=[callback],
         compile_config={} if "--compile" in sys.argv else None,
         progress_bar=False,

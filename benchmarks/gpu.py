@@ -3,7 +3,7 @@
     python benchmarks/gpu.py           # sized for an H100, in bf16
     python benchmarks/gpu.py --tiny    # at toy sizes on a CPU, in float32 and with a made-up memory limit
 
-Inputs are synthetic. The two sides share the GPU and take turns, as in `step_time.py`. MFU counts 6 operations for each
+Inputs are synthetic. The two sides share the GPU and take turns. MFU counts 6 operations for each
 weight and token, and 12 x layers x width x length for attention, as llm-foundry does.
 """
 
@@ -17,7 +17,7 @@ import threading
 import time
 
 from gpu_jobs import JOBS, TINY
-from step_time import HERE, block, ratio
+from turns import HERE, block, ratio
 
 MINUTES = 9.5  # for all of it
 SECONDS_KEPT = 90  # for each job that is still to come, however long an earlier one takes

@@ -6,7 +6,7 @@ import tempfile
 
 import jax
 from gpu_jobs import JOBS, TINY, ResNet50, Transformer
-from workloads import Turns
+from turns import Turns
 
 import jcomposer
 from jcomposer.callbacks.speed_monitor import peak_flops

@@ -7,7 +7,7 @@ import torch
 from gpu_jobs import JOBS, TINY, ResNet50
 from torch import nn
 from torch.nn import functional
-from workloads import Turns
+from turns import Turns
 
 
 class Block(nn.Module):

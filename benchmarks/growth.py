@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from step_time import ratio
+from turns import ratio
 
 MEGABYTES, STEPS, ROUNDS = 20, 2000, 5
 GROWN = {"data": (10, 1), "steps": (1, 10)}

@@ -13,7 +13,7 @@ import statistics
 import sys
 import time
 
-from step_time import block, ratio, start
+from turns import block, ratio, start
 
 BATCH_SIZE = 40
 BATCHES_A_BLOCK = 4

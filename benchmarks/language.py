@@ -2,7 +2,7 @@
 
     python benchmarks/language.py --composer-python PATH/TO/VENV/bin/python
 
-The sides take turns, as in `step_time.py`. Memory is each whole process's peak resident size, from start to end.
+The sides take turns. Memory is each whole process's peak resident size, from start to end.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import os
 import statistics
 import sys
 
-from step_time import block, ratio, start
+from turns import block, ratio, start
 from workloads import LANGUAGE
 
 

@@ -14,7 +14,7 @@ import time
 
 import jax
 import numpy as np
-from step_time import ratio
+from turns import ratio
 
 import jcomposer
 

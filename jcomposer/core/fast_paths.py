@@ -10,7 +10,6 @@ from .layout import Layout
 __all__ = ["fits_cudnn", "use_fast_paths"]
 
 
-
 def use_fast_paths(model: nnx.Module, layout: Layout) -> None:
     """Changes `model` in place. A kernel that the user chose themselves is left alone."""
     on_cpu, cudnn = layout.device.platform == "cpu", _has_fused_attention(layout.device)

@@ -81,7 +81,9 @@ def _convolution(rows: Rows, lhs: Any, rhs: Any, out: Any, *, dimension_numbers:
     return Choice(convolve, (lhs.shape, out.shape) if is_channels_last else ())
 
 
-def _convolve(x: jax.Array, kernel: jax.Array, *, window: Window, groups: int, transposed: bool, dtype: Any) -> jax.Array:
+def _convolve(
+    x: jax.Array, kernel: jax.Array, *, window: Window, groups: int, transposed: bool, dtype: Any
+) -> jax.Array:
     outputs = kernel.shape[2 if transposed else 3]
     if _is_depthwise(x, outputs, window, groups):
         return depthwise.convolve(x, kernel.reshape(*kernel.shape[:2], -1), window, dtype)

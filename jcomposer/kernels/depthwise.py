@@ -86,7 +86,9 @@ def _max_pool_gradient(dx: Ref, dy: Ref, x: Ref, *, window: Window) -> None:
         clear(sums := dx[n] if dx.dtype == F32 else scratch(*dx.shape[1:]))
         for pixel in loop(down.outputs * across.outputs):
             row, column = unravel(pixel, dy.shape[1:3])
-            rows, columns = ([axis.source(at, i) for i in range(axis.taps)] for axis, at in ((down, row), (across, column)))
+            rows, columns = (
+                [axis.source(at, i) for i in range(axis.taps)] for axis, at in ((down, row), (across, column))
+            )
             for channels in loop(lanes(x.shape[3])):
                 places = [(i, j, channels) for i in rows for j in columns]
                 best, *others = (x[n].padded(0, 1)[place].read(-math.inf) for place in places)

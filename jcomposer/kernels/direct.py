@@ -87,7 +87,9 @@ def _patches(x: Ref, window: Window, rows: Span, columns: Span, place: Any, coun
     for index in loop(count):
         (n, row, column), patch = place(index), patches[index].reshape(*shape)
         first = across.source(column, columns.start)
-        at_once = is_contiguous and columns.size <= x.shape[2] and all_of(first >= 0, first + columns.size <= x.shape[2])
+        at_once = (
+            is_contiguous and columns.size <= x.shape[2] and all_of(first >= 0, first + columns.size <= x.shape[2])
+        )
         for _ in when(at_once):
             for i in loop(rows.size):
                 line = x.padded(1)[n, down.source(row, rows.start + i), Span(first, columns.size)]

@@ -11,7 +11,21 @@ from typing import Any
 import jax
 from llvmlite import ir
 
-from .language import INDEX, INT32, POINTER, Trace, Value, Variable, alike, builder, external, loop, repeat, select, when
+from .language import (
+    INDEX,
+    INT32,
+    POINTER,
+    Trace,
+    Value,
+    Variable,
+    alike,
+    builder,
+    external,
+    loop,
+    repeat,
+    select,
+    when,
+)
 from .memory import CACHE_LINE
 
 __all__ = ["add_handler", "api_version", "define"]

@@ -28,7 +28,9 @@ _ON_BOOLEANS = {"and", "or", "not", "select_n", "convert_element_type", "broadca
 _MOST_READS = 2  # a value that comes from more arrays than this is stored for its later users
 
 
-def fuse(equations: Sequence[JaxprEqn], results: Sequence[Any], shapes: Collection[Shape], rows: Rows) -> list[JaxprEqn]:
+def fuse(
+    equations: Sequence[JaxprEqn], results: Sequence[Any], shapes: Collection[Shape], rows: Rows
+) -> list[JaxprEqn]:
     """The same computation, with passes over the arrays of these `shapes`, whose last axis is the channels."""
     fusable = {equation.outvars[0]: equation for equation in equations if _is_fusable(equation, shapes)}
     if not fusable:
@@ -118,7 +120,9 @@ def _as_kernel(group: dict[Var, JaxprEqn], kept: list[Var], rows: Rows) -> list[
 
     for y, equation in group.items():
         operands, name = tuple(operand(x, equation) for x in equation.invars), equation.primitive.name
-        indices[y] = operands[0] if _is_sum(equation) else add(Instruction(name, operands, y.aval.dtype.name, _params(equation)))
+        indices[y] = (
+            operands[0] if _is_sum(equation) else add(Instruction(name, operands, y.aval.dtype.name, _params(equation)))
+        )
     stored = tuple(indices[y] for y in kept if not _is_sum(group[y]))
     summed = tuple((indices[y], 0 not in group[y].params["axes"]) for y in kept if _is_sum(group[y]))
     signature = tuple((x.aval.shape, x.aval.dtype, extent) for x, extent in inputs)

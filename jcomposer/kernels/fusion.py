@@ -80,7 +80,9 @@ def _evaluate(instructions: tuple[Instruction, ...], inputs: tuple[Ref, ...], pl
     for name, operands, dtype, params in instructions:
         if name == "read":
             array = inputs[operands[0]]
-            value = array[tuple(i if n > 1 else only for i, n, only in zip(place, array.shape, _FIRST, strict=True))].read()
+            value = array[
+                tuple(i if n > 1 else only for i, n, only in zip(place, array.shape, _FIRST, strict=True))
+            ].read()
         elif name == "constant":
             value = vector(float.fromhex(dict(params)["number"]))
             value = value != 0 if dtype == "bool" else value

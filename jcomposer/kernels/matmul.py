@@ -34,6 +34,16 @@ _ROWS, _COLUMNS = 192, 512  # of a task's share of a product
 _TASKS = 32  # a long sum is cut until there are this many, whatever the number of threads
 
 
+class _BFloat(ir.Type):
+    """LLVM's, which llvmlite has no class for."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT = _BFloat()
+
+
 def matmul(c: Ref, a: Ref, b: Ref, add: Value | bool = False) -> None:
     """`c = a @ b`, or `c += a @ b`. `c` is float32, and `a` and `b` may be transposed."""
     paired = a.dtype == b.dtype == BF16 and processor.host().multiplies_bf16 and len(b) % 2 == 0
@@ -95,18 +105,15 @@ def _pairs(x: Ref) -> Ref:
 
 
 def _dot_pairs(a: Value, b: Value, c: Value) -> Value:
-    halves = (builder().bitcast(x.llvm, ir.VectorType(_BFloat(), 32)) for x in (a, b))
+    halves = (builder().bitcast(x.llvm, ir.VectorType(_BFLOAT, 32)) for x in (a, b))
     return external("llvm.x86.avx512bf16.dpbf16ps.512", c.llvm.type, c.llvm, *halves)
-
-
-class _BFloat(ir.Type):
-    def _to_string(self) -> str:
-        return "bfloat"
 
 
 def dot(a: jax.Array, b: jax.Array, dtype: Any, transposed: tuple[bool, bool] = (False, False)) -> jax.Array:
     """`a @ b`, of matrices that may each be stored transposed."""
-    (rows, depth), (_, columns) = (x.shape[::-1] if flip else x.shape for x, flip in zip((a, b), transposed, strict=True))
+    (rows, depth), (_, columns) = (
+        x.shape[::-1] if flip else x.shape for x, flip in zip((a, b), transposed, strict=True)
+    )
     blocks = even(rows, max(_ROWS, 2**20 // (depth * columns)), 6), even(columns, _COLUMNS, 64)
     parts = parts_of_sum(depth, math.prod(map(len, blocks)))
     shape = jax.ShapeDtypeStruct((len(parts), rows, columns), dtype if len(parts) == 1 else F32)

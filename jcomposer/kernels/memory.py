@@ -111,7 +111,9 @@ class Ref:
             return
         for offset in range(0, len(self) * self.dtype.itemsize, CACHE_LINE):
             line = builder().gep(self.pointer, alike(offset), source_etype=_BYTE)
-            external("llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(3), INT32(1))  # to read, into the nearest cache
+            external(
+                "llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(3), INT32(1)
+            )  # to read, into the nearest cache
 
     def padded(self, *axes: int) -> "Ref":
         return dataclasses.replace(self, padding=frozenset(axes))

@@ -123,7 +123,9 @@ def _convolve(y: Ref, x: Ref, transformed: Ref, *, window: Window) -> None:
                     matmul(m[i, j], v[i, j], transformed[i, j, outputs.start // blocks.size, :, Span(0, outputs.size)])
                 for tile in loop(tiles.size):
                     n, row, column = unravel(tiles.start + tile, grid)
-                    _transform(_to_outputs, y[n, :, :, outputs].padded(*ragged), m[:, :, tile], to=(4 * row, 4 * column))
+                    _transform(
+                        _to_outputs, y[n, :, :, outputs].padded(*ragged), m[:, :, tile], to=(4 * row, 4 * column)
+                    )
 
 
 def _prefetch(images: Ref, grid: Any, tiles: Span, point: Any, down: int = 0) -> None:
