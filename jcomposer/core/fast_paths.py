@@ -12,24 +12,14 @@ __all__ = ["fits_cudnn", "use_fast_paths"]
 
 def use_fast_paths(model: nnx.Module, layout: Layout) -> None:
     """Changes `model` in place. A kernel that the user chose themselves is left alone."""
-    on_cpu, cudnn = layout.device.platform == "cpu", _has_fused_attention(layout.device)
-    flat = on_cpu and layout.shards("length") == 1  # merging two sharded axes would gather one of them
+    if not _has_fused_attention(layout.device):
+        return
     layer: Any
     for _, layer in nnx.iter_modules(model):
-        if flat and getattr(layer, "dot_general", None) is jax.lax.dot_general:
-            layer.dot_general = _flat_dot_general
-        if cudnn and getattr(layer, "attention_fn", None) is nnx.dot_product_attention:
+        if getattr(layer, "attention_fn", None) is nnx.dot_product_attention:
             layer.attention_fn = _fused_attention
-        if cudnn and hasattr(layer, "use_cudnn"):
+        if hasattr(layer, "use_cudnn"):
             layer.use_cudnn = True
-
-
-def _flat_dot_general(x: jax.Array, kernel: jax.Array, dimensions: Any, **options: Any) -> jax.Array:
-    """A linear layer on sequences as one matrix product, whose gradients the CPU need not transpose for."""
-    if x.ndim <= 2 or kernel.ndim != 2 or dimensions != (((x.ndim - 1,), (0,)), ((), ())):
-        return jax.lax.dot_general(x, kernel, dimensions, **options)
-    flat = jax.lax.dot_general(x.reshape(-1, x.shape[-1]), kernel, (((1,), (0,)), ((), ())), **options)
-    return flat.reshape(*x.shape[:-1], -1)
 
 
 def fits_cudnn(query: jax.Array, key: jax.Array, value: jax.Array) -> bool:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from . import depthwise, direct, matmul, processor, winograd
+from . import depthwise, direct, matmul, winograd
 from .memory import BF16, F32
 from .rows import Rows
 from .windows import Axis, Window
@@ -18,6 +18,7 @@ __all__ = ["Choice", "choose"]
 
 SMALLEST = 2**14  # elements in the largest array; below that, the time to compile a kernel is never won back
 
+_FEWEST_ROWS = 24
 _WIDEST_UNROLLED = 16  # taps across a depthwise window
 
 
@@ -84,17 +85,23 @@ def _convolution(rows: Rows, lhs: Any, rhs: Any, out: Any, *, dimension_numbers:
 def _convolve(
     x: jax.Array, kernel: jax.Array, *, window: Window, groups: int, transposed: bool, dtype: Any
 ) -> jax.Array:
-    outputs = kernel.shape[2 if transposed else 3]
+    window, taps = zip(*map(Axis.without_idle_taps, window, x.shape[1:3]), strict=True)
+    kernel, outputs = kernel[taps], kernel.shape[2 if transposed else 3]
     if _is_depthwise(x, outputs, window, groups):
-        return depthwise.convolve(x, kernel.reshape(*kernel.shape[:2], -1), window, dtype)
+        return depthwise.convolve(x, kernel, window, dtype)
     if groups == 1 and _is_pointwise(x, window):
-        return matmul.dot(x.reshape(-1, x.shape[3]), kernel[0, 0], dtype, (False, transposed)).reshape(*x.shape[:3], -1)
+        like = jax.ShapeDtypeStruct((*x.shape[:3], outputs), dtype)
+        return matmul.dot(x, kernel, (1, math.prod(x.shape[:3]), x.shape[3], outputs), (False, transposed), like)
     if groups == 1 and _suits_winograd(x, window, overhead=70):
         return winograd.convolve(x, kernel, window, transposed, dtype)
     return direct.convolve(x, kernel, window, groups, transposed, dtype)
 
 
 def _kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int, dtype: Any) -> jax.Array:
+    used, taps = zip(*map(Axis.without_idle_taps, window, x.shape[1:3]), strict=True)
+    if used != window:
+        idle = [(own.start, axis.taps - own.stop) for own, axis in zip(taps, window, strict=True)]
+        return jnp.pad(_kernel_gradient(x, dy, used, groups, dtype), [*idle, (0, 0), (0, 0)])
     if any(axis.spread > 1 for axis in window):  # a transposed convolution's is that of the one that it transposes
         plain: Any = tuple(
             Axis(axis.taps, size, (axis.taps - 1) * axis.dilation - axis.before, axis.spread, axis.dilation)
@@ -104,7 +111,8 @@ def _kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int, d
     if _is_depthwise(x, dy.shape[3], window, groups):
         return depthwise.kernel_gradient(x, dy, window, dtype)
     if groups == 1 and _is_pointwise(x, window):
-        return matmul.dot(x.reshape(-1, x.shape[3]), dy.reshape(-1, dy.shape[3]), dtype, (True, False))[None, None]
+        like = jax.ShapeDtypeStruct((1, 1, x.shape[3], dy.shape[3]), dtype)
+        return matmul.dot(x, dy, (1, x.shape[3], math.prod(x.shape[:3]), dy.shape[3]), (True, False), like)
     if groups == 1 and _suits_winograd(x, window, overhead=15):
         return winograd.kernel_gradient(x, dy, window, dtype)
     return direct.kernel_gradient(x, dy, window, groups, dtype)
@@ -147,13 +155,39 @@ def _pool_window(rows: Rows, x: Any, y: Any, *, window_dimensions: Any, padding:
     return axes[1:3] if is_spatial and axes[2].taps <= _WIDEST_UNROLLED and not x.shape[0] % rows.shards else None
 
 
-def _product(rows: Rows, a: Any, b: Any, c: Any, *, dimension_numbers: Any, **params: Any) -> Choice | None:
-    """XLA multiplies float32 at the processor's peak, but leaves its instructions for bfloat16 mostly unused."""
-    summed, batched = dimension_numbers
-    is_plain = a.ndim == b.ndim == 2 and len(summed[0]) == 1 and not batched[0] and rows.shards == 1
-    if not (is_plain and a.dtype == b.dtype == BF16 and processor.host().multiplies_bf16):
+def _product(rows: Rows, a: Any, b: Any, c: Any, *, dimension_numbers: Any, precision: Any, **_: Any) -> Choice | None:
+    """With few rows or columns, a product waits for memory, and XLA reads that in a better order."""
+    left, right = (_Matrices.of(x.ndim, *axes) for x, *axes in zip((a, b), *dimension_numbers, strict=True))
+    groups = (a, left.batched), (a, left.free), (a, left.summed), (b, right.free)
+    sizes = tuple(math.prod(x.shape[axis] for axis in axes) for x, axes in groups)
+    is_algorithm = precision is not None and type(precision) is not tuple
+    if rows.shards > 1 or is_algorithm or min(sizes[1], sizes[3]) < _FEWEST_ROWS:
         return None
-    return Choice(lambda a, b: matmul.dot(a, b, c.dtype, (summed[0][0] == 0, summed[1][0] == 1)))
+    transposed = (not left.sums_last, right.sums_last)
+    return Choice(lambda a, b: matmul.dot(a.transpose(left.order), b.transpose(right.order), sizes, transposed, c))
+
+
+class _Matrices(NamedTuple):
+    """The axes of an operand of `dot_general`."""
+
+    batched: tuple[int, ...]
+    summed: tuple[int, ...]
+    free: tuple[int, ...]
+
+    @classmethod
+    def of(cls, rank: int, summed: tuple[int, ...], batched: tuple[int, ...]) -> "_Matrices":
+        return cls(batched, summed, tuple(axis for axis in range(rank) if axis not in (*summed, *batched)))
+
+    @property
+    def sums_last(self) -> bool:
+        return max(self.summed, default=0) > max(self.free)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """As a batch of matrices, moving as little as will do."""
+        return (
+            (*self.batched, *self.free, *self.summed) if self.sums_last else (*self.batched, *self.summed, *self.free)
+        )
 
 
 _RULES: dict[str, Callable[..., Choice | None]] = {

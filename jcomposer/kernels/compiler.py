@@ -32,36 +32,39 @@ def is_supported() -> bool:
     return os.name == "posix" and processor.host().has_fma and ffi.api_version() is not None
 
 
-def launch(kernel: Callable[..., None], outputs: Any, *inputs: jax.Array, **settings: Any) -> Any:
+def launch(kernel: Callable[..., None], outputs: Any, *inputs: jax.Array, in_place: Any = None, **settings: Any) -> Any:
     """Runs `kernel(*outputs, *inputs, **settings)` on `Ref`s, in a jitted function.
 
-    `outputs` is a shape with its type, or a list of them. The `repr` of a setting must say all about it.
+    `outputs` is a shape with its type, or a list of them. The `repr` of a setting must say all about it. `in_place`
+    gives the index of an output for each input whose memory it takes over.
     """
     arrays = [(each.dtype.name, each.shape) for each in (*jax.tree.leaves(outputs), *inputs)]
     checks_bounds, host = os.environ.get(_CHECK_BOUNDS) == "1", processor.host()
     facts = (_source_digest(), ffi.api_version(), host.name, sorted(host.features), checks_bounds)
-    key = repr((facts, kernel.__module__, kernel.__qualname__, arrays, len(inputs), settings))
+    key = repr((facts, kernel.__module__, kernel.__qualname__, arrays, len(inputs), in_place, settings))
     name = f"jcomposer_{kernel.__name__.strip('_')}_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
     def build() -> bytes:
-        body = _traced(functools.partial(kernel, **settings), arrays, checks_bounds)
+        shared = {len(arrays) - len(inputs) + index: output for index, output in (in_place or {}).items()}
+        body = _traced(functools.partial(kernel, **settings), arrays, shared, checks_bounds)
         ffi.add_handler(name, body, len(arrays) - len(inputs), len(inputs))
         return _compiled(body.builder.module)
 
     with _lock:
         if name not in _registered:
             _register(name, _cached(name, build))
-    return jax.ffi.ffi_call(name, outputs)(*inputs)
+    return jax.ffi.ffi_call(name, outputs, input_output_aliases=in_place)(*inputs)
 
 
-def _traced(kernel: Callable[..., None], arrays: Sequence[Any], checks_bounds: bool) -> Trace:
+def _traced(kernel: Callable[..., None], arrays: Sequence[Any], shared: dict[int, int], checks_bounds: bool) -> Trace:
     builder = ffi.define(ir.Module(), "task", ir.VoidType(), INDEX, POINTER, *[POINTER] * len(arrays))
     builder.function.linkage = "internal"
     builder.function.attributes.add("noinline")
     for pointer in builder.function.args[1:]:
         pointer.add_attribute("noalias")
+    pointers = builder.function.args[2:]
     with Trace(builder, checks_bounds).active() as trace:
-        kernel(*(Ref.dense(pointer, *array) for pointer, array in zip(builder.function.args[2:], arrays, strict=True)))
+        kernel(*(Ref.dense(pointers[shared.get(index, index)], *array) for index, array in enumerate(arrays)))
     builder.ret_void()
     return trace
 

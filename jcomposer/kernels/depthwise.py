@@ -13,21 +13,21 @@ from .language import INT32, Blocks, Span, Value, Variable, all_of, even, fma, l
 from .language import vector, when
 from .matmul import parts_of_sum, total
 from .memory import F32, Ref, clear, copy, scratch
-from .pointwise import maximum
+from .pointwise import REDUCTIONS
 from .windows import Window
 
 __all__ = ["convolve", "kernel_gradient", "max_pool_gradient", "pool"]
 
 _OUTPUTS_A_TASK = 2**14
-_POOLS = {"max": (-math.inf, maximum), "sum": (0.0, Value.__add__)}
 
 
 def convolve(x: jax.Array, kernel: jax.Array, window: Window, dtype: Any) -> jax.Array:
-    """NHWC images with a kernel of (rows, columns, channels)."""
+    """NHWC images with an HWIO kernel."""
     return launch(_depthwise, _output(x, window, dtype), x, kernel, window=window)
 
 
 def _depthwise(y: Ref, x: Ref, kernel: Ref, *, window: Window) -> None:
+    kernel = kernel.reshape(*kernel.shape[:2], -1)
     for (rows,) in tasks(_shares(y)):
         for n, row, columns, channels in _strips(y, rows, window):
             sums = [Variable(vector(0)) for _ in range(columns.size)]
@@ -64,7 +64,7 @@ def pool(x: jax.Array, window: Window, kind: str) -> jax.Array:
 
 
 def _pool(y: Ref, x: Ref, *, window: Window, kind: str) -> None:
-    neutral, combine = _POOLS[kind]
+    neutral, combine = REDUCTIONS[kind]
     for (rows,) in tasks(_shares(y)):
         for n, row, columns, channels in _strips(y, rows, window):
             results = [Variable(vector(neutral)) for _ in range(columns.size)]

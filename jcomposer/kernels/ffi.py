@@ -119,12 +119,13 @@ def _add_work(kernel: Trace, buffers: int) -> ir.Function:
         work.attributes.add("noinline")
         task, done = Variable(_add_to(job, _NEXT_TASK, 1)), Variable(Value(INDEX(0)))
         for _ in when(task.value < kernel.tasks):
-            memory = _allocate(kernel.scratch_peak)
-            pointers = [_pointer(memory), *(_pointer(_word(job, _BUFFERS + i)) for i in range(buffers))]
+            memory = _allocate(kernel.scratch_peak + CACHE_LINE)
+            addresses = [(memory | CACHE_LINE - 1) + 1, *(_word(job, _BUFFERS + i) for i in range(buffers))]
+            pointers = list(map(_pointer, addresses))
             for _ in repeat(lambda: task.value < kernel.tasks):
                 builder().call(kernel.builder.function, [task.value.llvm, *pointers])
                 task.value, done.value = _add_to(job, _NEXT_TASK, 1), done.value + 1
-            external("free", _VOID, pointers[0])
+            external("free", _VOID, _pointer(memory))
             _add_to(job, _TASKS_DONE, done.value)
         builder().ret_void()
     return work
@@ -157,8 +158,7 @@ def _struct(*words: Any) -> Value:
 
 
 def _allocate(size: int) -> Value:
-    memory = external("aligned_alloc", POINTER, INDEX(CACHE_LINE), INDEX((size // CACHE_LINE + 1) * CACHE_LINE))
-    address = Value(builder().ptrtoint(memory.llvm, INDEX))
+    address = Value(builder().ptrtoint(external("malloc", POINTER, INDEX(size)).llvm, INDEX))
     for _ in when(address == 0):
         external("abort", _VOID)
     return address

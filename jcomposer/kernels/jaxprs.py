@@ -23,8 +23,8 @@ def equations_of(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             seen.update(map(id, inner))
 
 
-def traced(function: Callable[..., Any], inputs: Sequence[Any]) -> Jaxpr:
-    return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in inputs)).jaxpr
+def traced(function: Callable[..., Any], types: Sequence[Any]) -> Jaxpr:
+    return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types)).jaxpr
 
 
 def inlined(jaxpr: Jaxpr, call: JaxprEqn) -> list[JaxprEqn]:

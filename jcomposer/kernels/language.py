@@ -17,6 +17,15 @@ from . import processor
 
 __all__ = ["Blocks", "Span", "Trace", "Value", "Variable", "even", "lanes", "loop", "select", "tasks", "when"]
 
+
+class _BFloat(ir.Type):
+    """LLVM's, which llvmlite has no class for."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BFLOAT = _BFloat()
 BOOL, INT32, INDEX, FLOAT, POINTER = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.PointerType()
 
 _TRACE: contextvars.ContextVar["Trace"] = contextvars.ContextVar("trace")
@@ -91,6 +100,9 @@ class Value:
     def is_float(self) -> bool:
         return getattr(self.llvm.type, "element", self.llvm.type) == FLOAT
 
+    def __len__(self) -> int:
+        return self.llvm.type.count
+
     def __bool__(self) -> bool:
         raise TypeError("This is not known until the kernel runs. Use `when` or `select`.")
 
@@ -112,7 +124,7 @@ class Value:
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))
 
     def bitcast(self, element: ir.Type) -> "Value":
-        return Value(builder().bitcast(self.llvm, ir.VectorType(element, self.llvm.type.count)))
+        return Value(builder().bitcast(self.llvm, ir.VectorType(element, len(self))))
 
 
 def alike(*operands: Any) -> list[ir.Value]:

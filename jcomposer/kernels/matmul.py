@@ -1,6 +1,7 @@
 """Matrix products: the one inside a kernel, which every convolution comes down to, and a kernel of its own."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from llvmlite import ir
 from . import processor
 from .compiler import launch
 from .language import (
+    BFLOAT,
     FLOAT,
     INT32,
     Blocks,
@@ -31,17 +33,7 @@ __all__ = ["dot", "matmul", "panels", "parts_of_sum", "total"]
 
 _DEPTH = 256  # of a panel of `b`, which then stays in the nearest caches
 _ROWS, _COLUMNS = 192, 512  # of a task's share of a product
-_TASKS = 32  # a long sum is cut until there are this many, whatever the number of threads
-
-
-class _BFloat(ir.Type):
-    """LLVM's, which llvmlite has no class for."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOAT = _BFloat()
+_TASKS, _TERMS = 32, 1024  # a sum is cut until there are this many tasks, or its parts are this short
 
 
 def matmul(c: Ref, a: Ref, b: Ref, add: Value | bool = False) -> None:
@@ -105,37 +97,48 @@ def _pairs(x: Ref) -> Ref:
 
 
 def _dot_pairs(a: Value, b: Value, c: Value) -> Value:
-    halves = (builder().bitcast(x.llvm, ir.VectorType(_BFLOAT, 32)) for x in (a, b))
+    halves = (builder().bitcast(x.llvm, ir.VectorType(BFLOAT, 32)) for x in (a, b))
     return external("llvm.x86.avx512bf16.dpbf16ps.512", c.llvm.type, c.llvm, *halves)
 
 
-def dot(a: jax.Array, b: jax.Array, dtype: Any, transposed: tuple[bool, bool] = (False, False)) -> jax.Array:
-    """`a @ b`, of matrices that may each be stored transposed."""
-    (rows, depth), (_, columns) = (
-        x.shape[::-1] if flip else x.shape for x, flip in zip((a, b), transposed, strict=True)
-    )
-    blocks = even(rows, max(_ROWS, 2**20 // (depth * columns)), 6), even(columns, _COLUMNS, 64)
-    parts = parts_of_sum(depth, math.prod(map(len, blocks)))
-    shape = jax.ShapeDtypeStruct((len(parts), rows, columns), dtype if len(parts) == 1 else F32)
-    return total(launch(_dot, shape, a, b, transposed=transposed, grid=(parts, *blocks)), dtype)
+def dot(a: jax.Array, b: jax.Array, sizes: tuple[int, ...], transposed: tuple[bool, bool], like: Any) -> jax.Array:
+    """`a @ b`, for `sizes` of (batch, rows, depth, columns). Each is read as such matrices, or as their transposes."""
+    batch, rows, depth, columns = sizes
+    blocks = _shares(batch, rows, depth, columns)
+    parts = parts_of_sum(depth, math.prod([batch, *map(len, blocks)]))
+    run = functools.partial(launch, _dot, transposed=transposed, grid=(parts, *blocks))
+    if len(parts) == 1:
+        return run(jax.ShapeDtypeStruct(like.shape, like.dtype), a, b)
+    return total(run(jax.ShapeDtypeStruct((len(parts), *like.shape), F32), a, b), like.dtype)
+
+
+def _shares(batch: int, rows: int, depth: int, columns: int) -> tuple[Blocks, Blocks]:
+    """Large, to use each number often, but halved until there are tasks for a few threads."""
+    tall, wide = even(rows, max(_ROWS, 2**20 // (depth * columns)), 6), even(columns, _COLUMNS, 64)
+    while batch * len(tall) * len(wide) * -(-depth // _TERMS) < 4 and max(tall.size, wide.size) > 64:
+        is_tall = tall.size > wide.size
+        tall, wide = (even(rows, tall.size // 2 + 5, 6), wide) if is_tall else (tall, even(columns, wide.size // 2, 64))
+    return tall, wide
 
 
 def _dot(c: Ref, a: Ref, b: Ref, *, transposed: tuple[bool, bool], grid: tuple[Blocks, Blocks, Blocks]) -> None:
-    a, b = (x.T if flip else x for x, flip in zip((a, b), transposed, strict=True))
-    for part, rows, columns in tasks(*grid):
-        block = c[part.start // grid[0].size, rows, columns]
-        sums = block if block.dtype == F32 else scratch(*block.shape)
+    parts, tall, wide = grid
+    a = a.reshape(-1, parts.total, tall.total).T if transposed[0] else a.reshape(-1, tall.total, parts.total)
+    b = b.reshape(-1, wide.total, parts.total).T if transposed[1] else b.reshape(-1, parts.total, wide.total)
+    for index, part, rows, columns in tasks(len(a), *grid):
+        block = c.reshape(len(parts), -1, tall.total, wide.total)[part.start // parts.size, index, rows, columns]
+        sums = block if block.dtype == F32 else staggered(*block.shape)
         for depth in loop(even(part.size, _DEPTH * F32.itemsize // a.dtype.itemsize, 2)):
-            left = a[rows, depth.shifted(part.start)]
-            if not left.is_row_major and left.dtype == F32 and left.shape[0] < a.shape[0]:
+            left = a[index, rows, depth.shifted(part.start)]
+            if not left.is_row_major and left.dtype == F32 and left.shape[0] < a.shape[1]:
                 copy(near := staggered(depth.size, rows.size), left.T)
                 left = near.T
-            matmul(sums, left, b[depth.shifted(part.start), columns], depth.start > 0)
+            matmul(sums, left, b[index, depth.shifted(part.start), columns], depth.start > 0)
         if sums is not block:
             copy(block, sums)
 
 
-def parts_of_sum(terms: int, other_tasks: int, least: int = 1024) -> Blocks:
+def parts_of_sum(terms: int, other_tasks: int, least: int = _TERMS) -> Blocks:
     """Where outputs are few, their terms are shared among tasks too. Shapes alone decide, so the bits never vary."""
     return even(terms, max(least, -(-terms * other_tasks // _TASKS)), 2)
 
@@ -144,11 +147,11 @@ def total(parts: jax.Array, dtype: Any) -> jax.Array:
     """The sum over the first axis, in order."""
     if len(parts) == 1:
         return parts.reshape(parts.shape[1:]).astype(dtype)
-    flat = parts.reshape(len(parts), -1)
-    return launch(_total, jax.ShapeDtypeStruct(flat.shape[1:], dtype), flat).reshape(parts.shape[1:])
+    return launch(_total, jax.ShapeDtypeStruct(parts.shape[1:], dtype), parts)
 
 
 def _total(result: Ref, parts: Ref) -> None:
+    result, parts = result.reshape(-1), parts.reshape(len(parts), -1)
     for (share,) in tasks(even(len(result), 2**16 // len(parts), 256)):
         sums = copied(parts[0, share])
         for part in loop(len(parts) - 1):

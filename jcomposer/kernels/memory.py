@@ -11,6 +11,7 @@ from llvmlite import ir
 
 from . import processor
 from .language import (
+    BFLOAT,
     BOOL,
     FLOAT,
     INT32,
@@ -197,8 +198,7 @@ def copied(source: Ref, dtype: Any = F32) -> Ref:
 
 def rounded(x: Value) -> Value:
     """The nearest bfloat16, with ties to even, still as a float32."""
-    bits = x.bitcast(INT32)
-    return select(x != x, math.nan, ((bits + 0x7FFF + (bits >> 16 & 1)) & -0x10000).bitcast(FLOAT))
+    return _widened(_narrowed(x, BF16), BF16)
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
@@ -213,14 +213,18 @@ def _transposed(rows: list[Value]) -> list[Value]:
 
 def _widened(stored: Value, dtype: np.dtype) -> Value:
     if dtype == BF16:
-        return (Value(builder().zext(stored.llvm, ir.VectorType(INT32, stored.llvm.type.count))) << 16).bitcast(FLOAT)
+        return (Value(builder().zext(stored.llvm, ir.VectorType(INT32, len(stored)))) << 16).bitcast(FLOAT)
     return stored != 0 if dtype == PRED else stored
 
 
 def _narrowed(value: Value, dtype: np.dtype) -> Value:
-    kind = ir.VectorType(_STORED[dtype], value.llvm.type.count)
+    kind = ir.VectorType(_STORED[dtype], len(value))
+    if dtype == BF16 and processor.host().multiplies_bf16:
+        halves = external("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFLOAT, len(value)), value.llvm)
+        return halves.bitcast(_STORED[BF16])
     if dtype == BF16:
-        return Value(builder().trunc((rounded(value).bitcast(INT32) >> 16).llvm, kind))
+        bits = select(value != value, math.nan, value).bitcast(INT32)
+        return Value(builder().trunc((bits + 0x7FFF + (bits >> 16 & 1) >> 16).llvm, kind))
     return Value(builder().zext(value.llvm, kind)) if dtype == PRED else value
 
 

@@ -4,20 +4,20 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from .language import FLOAT, INT32, Value, builder, fma, intrinsic, select, vector
 
-__all__ = ["OPERATIONS", "maximum"]
+__all__ = ["OPERATIONS", "REDUCTIONS"]
 
 _LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exact
 _ROUNDER = 1.5 * 2**23  # a sum with this has its nearest integer in its last bits
 _TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)
 
 
-def maximum(a: Value, b: Value) -> Value:
+def _maximum(a: Value, b: Value) -> Value:
     return select((a > b) | (a != a), a, b)
 
 
@@ -55,7 +55,7 @@ def _integer_pow(x: Value, *, y: int) -> Value:
 def _convert(x: Value, *, new_dtype: str) -> Value:
     if x.is_float == (new_dtype != "bool"):
         return x
-    return x != 0 if x.is_float else Value(builder().uitofp(x.llvm, ir.VectorType(FLOAT, x.llvm.type.count)))
+    return x != 0 if x.is_float else Value(builder().uitofp(x.llvm, ir.VectorType(FLOAT, len(x))))
 
 
 def _same(x: Value) -> Value:
@@ -70,7 +70,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
-    "max": maximum,
+    "max": _maximum,
     "min": _minimum,
     "abs": lambda x: intrinsic("fabs", x),
     "sqrt": lambda x: intrinsic("sqrt", x),
@@ -84,3 +84,11 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "select_n": lambda which, if_false, if_true: select(which, if_true, if_false),
     "convert_element_type": _convert,
 }
+
+
+class Reduction(NamedTuple):
+    neutral: float
+    combine: Callable[[Value, Value], Value]
+
+
+REDUCTIONS = {"sum": Reduction(0.0, operator.add), "max": Reduction(-math.inf, _maximum)}

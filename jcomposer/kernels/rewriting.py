@@ -6,7 +6,7 @@ any model, however it calls its layers. On other platforms the function is lower
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -19,6 +19,7 @@ from .compiler import is_supported
 from .fusing import fuse
 from .jaxprs import equations_of, inlined, traced, with_inner
 from .rows import Rows
+from .transposes import fold_transposes
 
 __all__ = ["with_kernels"]
 
@@ -38,37 +39,39 @@ def with_kernels(function: Callable[[], T], rows: Rows = Rows()) -> T:  # noqa: 
 
 
 def _rewritten(jaxpr: Jaxpr, rows: Rows) -> Jaxpr:
-    chosen = [choice for equation in equations_of(jaxpr) if (choice := choices.choose(equation, rows))]
-    if not chosen:
-        return jaxpr
-    images = {shape for choice in chosen for shape in choice.images}
-    images = {shape for shape in images if shape[-1] >= _FEWEST_CHANNELS and math.prod(shape) >= choices.SMALLEST}
+    # On a mesh, only the arrays that convolutions and pools handle are known to be split by rows.
+    chosen = (choices.choose(equation, rows) for equation in (equations_of(jaxpr) if rows.shards > 1 else ()))
+    images = {shape for choice in chosen if choice for shape in choice.images}
     traces: dict[Any, Jaxpr] = {}
+
+    def takes(shape: tuple[int, ...]) -> bool:
+        is_large = len(shape) > 1 and shape[-1] >= _FEWEST_CHANNELS and math.prod(shape) >= choices.SMALLEST
+        return is_large and (rows.shards == 1 or shape in images)
 
     def swapped(equation: JaxprEqn) -> Sequence[JaxprEqn]:
         if choice := choices.choose(equation, rows):
             key = (equation.primitive, *(x.aval for x in equation.invars), *equation.params.items())
-            traces[key] = traces.get(key) or traced(choice.function, equation.invars)
+            traces[key] = traces.get(key) or traced(choice.function, [x.aval for x in equation.invars])
             return inlined(traces[key], equation)
         return [with_inner(rewritten, equation) if equation.primitive.name in _CONTROL_FLOW else equation]
 
     @functools.cache
     def rewritten(jaxpr: Jaxpr) -> Jaxpr:
-        flat = jaxpr.replace(eqns=list(_flattened(jaxpr.eqns, images)))
-        live = dce_jaxpr(flat, [True] * len(flat.outvars), instantiate=True)[0]
-        return live.replace(eqns=[new for old in fuse(live.eqns, live.outvars, images, rows) for new in swapped(old)])
+        jaxpr = fold_transposes(jaxpr.replace(eqns=list(_flattened(jaxpr.eqns, takes))))
+        jaxpr = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+        return jaxpr.replace(eqns=[new for old in fuse(jaxpr, takes, rows) for new in swapped(old)])
 
     return rewritten(jaxpr)
 
 
-def _flattened(equations: Sequence[JaxprEqn], images: Collection[tuple[int, ...]]) -> Iterator[JaxprEqn]:
-    """With the small functions over images, such as `relu` and `where`, written out, so that they can be fused."""
+def _flattened(equations: Sequence[JaxprEqn], takes: Callable[[tuple[int, ...]], bool]) -> Iterator[JaxprEqn]:
+    """With calls such as `relu` and `where` written out, so that they can be fused."""
     for equation in equations:
         is_call = equation.primitive.name in _CALLS and not equation.effects
-        if is_call and any(getattr(x.aval, "shape", None) in images for x in (*equation.invars, *equation.outvars)):
+        if is_call and any(takes(getattr(x.aval, "shape", ())) for x in (*equation.invars, *equation.outvars)):
             (body,) = jaxprs_in_params(equation.params)
             if not body.constvars:
-                yield from _flattened(inlined(body, equation), images)
+                yield from _flattened(inlined(body, equation), takes)
                 continue
         yield equation
 

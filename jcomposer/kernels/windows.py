@@ -33,9 +33,18 @@ class Axis(NamedTuple):
     def source(self, output: Any, tap: Any) -> Any:
         return self.position(output, tap) // self.spread
 
+    def without_idle_taps(self, inputs: int) -> tuple["Axis", slice]:
+        """On a tiny image, the outer taps meet only padding. This leaves them out, and says which remain."""
+        used = [
+            tap
+            for tap in range(self.taps)
+            if self.position(self.outputs - 1, tap) >= 0 and self.position(0, tap) <= (inputs - 1) * self.spread
+        ] or [0]
+        return self._replace(taps=len(used), before=self.before - used[0] * self.dilation), slice(used[0], used[-1] + 1)
+
     @property
     def is_dense(self) -> bool:
         return self.stride == self.dilation == self.spread == 1
 
 
-Window = tuple[Axis, Axis]
+Window = tuple[Axis, ...]  # down, then across
