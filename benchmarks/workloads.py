@@ -11,9 +11,30 @@ import numpy as np
 GPT2 = {"n_layer": 4, "n_head": 4, "n_embd": 256, "n_positions": 256, "vocab_size": 8192}
 NEW_TOKENS = 64
 
-_WORDS = (
-    "the a film story is was not very good bad and but of with makes feels little never quite rather one it".split()
-)  # noqa: SIM905
+_WORDS = [
+    "the",
+    "a",
+    "film",
+    "story",
+    "is",
+    "was",
+    "not",
+    "very",
+    "good",
+    "bad",
+    "and",
+    "but",
+    "of",
+    "with",
+    "makes",
+    "feels",
+    "little",
+    "never",
+    "quite",
+    "rather",
+    "one",
+    "it",
+]
 
 
 @dataclass(frozen=True)

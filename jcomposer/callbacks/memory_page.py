@@ -9,9 +9,9 @@ import jax
 
 from ..checkpoint.pieces import named_leaves, signature
 from ..core.batch import Batch
-from ..core.errors import printable
+from ..core.errors import format_bytes, printable
 from ..core.origin import shapes_of
-from ..parallel.memory import bytes_a_device, format_bytes
+from ..parallel.memory import bytes_a_device
 from .hlo import operations
 from .memory_monitor import memory_stats
 from .run import Run

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import jax
-
 from ..core.errors import JComposerError
 from ..storage import Location
 
@@ -92,6 +90,11 @@ class Manifest:
         )
         return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
+    def type_of(self, array: str) -> tuple[str, tuple[int, ...]]:
+        """The name of its dtype, and its shape."""
+        dtype, _, sizes = self.arrays[array].removesuffix("]").partition("[")
+        return dtype, tuple(int(size) for size in sizes.split(",") if size)
+
     @classmethod
     def read(cls, folder: Location) -> "Manifest":
         try:
@@ -140,6 +143,8 @@ def describe_shapes(batch: Any) -> Any:
 
 
 def _read_shapes(described: dict[str, Any]) -> Any:
+    import jax
+
     if "dict" in described:
         return {key: _read_shapes(value) for key, value in described["dict"].items()}
     if "tuple" in described:

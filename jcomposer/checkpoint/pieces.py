@@ -38,8 +38,11 @@ def signature(array: Any) -> str:
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 
-def copy_to_host(arrays: Mapping[str, jax.Array]) -> dict[Piece, np.ndarray]:
-    """The shards that this process saves: of those that several devices hold, the first. The arrays may then go."""
+def copy_to_host(arrays: Mapping[str, jax.Array], *, borrow: bool = False) -> dict[Piece, np.ndarray]:
+    """The shards that this process saves: of those that several devices hold, the first.
+
+    The arrays may then go, unless they lie on a CPU and are only borrowed.
+    """
     shards = {}
     for name, array in arrays.items():
         array = jax.random.key_data(array) if _is_key(array) else array
@@ -51,7 +54,7 @@ def copy_to_host(arrays: Mapping[str, jax.Array]) -> dict[Piece, np.ndarray]:
     def copied(data: Any) -> np.ndarray:
         with jax.transfer_guard("allow"):
             # On a CPU, `asarray` is a view of the buffer that the next step writes to.
-            return np.array(data) if data.device.platform == "cpu" else np.asarray(data)
+            return np.array(data) if data.device.platform == "cpu" and not borrow else np.asarray(data)
 
     with ThreadPoolExecutor(8) as threads:
         return dict(zip(shards, threads.map(copied, shards.values()), strict=True))

@@ -1,4 +1,7 @@
-"""Reading a checkpoint onto any layout. Every file is checked against its checksum before it is used."""
+"""Reading a checkpoint onto any layout. Every file is checked against its checksum before it is used.
+
+JAX is imported only to read arrays, so that `inspect` answers without that wait.
+"""
 
 import collections
 import contextlib
@@ -8,21 +11,22 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..core.interop import interop
-from ..core.variables import Variables
 from ..storage import Location
 from ..storage.progress import showing_progress
 from ..storage.retries import retrying
-from .arrays import read_arrays
 from .manifest import DamageError, Manifest, describe_file
-from .pieces import Assembly, Piece
-from .selection import Selection
+
+if TYPE_CHECKING:
+    import jax
+
+    from ..core.variables import Variables
+    from .pieces import Piece
+    from .selection import Selection
 
 __all__ = ["HISTORY", "Checkpoint"]
 
@@ -52,13 +56,13 @@ class Checkpoint:
     def at(cls, folder: Location) -> "Checkpoint":
         return cls(folder, Manifest.read(folder), folder)
 
-    def variables(self, like: Variables, selection: Selection = Selection()) -> Variables:  # noqa: B008
+    def variables(self, like: "Variables", selection: "Selection") -> "Variables":
         """The weights to evaluate, sharded as `like` is."""
         wanted = like.params | like.buffers
         saved = {name: self.manifest.arrays[stored] for name, stored in self.manifest.weights.items()}
         chosen = {name: self.manifest.weights[name] for name in selection.choose(saved, wanted, self.source)}
         arrays = self.read({stored: wanted[name] for name, stored in chosen.items()})
-        return Variables(*({name: arrays[chosen[name]] for name in group if name in chosen} for group in like))
+        return like._make({name: arrays[chosen[name]] for name in group if name in chosen} for group in like)
 
     def weights(self) -> dict[str, np.ndarray]:
         """The weights to evaluate, in NumPy, with no model needed."""
@@ -78,11 +82,11 @@ class Checkpoint:
         small = here.read({name: x for name, x in like.items() if is_small or sizes[name] < _READ_AT_ONCE >> 10})
         return lambda name: small[name] if name in small else here.read({name: like[name]})[name]
 
-    def shape_of(self, array: str) -> jax.ShapeDtypeStruct:
-        dtype, _, sizes = self.manifest.arrays[array].removesuffix("]").partition("[")
-        like = tuple(int(size) for size in sizes.split(",") if size)
-        is_key = dtype.startswith("key<")
-        return jax.ShapeDtypeStruct(like, jax.eval_shape(jax.random.key, 0).dtype if is_key else jnp.dtype(dtype))
+    def shape_of(self, array: str) -> "jax.ShapeDtypeStruct":
+        import jax
+
+        dtype, shape = self.manifest.type_of(array)
+        return jax.ShapeDtypeStruct(shape, jax.eval_shape(jax.random.key, 0).dtype if "key<" in dtype else dtype)
 
     def read(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
         """Arrays by their stored names, each in its sharding or else in NumPy. Other parts stay unread."""
@@ -90,7 +94,9 @@ class Checkpoint:
         stored = self._read_stored({name: like for name, like in wanted.items() if name not in left})
         return stored | {name: self._from_base(left[name], like) for name, like in wanted.items() if name in left}
 
-    def _from_base(self, variable: str, like: jax.ShapeDtypeStruct) -> Any:
+    def _from_base(self, variable: str, like: "jax.ShapeDtypeStruct") -> Any:
+        from .pieces import Assembly, Piece
+
         whole = Piece(variable, tuple((0, size) for size in like.shape), variable)
         assembly = Assembly(like, [whole])
         assembly.add(whole, np.ascontiguousarray(self._read_base(variable), like.dtype))
@@ -102,6 +108,8 @@ class Checkpoint:
         return interop("bases").base_reader(self, shapes)
 
     def _read_stored(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        from .pieces import Assembly, Piece
+
         homes = {
             Piece(array, tuple(map(tuple, region)), key): part
             for part, pieces in self.manifest.parts.items()
@@ -143,7 +151,9 @@ class Checkpoint:
             with self._fetched([name], progress) as contents:
                 yield name, contents / name
 
-    def _read_part(self, folder: Path, pieces: list[Piece]) -> dict[str, np.ndarray]:
+    def _read_part(self, folder: Path, pieces: list["Piece"]) -> dict[str, np.ndarray]:
+        from .arrays import read_arrays
+
         return retrying(lambda: read_arrays(folder, [piece.key for piece in pieces]), f"read {self.source}")
 
     def _files_of(self, part: str) -> list[str]:
@@ -151,12 +161,11 @@ class Checkpoint:
 
     def _progress(self, names: list[str]) -> contextlib.AbstractContextManager[Progress]:
         total = sum(self.manifest.files[name][0] for name in names)
-        is_quick = self.checked or (self.folder.local and total < 2**30)
-        return (
-            contextlib.nullcontext()
-            if is_quick or jax.process_index()
-            else showing_progress(f"Loading {self.source}", total)
-        )
+        if self.checked or (self.folder.local and total < 2**30):
+            return contextlib.nullcontext()
+        import jax
+
+        return contextlib.nullcontext() if jax.process_index() else showing_progress(f"Loading {self.source}", total)
 
     @contextlib.contextmanager
     def _fetched(self, names: list[str], progress: Progress = None) -> Iterator[Path]:

@@ -1,6 +1,8 @@
 """What a checkpoint holds and whether it is sound, with no model built."""
 
 import collections
+import math
+import re
 from typing import Any
 
 from ..storage import locate
@@ -48,9 +50,11 @@ def summarize(source: Source, *, verify: bool = True) -> dict[str, Any]:
 
 def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
     manifest, sizes = checkpoint.manifest, collections.Counter[str]()
-    shapes = {name: checkpoint.shape_of(name) for name in manifest.arrays}
-    for name, like in shapes.items():
-        sizes[_GROUPS.get(name.partition(".")[0], "buffers_and_counters")] += like.size * like.dtype.itemsize
+    counts = {name: math.prod(manifest.type_of(name)[1]) for name in manifest.arrays}
+    for name, count in counts.items():
+        sizes[_GROUPS.get(name.partition(".")[0], "buffers_and_counters")] += count * _itemsize(
+            manifest.type_of(name)[0]
+        )
     counted = "eval." if manifest.weights_only else "params."
     return {
         "path": str(checkpoint.source),
@@ -60,7 +64,7 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "planned_steps": manifest.timeline["planned_steps"],
         "clock": manifest.clock,
         "model": manifest.model,
-        "parameters": sum(like.size for name, like in shapes.items() if name.startswith(counted)),
+        "parameters": sum(count for name, count in counts.items() if name.startswith(counted)),
         "methods": list(manifest.identity["methods"]),
         "precision": manifest.precision,
         "microbatches": manifest.microbatches,
@@ -70,3 +74,9 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "bytes": dict(sizes) | {"on_disk": sum(size for size, _ in manifest.files.values())},
         "config": manifest.config,
     }
+
+
+def _itemsize(dtype: str) -> int:
+    """A type's name has its bits, but for `bool` and a random key."""
+    bits = re.search(r"\d+", dtype)
+    return 8 if dtype.startswith("key<") else -(-int(bits[0]) // 8) if bits else 1

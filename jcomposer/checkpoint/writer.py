@@ -61,8 +61,13 @@ class Writer:
         self._thread: threading.Thread | None = None
         self.failure: RunError | None = None
 
-    def save(self, state: TrainState, weights: Variables, manifest: Manifest, history: bytes) -> None:
-        """Returns once the arrays are on the host. `weights` that the state holds are not stored twice."""
+    def save(
+        self, state: TrainState, weights: Variables, manifest: Manifest, history: bytes, *, borrow: bool = False
+    ) -> None:
+        """Returns once the arrays are on the host. `weights` that the state holds are not stored twice.
+
+        With `borrow`, a CPU's arrays are not copied, and the caller must `wait` before its next step.
+        """
         self.wait()
         arrays = {} if manifest.weights_only else named_leaves(state)
         names = {id(array): name for name, array in arrays.items()}
@@ -74,7 +79,8 @@ class Writer:
         for name in manifest.left_to_base:
             del arrays[name]
         self._start(
-            functools.partial(self._save, copy_to_host(arrays), manifest, history), f"Saving step {manifest.step}"
+            functools.partial(self._save, copy_to_host(arrays, borrow=borrow), manifest, history),
+            f"Saving step {manifest.step}",
         )
 
     def tidy(self, checkpoint: Checkpoint) -> None:

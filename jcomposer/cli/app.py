@@ -1,5 +1,7 @@
 """Commands, and how their errors reach the user."""
 
+import atexit
+import gc
 import json
 import os
 import re
@@ -10,7 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import __version__
+import jcomposer
+
 from ..core.errors import JComposerError, JComposerWarning, RunError, printable
 from ..core.keys import is_result
 from .compare import compare
@@ -28,7 +31,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 def options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     """Train Flax models to a given quality in less time, and serve them in PyTorch."""
     if version:
-        print(f"jcomposer {__version__}")
+        print(f"jcomposer {jcomposer.__version__}")
         raise typer.Exit
 
 
@@ -45,9 +48,8 @@ def train(
 
     Composer's forms work too: -f FILE, --algorithms NAME..., and any key as a flag, such as --optimizer.sgd.lr 0.1.
     """
-    from .. import trainer
-
-    result = trainer.train(load_config(config, overrides, methods, datadir, flags), restart=restart)
+    loaded = load_config(config, overrides, methods, datadir, flags)
+    result = jcomposer.train(loaded, restart=restart)
     if _is_first_process():
         _print_metrics({key: value for key, value in result.metrics.items() if is_result(key)})
         print(printable(f"The run is in {result.run_dir}"))
@@ -202,6 +204,8 @@ def list_components(
 
 def main(args: Sequence[str] | None = None) -> None:
     """Exits with 0 for a finished job, 2 for bad input, 1 for a run that failed, 128 + a signal."""
+    gc.set_threshold(50_000)  # imports and tracing make many objects that last, which each collection would walk
+    atexit.register(gc.freeze)
     with warnings.catch_warnings():
         default = warnings.showwarning
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..config import recipes
-from ..config.kinds import LISTS, SINGLES
+from ..config.kinds import KINDS, registry_of
 from ..core.components import Component
 from ..core.errors import JComposerError, suggest
 from ..core.validation import arguments_of
@@ -20,7 +20,7 @@ def catalogue(kind: str | None = None) -> dict[str, Entries]:
     """By kind and name, each component's summary, its arguments' defaults, and those without one."""
     kinds = {
         f"{registry.kind}s": {name: _describe(name, factory) for name, factory in registry.entries.items()}
-        for registry in (SINGLES | LISTS).values()
+        for registry in map(registry_of, KINDS)
     }
     kinds["recipes"] = {
         name: {"summary": path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")}

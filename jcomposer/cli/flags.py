@@ -55,13 +55,13 @@ def load_config(
     """The flags that pick components come first, so that the others can give them arguments."""
     from .. import config as configs
     from ..config.composer.keys import RENAMED
-    from ..config.kinds import LISTS, SINGLES
+    from ..config.kinds import KINDS
 
     config = configs.load(name)
     settings: list[tuple[str, list[str]]] = []
     for path, *values in [*([["methods", *methods]] if methods else []), *map(json.loads, flags or [])]:
         key = RENAMED.get(path, path)
-        if key in SINGLES | LISTS and all(re.fullmatch(r"[\w.:+]+", value) for value in values):
+        if key in KINDS and all(re.fullmatch(r"[\w.:+]+", value) for value in values):
             config = configs.with_listed(config, key, [value for value in values if value not in ("None", "null")])
         else:
             settings.append((path, values))

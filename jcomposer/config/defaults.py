@@ -4,30 +4,28 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.components import Component, Registry
-from .kinds import LISTS, SINGLES
+from .kinds import KINDS, registry_of
 from .resolve import resolve
 from .schema import Config
 
 __all__ = ["with_defaults", "without_defaults"]
 
-_REGISTRIES = SINGLES | LISTS
-
 
 def with_defaults(key: str, written: Any) -> Any:
     """The components under `key`, with the default of each argument that they had no word for when it was written."""
-    if key in _REGISTRIES and isinstance(written, list):
+    if key in KINDS and isinstance(written, list):
         return [with_defaults(key, spec) for spec in written]
-    if key in _REGISTRIES and isinstance(written, dict):
-        return {name: _filled(args, _defaults(_REGISTRIES[key], name)) for name, args in written.items()}
+    if key in KINDS and isinstance(written, dict):
+        return {name: _filled(args, _defaults(registry_of(key), name)) for name, args in written.items()}
     return written
 
 
 def without_defaults(written: Mapping[str, Any]) -> dict[str, Any]:
     """Only what was chosen: the keys, and the arguments of their components, that differ from their defaults."""
-    optional = tuple(key for key in written if getattr(Config(), key) is not None and key not in _REGISTRIES)
+    optional = tuple(key for key in written if getattr(Config(), key) is not None and key not in KINDS)
     usual = resolve(Config(), optional).written
     chosen = {key: value for key, value in written.items() if value != usual.get(key) and value != []}
-    return {key: _chosen(_REGISTRIES[key], value) if key in _REGISTRIES else value for key, value in chosen.items()}
+    return {key: _chosen(registry_of(key), value) if key in KINDS else value for key, value in chosen.items()}
 
 
 def _defaults(registry: Registry, name: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Finds a config, and reads it with all that it inherits."""
 
 import dataclasses
+import io
 import os
 import re
 import sys
@@ -10,7 +11,7 @@ from typing import Any
 
 from ..core.errors import ConfigError, JComposerError, require, suggest
 from ..core.run_files import CONFIG
-from ..data.text import decode_text
+from ..core.text import decode
 from .composer.releases import as_release_read, release_of
 from .inheritance import Document, Inheritance
 from .overrides import with_settings
@@ -60,7 +61,7 @@ def _read(name: str, folder: Path) -> Document:
         raise JComposerError(f"{path} cannot be read: {error.strerror}.") from None
     if len(raw) > _MAX_BYTES or raw.startswith(b"\x1f\x8b"):
         raise JComposerError(f"{path} is compressed or over 1 MiB, so it is hardly a config. Check the path.")
-    content, places = parse_yaml(decode_text(raw, str(path)), str(path))
+    content, places = parse_yaml("".join(decode(io.BytesIO(raw).read, str(path))), str(path))
     if not isinstance(content, Mapping):
         raise ConfigError("expected keys and values, such as 'model: mlp'.", origin=str(path))
     if path.parent != _RECIPES and (beside := str(path.absolute().parent)) not in sys.path:

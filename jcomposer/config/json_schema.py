@@ -11,7 +11,7 @@ from ..core.components import Registry
 from ..core.time import Time
 from ..core.validation import PYTHON_OBJECT, arguments_of, plain
 from ..parallel import Parallelism
-from .kinds import LISTS, SINGLES
+from .kinds import KINDS, LISTS, registry_of
 from .schema import KEYS, Config, Evaluator
 
 __all__ = ["json_schema"]
@@ -24,7 +24,7 @@ _NULL = {"type": "null"}
 
 def json_schema() -> Schema:
     """It knows names and types. What depends on other keys or on the data is left to `jcomposer config`."""
-    registries = SINGLES | LISTS
+    registries = {key: registry_of(key) for key in KINDS}
     named: Schema = {key: {"$ref": f"#/definitions/{registry.kind}"} for key, registry in registries.items()}
     evaluator = _arguments(Evaluator)
     evaluator["properties"]["dataset"] = named["val_dataset"]

@@ -1,25 +1,33 @@
 """Which keys of a config hold components, and of what kind."""
 
+import importlib
 from collections.abc import Mapping
 from typing import Any
 
-from ..callbacks import CALLBACKS
-from ..data import DATASETS
-from ..loggers import LOGGERS
-from ..methods import METHODS
-from ..models import MODELS, TASKS
-from ..optim import OPTIMIZERS, SCHEDULERS
+from ..core.components import Registry
 
-__all__ = ["LISTS", "SINGLES", "name_of"]
+__all__ = ["KINDS", "LISTS", "SINGLES", "name_of", "registry_of"]
 
 SINGLES = {
-    "model": MODELS,
-    "task": TASKS,
-    "train_dataset": DATASETS,
-    "val_dataset": DATASETS,
-    "optimizer": OPTIMIZERS,
+    "model": "models.MODELS",
+    "task": "models.TASKS",
+    "train_dataset": "data.DATASETS",
+    "val_dataset": "data.DATASETS",
+    "optimizer": "optim.OPTIMIZERS",
 }
-LISTS = {"schedulers": SCHEDULERS, "methods": METHODS, "callbacks": CALLBACKS, "loggers": LOGGERS}
+LISTS = {
+    "schedulers": "optim.SCHEDULERS",
+    "methods": "methods.METHODS",
+    "callbacks": "callbacks.CALLBACKS",
+    "loggers": "loggers.LOGGERS",
+}
+KINDS = SINGLES | LISTS
+
+
+def registry_of(key: str) -> Registry:
+    """Imported on use, since it brings JAX, and a mistake in a file or a key is told without that wait."""
+    package, _, name = KINDS[key].partition(".")
+    return getattr(importlib.import_module(f"..{package}", __package__), name)
 
 
 def name_of(spec: Any) -> str | None:
@@ -28,5 +36,5 @@ def name_of(spec: Any) -> str | None:
         return str(next(iter(spec))) if len(spec) == 1 else None
     if isinstance(spec, str):
         return spec
-    registries = [*LISTS.values(), *SINGLES.values()]
+    registries = map(registry_of, [*LISTS, *SINGLES])
     return next((name for kind in registries for name, cls in kind.entries.items() if type(spec) is cls), None)

@@ -8,9 +8,8 @@ from typing import Any
 from ..core.components import Registry, as_list
 from ..core.errors import ConfigError, at, require
 from ..core.validation import arguments_of, validate_arguments
-from ..data import DATASETS
 from .composer.keys import OPTIONS, RENAMED, TRANSLATED, turn_of
-from .kinds import LISTS, SINGLES, name_of
+from .kinds import KINDS, LISTS, SINGLES, name_of, registry_of
 from .schema import KEYS, Config, Evaluator, canonical_key, dataset_key, suggest_key
 from .text import parse_yaml
 
@@ -46,9 +45,9 @@ def full_path(config: Config, path: str) -> str:
     if path.partition(".")[0] in known:
         return path
     paths = []
-    for key, registry in (SINGLES | LISTS).items():
+    for key in KINDS:
         for spec in as_list(getattr(config, key)):
-            factory = registry.built_in(name := name_of(spec))
+            factory = registry_of(key).built_in(name := name_of(spec))
             written = spec.get(name) if isinstance(spec, Mapping) else None
             arguments = [
                 *(arguments_of(factory) if factory else ()),
@@ -93,7 +92,7 @@ def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
 
 def with_listed(config: Config, key: str, names: Sequence[str]) -> Config:
     """Exactly these components under `key`. One that the config has already keeps its arguments."""
-    canonical = (SINGLES | LISTS)[key].canonical
+    canonical = registry_of(key).canonical
     listed = {canonical(name_of(spec)): spec for spec in as_list(getattr(config, key))}
     chosen = [listed.get(canonical(name), name) for name in names]
     return with_overrides(config, {key: chosen if key in LISTS or len(chosen) > 1 else next(iter(chosen), None)})
@@ -106,14 +105,18 @@ def with_datadir(config: Config, datadir: str | os.PathLike[str]) -> Config:
     trains = config.train_dataset is not None or not held_out
     role, lead = ("train_dataset", config.train_dataset) if trains else ("val_dataset", held_out[0])
     key, name = "files" if _takes(lead, "files") else "datadir", name_of(lead) or ""
-    has_files = _takes(lead, key) or ":" in name or (name and not DATASETS.built_in(name))
+    has_files = _takes(lead, key) or ":" in name or (name and not registry_of("train_dataset").built_in(name))
     require(has_files, "datadir", f"has no use, since {role} reads no folder.")
     folders = {str(folder) for spec in held_out if (folder := _argument(spec, "datadir"))}
 
     def pointed(spec: Any) -> Any:
         own = _argument(spec, key)
         is_alike = str(own) == str(_argument(lead, key)) or (key == "datadir" and (not own or len(folders) == 1))
-        return _set_component(DATASETS, spec, [key], datadir)[0] if is_alike and _takes(spec, key) else spec
+        return (
+            _set_component(registry_of("train_dataset"), spec, [key], datadir)[0]
+            if is_alike and _takes(spec, key)
+            else spec
+        )
 
     changed = with_overrides(config, {f"train_dataset.{key}": datadir}) if trains else config
     return dataclasses.replace(changed, val_dataset=_map_datasets(pointed, config.val_dataset))
@@ -149,7 +152,7 @@ def _with_path(config: Config, dotted: str, value: Any, place: str | None) -> Co
 
 
 def _takes(dataset: Any, key: str) -> bool:
-    factory = DATASETS.built_in(name_of(dataset))
+    factory = registry_of("train_dataset").built_in(name_of(dataset))
     return bool(factory and key in arguments_of(factory))
 
 
@@ -165,9 +168,9 @@ def _set_key(key: str, old: Any, path: list[str], value: Any) -> tuple[Any, list
     if key == "val_dataset":
         return _set_evaluators(old, path, value)
     if key in LISTS:
-        return _set_listed(LISTS[key], as_list(old), path, value)
+        return _set_listed(registry_of(key), as_list(old), path, value)
     if key in SINGLES:
-        return _set_component(SINGLES[key], old, path, value)
+        return _set_component(registry_of(key), old, path, value)
     return _set(None if key == "device" else old, path, value), path  # Composer's --device.gpu.n_gpus names one
 
 
@@ -184,8 +187,8 @@ def _set_evaluators(old: Any, path: list[str], value: Any) -> tuple[Any, list[An
         return _set(old if held or isinstance(old, Evaluator) else {"dataset": old}, path, value), path
     path = path[1:] if Evaluator.renamed.get(path[0], path[0]) == "dataset" else path
     if not held:
-        return _set_component(DATASETS, old or None, path, value)
-    changed, inner = _set_component(DATASETS, old[held], path, value)
+        return _set_component(registry_of("train_dataset"), old or None, path, value)
+    changed, inner = _set_component(registry_of("train_dataset"), old[held], path, value)
     return {**old, held: changed}, [held, *inner]
 
 

@@ -28,7 +28,7 @@ from ..parallel.memory import parse_bytes
 from ..storage.credentials import redact
 from ..storage.urls import is_url
 from .composer.translation import FOLDED_KEYS, translated
-from .kinds import LISTS, SINGLES
+from .kinds import LISTS, SINGLES, registry_of
 from .schema import KEYS, Config, Evaluator, dataset_key
 
 __all__ = ["Resolved", "resolve", "times"]
@@ -216,10 +216,10 @@ def _write_key(key: str, spec: Any, value: Any) -> Any:
     if key == "val_dataset":
         return [_write_evaluator(*pair) for pair in zip(_evaluator_specs(spec), value, strict=True)]
     if key in LISTS:
-        entries = [LISTS[key].plain(entry) for entry in as_list(spec)]
+        entries = [registry_of(key).plain(entry) for entry in as_list(spec)]
         return without_secrets(entries) if key == "loggers" else entries
     if key in SINGLES:
-        return SINGLES[key].plain(spec)
+        return registry_of(key).plain(spec)
     if key == "memory_limit":
         return spec
     return plain(dataclasses.asdict(value) if isinstance(value, Parallelism | Checkpointing | Best) else value)

@@ -15,6 +15,7 @@ __all__ = [
     "PeerError",
     "RunError",
     "at",
+    "format_bytes",
     "printable",
     "require",
     "require_choice",
@@ -97,6 +98,11 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     ):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(names)}." if names else "There is nothing to choose from."
+
+
+def format_bytes(count: float) -> str:
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count:.0f} B"
 
 
 def printable(text: object) -> str:

@@ -1,6 +1,7 @@
 """Reads CIFAR-10 in its binary and pickle layouts."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,13 @@ def read_cifar10(datadir: Path, train: bool, download: bool = False) -> tuple[ND
         )
     planes, labels = zip(*map(_parse_batch, files), strict=True)
     images = np.empty((sum(map(len, labels)), 32, 32, 3), np.uint8)
-    for channel in range(3):  # three times as fast as one transposing copy
-        np.concatenate([batch[:, channel] for batch in planes], out=images[..., channel])
+
+    def interleave(batch: np.ndarray, end: int) -> None:
+        for channel in range(3):  # three times as fast as one transposing copy
+            images[end - len(batch) : end, :, :, channel] = batch[:, channel]
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(interleave, planes, np.cumsum(list(map(len, labels)))))
     return images, np.concatenate(labels)
 
 

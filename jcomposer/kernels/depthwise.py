@@ -9,8 +9,22 @@ import jax
 
 from . import processor
 from .compiler import launch
-from .language import INT32, Blocks, Span, Value, Variable, all_of, even, fma, lanes, loop, select, tasks, unravel
-from .language import vector, when
+from .language import (
+    INT32,
+    Blocks,
+    Span,
+    Variable,
+    all_of,
+    even,
+    fma,
+    lanes,
+    loop,
+    select,
+    tasks,
+    unravel,
+    vector,
+    when,
+)
 from .matmul import parts_of_sum, total
 from .memory import F32, Ref, clear, copy, scratch
 from .pointwise import REDUCTIONS

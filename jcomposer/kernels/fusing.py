@@ -6,8 +6,7 @@ ready and reads the same arrays. Values in between are computed again wherever t
 
 import collections
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax

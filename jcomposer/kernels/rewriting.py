@@ -80,11 +80,15 @@ def _plain(*arrays: Any, jaxpr: ClosedJaxpr, rows: Rows) -> list[Any]:
     return jaxpr_as_fun(jaxpr)(*arrays)
 
 
+def _lower(context: mlir.LoweringRuleContext, *arrays: Any, jaxpr: ClosedJaxpr, rows: Rows) -> Any:
+    return mlir.core_call_lowering(context, *arrays, name="with_kernels", call_jaxpr=jaxpr)
+
+
 def _lower_for_cpu(context: mlir.LoweringRuleContext, *arrays: Any, jaxpr: ClosedJaxpr, rows: Rows) -> Any:
     # Split in some other way, the arrays would all be gathered for each kernel.
     if is_supported() and getattr(context.module_context.axis_context, "num_devices", None) == rows.shards:
         jaxpr = ClosedJaxpr(_rewritten(jaxpr.jaxpr, rows), ())
-    return mlir.lower_fun(_plain)(context, *arrays, jaxpr=jaxpr, rows=rows)
+    return _lower(context, *arrays, jaxpr=jaxpr, rows=rows)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, rows: Rows) -> Any:
@@ -100,7 +104,7 @@ with_kernels_p = Primitive("with_kernels")
 with_kernels_p.multiple_results = True
 with_kernels_p.def_impl(_plain)
 with_kernels_p.def_effectful_abstract_eval(lambda *_, jaxpr, rows: (jaxpr.out_avals, jaxpr.effects))
-mlir.register_lowering(with_kernels_p, mlir.lower_fun(_plain))
+mlir.register_lowering(with_kernels_p, _lower)
 mlir.register_lowering(with_kernels_p, _lower_for_cpu, platform="cpu")
 ad.primitive_jvps[with_kernels_p] = _jvp
 batching.primitive_batchers[with_kernels_p] = _batch

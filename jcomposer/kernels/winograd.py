@@ -5,7 +5,6 @@ transform back into 4x4 outputs. Over the channels, those products are 36 matrix
 polynomials at 0, ±2/3, ±3/2 and infinity, which round less than the usual points (Barabasz et al., 2020).
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ import jax
 from .compiler import launch
 from .language import Blocks, Span, Value, even, fma, lanes, loop, tasks, unravel, when
 from .matmul import matmul, panels, parts_of_sum, total
-from .memory import F32, Ref, copied, scratch, staggered
+from .memory import F32, Ref, copied, staggered
 from .windows import Window
 
 __all__ = ["convolve", "count_tiles", "kernel_gradient"]

@@ -19,8 +19,7 @@ class LanguageModel(Sharded):
     default_task: ClassVar[str] = "language_modeling"
 
     def __init__(self) -> None:
-        # For `attend`, which the step sets up as it does a Linear.
-        self.dtype: Any = None
+        self.dtype: Any = None  # for `attend`, which the step sets up as it does a Linear
 
     def hidden_states(self, input_ids: jax.Array, attention_mask: jax.Array | None = None) -> jax.Array:
         """Of shape (rows, length, width). It also gets a batch's `token_type_ids` and `segment_ids`, by name."""
@@ -37,7 +36,8 @@ class LanguageModel(Sharded):
         """The logits of a head that is tied to `embed`."""
         dtype = self.dtype or hidden.dtype
         kernel = embed.embedding[...].astype(dtype).T
-        return self.split_logits(hidden.astype(dtype) @ kernel)
+        last_with_first = (((hidden.ndim - 1,), (0,)), ((), ()))
+        return self.split_logits(jax.lax.dot_general(hidden.astype(dtype), kernel, last_with_first))
 
     def split_logits(self, logits: jax.Array) -> jax.Array:
         return self.shard(logits, *("batch", "length")[: logits.ndim - 1], "features")

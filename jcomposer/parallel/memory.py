@@ -18,7 +18,6 @@ __all__ = [
     "bytes_a_device",
     "capacity",
     "compiled_bytes",
-    "format_bytes",
     "is_out_of_memory",
     "parse_bytes",
     "traced_bytes",
@@ -35,11 +34,6 @@ def parse_bytes(size: str | int) -> int:
     if not (parts := _SIZE.fullmatch(str(size).strip())) or not float(parts[1]):
         raise ConfigError(f"{size!r} is not a size. Write it like 2GiB or 500MB.")
     return int(float(parts[1]) * (1024 if parts[3] else 1000) ** " kmgt".index((parts[2] or " ").lower()))
-
-
-def format_bytes(count: float) -> str:
-    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count:.0f} B"
 
 
 def capacity(layout: Layout) -> int | None:

@@ -45,7 +45,7 @@ def load_model(
     """
     checkpoint = open_checkpoint(getattr(source, "run_dir", source))
     step = rebuild_step(checkpoint, model, methods, task, allow_imports, precision=checkpoint.manifest.precision)
-    variables = checkpoint.variables(step.abstract_state.variables)
+    variables = checkpoint.variables(step.abstract_state.variables, Selection())
     rebuilt = step.program.job.skeleton.merge(variables, jax.random.key(checkpoint.manifest.config["seed"]))
     rebuilt.eval()
     return rebuilt

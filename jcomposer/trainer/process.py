@@ -17,7 +17,14 @@ from ..parallel import World, initialize
 from ..parallel.cuda import has_nvidia_driver
 from ..storage.disk import cache_folder
 
-__all__ = ["Terminated", "catching_signals", "keep_freed_memory", "set_up_process", "use_compile_cache"]
+__all__ = [
+    "Terminated",
+    "catching_signals",
+    "keep_freed_memory",
+    "release_freed_memory",
+    "set_up_process",
+    "use_compile_cache",
+]
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
@@ -48,6 +55,14 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_ARENA_MAX, 1)):
             mallopt(option, value)
+        # On a thread of XLA's own, a step often cannot reuse the last one's block, and the heap grows by another.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def release_freed_memory() -> None:
+    """Hands back what `keep_freed_memory` has kept, after work that will not come again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def use_compile_cache() -> None:

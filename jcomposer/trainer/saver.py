@@ -16,12 +16,14 @@ from ..checkpoint.writer import Writer
 from ..core.clock import Clock
 from ..core.errors import JComposerError
 from ..loggers.journal import Journal, finite_or_none
+from ..parallel.memory import bytes_a_device
 from ..storage import Location, locate
 from .folder import RunFolder
 from .plan import Plan
 
 __all__ = ["GraceExpired", "Saver"]
 
+_MOST_COPIED = 2**28  # bytes; a CPU's copy of a larger state would set the run's peak memory, so it waits instead
 _COPY = ".copy"  # a shelf within the shelf, which all processes can reach
 
 
@@ -41,6 +43,8 @@ class Saver:
         self._saved = (own.step, own.stopped, own.weights_only) if own else None
         self._kept_step = own.step if own and own.kept else None
         retention = Retention(plan.config.keep_last, plan.best)
+        on_cpu = plan.step.program.layout.device.platform == "cpu"
+        self._borrows = on_cpu and bytes_a_device(plan.step.abstract_state) > _MOST_COPIED
         self._scratch = folder.path / f".uploading-{folder.world.rank}"
         self._writer = Writer(
             folder.shelf,
@@ -104,6 +108,8 @@ class Saver:
             archive=pattern and format_filename(pattern, self._folder.file_name, run.clock, self._folder.world.size),
         )
         self._saved = (run.step, stopped, weights_only)
+        if self._borrows:
+            self.wait()
         has_evaluated = all(f"loss/{examiner.label}/total" in journal.latest for examiner in plan.examiners)
         if plan.best and has_evaluated and "loss/train/total" in journal.latest:
             plan.best.among(journal.latest)  # after the save, so that a misspelt key costs no training
@@ -150,7 +156,7 @@ class Saver:
             number=self._number,
             **details,
         )
-        writer.save(run.state, self._plan.step.eval_variables(run.state), manifest, journal.text)
+        writer.save(run.state, self._plan.step.eval_variables(run.state), manifest, journal.text, borrow=self._borrows)
 
     def _on_commit(self, step: int) -> None:
         self._folder.note_saved(step)

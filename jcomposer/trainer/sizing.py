@@ -10,13 +10,14 @@ import jax
 
 from ..config import Config
 from ..core.batch import count_rows
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, format_bytes
 from ..core.layout import Layout
 from ..core.step import Step
 from ..parallel import World
-from ..parallel.memory import bytes_a_device, capacity, compiled_bytes, format_bytes, is_out_of_memory, traced_bytes
+from ..parallel.memory import bytes_a_device, capacity, compiled_bytes, is_out_of_memory, traced_bytes
 from .evaluators import Examiner, zeros
 from .plan import Plan
+from .process import release_freed_memory
 
 __all__ = ["fit_to_memory", "is_automatic", "large_phases", "memory_budget", "microbatch_size", "state_bytes"]
 
@@ -163,6 +164,7 @@ class _Search:
     def _runs(self, count: int) -> bool:
         def trial() -> bool:
             self.try_out(count)
+            release_freed_memory()
             return True
 
         return not self.world or bool(self._unless_out_of_memory(trial))

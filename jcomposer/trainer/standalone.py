@@ -68,7 +68,7 @@ def evaluate_with(source: Source, overrides: Iterable[tuple[str, Any]], *, allow
     if checkpoint:
         count = checkpoint.manifest.microbatches
         step = rebuild_step(checkpoint, None, None, config.task, allow_imports, microbatches=count, **options)
-        variables = checkpoint.variables(step.abstract_state.variables)
+        variables = checkpoint.variables(step.abstract_state.variables, Selection())
     else:
         step, variables = _pretrained(hub, config, options)
     seed: Any = layout.distribute(np.uint32(config.seed))

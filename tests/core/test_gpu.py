@@ -60,8 +60,9 @@ def test_auto_precision(capability, precision):
 
 def test_a_sharded_step_with_methods_lowers_for_cuda_without_the_cpu_s_kernels():
     listed = [methods.BlurPool(), methods.MixUp(), methods.SAM(interval=2), methods.EMA("1ba"), methods.LayerFreezing()]
-    with mock.patch("jcomposer.core.cpu_conv.conv_general_dilated", side_effect=AssertionError):
+    with mock.patch("jcomposer.kernels.choices.SMALLEST", 1):
         text = lowered_for_h100(ConvNet(), Classification(), images(8), listed, devices=4)
+    assert "@jcomposer_" not in text
     assert all("bf16" in line for line in text.splitlines() if "stablehlo.convolution" in line)
     assert "stablehlo.convolution" in text
 

@@ -8,7 +8,6 @@ from ...core.components import as_list
 from ...core.errors import ConfigError, suggest, warn
 from ...core.time import Time
 from ...core.validation import validate
-from .batches import as_examples
 
 if TYPE_CHECKING:
     from ..schema import Config
@@ -142,6 +141,8 @@ def _evaluators(config: "Config", key: str, value: Any) -> Changes:
 
 
 def _dataloader(native: str, config: "Config", key: str, value: Any) -> Changes:
+    from .batches import as_examples  # which brings JAX
+
     return {native: as_examples(value)}
 
 

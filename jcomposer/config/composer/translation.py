@@ -11,7 +11,7 @@ from ...core.validation import arguments_of, validate
 from ...data import DATASETS
 from ...data.datasets import as_dataset
 from ...optim import OPTIMIZERS
-from ..kinds import LISTS, SINGLES, name_of
+from ..kinds import KINDS, LISTS, name_of, registry_of
 from ..overrides import with_overrides
 from ..schema import Config, Evaluator, dataset_key
 from .batches import own_batch_size
@@ -39,7 +39,7 @@ def translated(config: Config, keys: Collection[str]) -> Config:
     release, defaults = folded["composer_version"], Config()
     changes = folded | {key: getattr(defaults, key) for key in _NULL_IS_DEFAULT if getattr(config, key) is None}
     config = _with(config, **changes)
-    for key in (key for key in (*SINGLES, *LISTS) if key in keys):
+    for key in (key for key in KINDS if key in keys):
         with at(key):
             config = _with_native_components(config, key)
     steps = {
@@ -73,7 +73,7 @@ def _with_native_components(config: Config, key: str) -> Config:
         if key == "val_dataset" and (name := dataset_key(spec)):
             with at(name):
                 return {**spec, name: native(spec[name])}
-        entry = native_entry(key, spec, (SINGLES | LISTS)[key], config.composer_version)
+        entry = native_entry(key, spec, registry_of(key), config.composer_version)
         settings.update(entry.settings if entry else {})
         return {entry.name: entry.args} if entry else spec
 
