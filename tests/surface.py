@@ -13,7 +13,7 @@ from jcomposer.callbacks import EVENTS
 from jcomposer.cli.app import app
 from jcomposer.config import recipes
 from jcomposer.config.composer.keys import RENAMED, TRANSLATED
-from jcomposer.config.kinds import LISTS, SINGLES
+from jcomposer.config.kinds import KINDS, registry_of
 from jcomposer.config.schema import KEYS
 from jcomposer.core.clock import Clock
 from jcomposer.core.validation import arguments_of
@@ -34,7 +34,7 @@ def surface():
     """By name, the arguments of what can be called: `x` is required, `x=` is not, and those after `*` go by name."""
     found = {f"key {key}": [] for key in (*KEYS, *RENAMED, *TRANSLATED)}
     found |= {f"recipe {name}": [] for name in recipes()} | {f"event {name}": [] for name in EVENTS}
-    for registry in (SINGLES | LISTS).values():
+    for registry in map(registry_of, KINDS):
         for name in (*registry.entries, *registry.aliases):
             factory = registry.entries[registry.aliases.get(name, name)]
             names = [*(word for word in arguments(factory) if word != "*"), *(f"{x}=" for x in old_names(factory))]

@@ -6,20 +6,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from . import depthwise, direct, matmul, winograd
+from . import depthwise, matmul
+from .convolution import Convolution
 from .memory import BF16, F32
 from .rows import Rows
-from .windows import Axis, Window
+from .windows import Axis
 
 __all__ = ["Choice", "choose"]
 
 SMALLEST = 2**14  # elements in the largest array; below that, the time to compile a kernel is never won back
 
 _FEWEST_ROWS = 24
-_WIDEST_UNROLLED = 16  # taps across a depthwise window
 
 
 class Choice(NamedTuple):
@@ -51,7 +50,8 @@ def _convolution(rows: Rows, lhs: Any, rhs: Any, out: Any, *, dimension_numbers:
     if is_gradient:
         sizes, steps = sizes[::-1], steps[::-1]
     before = [low for low, _ in params["padding"]]
-    window: Any = (*[Axis(1, 1, 0)] * (2 - rank), *map(Axis, *sizes, before, *steps, params["lhs_dilation"]))
+    window = (*[Axis(1, 1, 0)] * (2 - rank), *map(Axis, *sizes, before, *steps, params["lhs_dilation"]))
+    convolution = Convolution(window, groups, exact=params["precision"] is not None)
 
     def ordered(x: jax.Array, first: int, middle: Any, last: int) -> jax.Array:
         x = x.transpose(first, *middle, last)
@@ -63,15 +63,16 @@ def _convolution(rows: Rows, lhs: Any, rhs: Any, out: Any, *, dimension_numbers:
     def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
         transposed = rhs_axes[0] < rhs_axes[1]  # as an input's gradient has it
         kernel = kernel.transpose(*rhs_axes[2:], *sorted(rhs_axes[:2]))
-        run = functools.partial(_convolve, window=window, groups=groups, transposed=transposed, dtype=out.dtype)
         operands = ordered(x, lhs_axes[0], lhs_axes[2:], lhs_axes[1]), kernel if rank == 2 else kernel[None]
-        (y,) = rows.map(lambda *own: [run(*own)], (True, False), (True,))(*operands)
+        (y,) = rows.map(lambda *own: [convolution.apply(*own, transposed, out.dtype)], (True, False), (True,))(
+            *operands
+        )
         return restored(y, (out_axes[0], *out_axes[2:], out_axes[1]))
 
     def gradient(x: jax.Array, dy: jax.Array) -> jax.Array:
         operands = (ordered(each, axes[1], axes[2:], axes[0]) for each, axes in ((x, lhs_axes), (dy, rhs_axes)))
         dtype = out.dtype if rows.shards == 1 else F32
-        (y,) = rows.map(lambda *own: [_kernel_gradient(*own, window, groups, dtype)], (True, True), (False,))(*operands)
+        (y,) = rows.map(lambda *own: [convolution.kernel_gradient(*own, dtype)], (True, True), (False,))(*operands)
         return restored(y.astype(out.dtype), (*out_axes[2:], *out_axes[:2]))
 
     if is_gradient:
@@ -80,57 +81,6 @@ def _convolution(rows: Rows, lhs: Any, rhs: Any, out: Any, *, dimension_numbers:
         return Choice(gradient) if is_transposed or not is_spread else None
     is_channels_last = lhs_axes[:2] == out_axes[:2] == (0, rank + 1)
     return Choice(convolve, (lhs.shape, out.shape) if is_channels_last else ())
-
-
-def _convolve(
-    x: jax.Array, kernel: jax.Array, *, window: Window, groups: int, transposed: bool, dtype: Any
-) -> jax.Array:
-    window, taps = zip(*map(Axis.without_idle_taps, window, x.shape[1:3]), strict=True)
-    kernel, outputs = kernel[taps], kernel.shape[2 if transposed else 3]
-    if _is_depthwise(x, outputs, window, groups):
-        return depthwise.convolve(x, kernel, window, dtype)
-    if groups == 1 and _is_pointwise(x, window):
-        like = jax.ShapeDtypeStruct((*x.shape[:3], outputs), dtype)
-        return matmul.dot(x, kernel, (1, math.prod(x.shape[:3]), x.shape[3], outputs), (False, transposed), like)
-    if groups == 1 and _suits_winograd(x, window, overhead=70):
-        return winograd.convolve(x, kernel, window, transposed, dtype)
-    return direct.convolve(x, kernel, window, groups, transposed, dtype)
-
-
-def _kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int, dtype: Any) -> jax.Array:
-    used, taps = zip(*map(Axis.without_idle_taps, window, x.shape[1:3]), strict=True)
-    if used != window:
-        idle = [(own.start, axis.taps - own.stop) for own, axis in zip(taps, window, strict=True)]
-        return jnp.pad(_kernel_gradient(x, dy, used, groups, dtype), [*idle, (0, 0), (0, 0)])
-    if any(axis.spread > 1 for axis in window):  # a transposed convolution's is that of the one that it transposes
-        plain: Any = tuple(
-            Axis(axis.taps, size, (axis.taps - 1) * axis.dilation - axis.before, axis.spread, axis.dilation)
-            for axis, size in zip(window, x.shape[1:3], strict=True)
-        )
-        return jnp.flip(_kernel_gradient(dy, x, plain, 1, dtype), (0, 1)).mT
-    if _is_depthwise(x, dy.shape[3], window, groups):
-        return depthwise.kernel_gradient(x, dy, window, dtype)
-    if groups == 1 and _is_pointwise(x, window):
-        like = jax.ShapeDtypeStruct((1, 1, x.shape[3], dy.shape[3]), dtype)
-        return matmul.dot(x, dy, (1, x.shape[3], math.prod(x.shape[:3]), dy.shape[3]), (True, False), like)
-    if groups == 1 and _suits_winograd(x, window, overhead=15):
-        return winograd.kernel_gradient(x, dy, window, dtype)
-    return direct.kernel_gradient(x, dy, window, groups, dtype)
-
-
-def _is_depthwise(x: jax.Array, outputs: int, window: Window, groups: int) -> bool:
-    return 1 < groups == x.shape[3] == outputs and window[1].taps <= _WIDEST_UNROLLED
-
-
-def _is_pointwise(x: jax.Array, window: Window) -> bool:
-    return window == tuple(Axis(1, size, 0) for size in x.shape[1:3])
-
-
-def _suits_winograd(x: jax.Array, window: Window, overhead: int) -> bool:
-    """Transforming the kernel takes as long as the products of `overhead` tiles."""
-    pixels = len(x) * window[0].outputs * window[1].outputs
-    fits = all(axis.taps == 3 and axis.is_dense for axis in window)
-    return fits and 36 * (winograd.count_tiles(len(x), window) + overhead) < 9 * pixels
 
 
 def _pool(kind: str, rows: Rows, x: Any, y: Any, **params: Any) -> Choice | None:
@@ -152,7 +102,7 @@ def _pool_window(rows: Rows, x: Any, y: Any, *, window_dimensions: Any, padding:
     steps = (params.get(name, (1,) * x.ndim) for name in ("window_strides", "window_dilation", "base_dilation"))
     axes = tuple(map(Axis, window_dimensions, y.shape, [low for low, _ in padding], *steps))
     is_spatial = x.ndim == 4 and (axes[0], axes[3]) == (Axis(1, x.shape[0], 0), Axis(1, x.shape[3], 0))
-    return axes[1:3] if is_spatial and axes[2].taps <= _WIDEST_UNROLLED and not x.shape[0] % rows.shards else None
+    return axes[1:3] if is_spatial and axes[2].taps <= depthwise.WIDEST and not x.shape[0] % rows.shards else None
 
 
 def _product(rows: Rows, a: Any, b: Any, c: Any, *, dimension_numbers: Any, precision: Any, **_: Any) -> Choice | None:

@@ -5,9 +5,9 @@ import functools
 import hashlib
 import os
 import tempfile
-import threading
 import zlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,12 @@ from . import ffi, processor
 from .language import INDEX, POINTER, Trace
 from .memory import Ref
 
-__all__ = ["is_supported", "launch"]
+__all__ = ["is_supported", "launch", "wait_for_kernels"]
 
 _CHECK_BOUNDS = "JCOMPOSER_CHECK_BOUNDS"
 
-_lock = threading.Lock()
-_registered: set[str] = set()
+_llvm_thread = ThreadPoolExecutor(1, "llvm")  # it compiles one kernel while Python traces the next
+_registrations: dict[str, Future[None]] = {}
 
 
 def is_supported() -> bool:
@@ -33,7 +33,7 @@ def is_supported() -> bool:
 
 
 def launch(kernel: Callable[..., None], outputs: Any, *inputs: jax.Array, in_place: Any = None, **settings: Any) -> Any:
-    """Runs `kernel(*outputs, *inputs, **settings)` on `Ref`s, in a jitted function.
+    """Runs `kernel(*outputs, *inputs, **settings)` on `Ref`s. `wait_for_kernels` before XLA compiles the caller.
 
     `outputs` is a shape with its type, or a list of them. The `repr` of a setting must say all about it. `in_place`
     gives the index of an output for each input whose memory it takes over.
@@ -44,16 +44,22 @@ def launch(kernel: Callable[..., None], outputs: Any, *inputs: jax.Array, in_pla
     key = repr((facts, kernel.__module__, kernel.__qualname__, arrays, len(inputs), in_place, settings))
     name = f"jcomposer_{kernel.__name__.strip('_')}_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
-    def build() -> bytes:
-        shared = {len(arrays) - len(inputs) + index: output for index, output in (in_place or {}).items()}
-        body = _traced(functools.partial(kernel, **settings), arrays, shared, checks_bounds)
-        ffi.add_handler(name, body, len(arrays) - len(inputs), len(inputs))
-        return _compiled(body.builder.module)
-
-    with _lock:
-        if name not in _registered:
-            _register(name, _cached(name, build))
+    if name not in _registrations:
+        path = _cache_path(name)
+        if code := _cached(path):
+            _registrations[name] = _llvm_thread.submit(_register, name, code)
+        else:
+            shared = {len(arrays) - len(inputs) + index: output for index, output in (in_place or {}).items()}
+            body = _traced(functools.partial(kernel, **settings), arrays, shared, checks_bounds)
+            ffi.add_handler(name, body, len(arrays) - len(inputs), len(inputs))
+            source = str(body.builder.module)
+            _registrations[name] = _llvm_thread.submit(lambda: _register(name, _stored(path, _compiled(source))))
     return jax.ffi.ffi_call(name, outputs, input_output_aliases=in_place)(*inputs)
+
+
+def wait_for_kernels() -> None:
+    for registration in list(_registrations.values()):
+        registration.result()
 
 
 def _traced(kernel: Callable[..., None], arrays: Sequence[Any], shared: dict[int, int], checks_bounds: bool) -> Trace:
@@ -69,16 +75,15 @@ def _traced(kernel: Callable[..., None], arrays: Sequence[Any], shared: dict[int
     return trace
 
 
-def _compiled(source: ir.Module) -> bytes:
-    machine = _machine()
-    source.triple, source.data_layout = machine.triple, str(machine.target_data)
-    module = llvm.parse_assembly(str(source))
+def _compiled(source: str) -> bytes:
+    machine, module = _machine(), llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    # The kernels are vectorised and unrolled as they are written.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
-    passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    # The kernels are vectorised and unrolled as they are written, so a few passes do what `-O2` would.
+    passes = llvm.create_new_module_pass_manager()
+    for name in ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "simplify_cfg"):
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return machine.emit_object(module)
 
 
@@ -96,23 +101,28 @@ def _register(name: str, code: bytes) -> None:
     engine.finalize_object()
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(engine.get_function_address(name)), platform="cpu")
     engine.detach()  # its code must outlast Python's teardown, in which XLA's threads may still run
-    _registered.add(name)
 
 
-def _cached(name: str, build: Callable[[], bytes]) -> bytes:
-    """Beside JAX's compile cache, if that is on a disk. zlib's checksum finds a damaged file."""
-    folder = jax.config.values["jax_compilation_cache_dir"]
-    if not folder or "://" in folder or not jax.config.values["jax_enable_compilation_cache"]:
-        return build()
-    path = Path(folder, "jcomposer-kernels", name)
+def _cache_path(name: str) -> Path | None:
+    """Beside JAX's compile cache, if that is on a disk."""
+    folder = jax.config.values["jax_enable_compilation_cache"] and jax.config.values["jax_compilation_cache_dir"]
+    return Path(folder, "jcomposer-kernels", name) if folder and "://" not in folder else None
+
+
+def _cached(path: Path | None) -> bytes | None:
+    """zlib's checksum finds a damaged file."""
     with contextlib.suppress(OSError, zlib.error):
-        return zlib.decompress(path.read_bytes())
-    code = build()
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(zlib.compress(code))
-        Path(file.name).replace(path)
+        return path and zlib.decompress(path.read_bytes())
+    return None
+
+
+def _stored(path: Path | None, code: bytes) -> bytes:
+    if path:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+                file.write(zlib.compress(code))
+            Path(file.name).replace(path)
     return code
 
 

@@ -30,7 +30,9 @@ from .memory import F32, Ref, clear, copy, scratch
 from .pointwise import REDUCTIONS
 from .windows import Window
 
-__all__ = ["convolve", "kernel_gradient", "max_pool_gradient", "pool"]
+__all__ = ["WIDEST", "convolve", "kernel_gradient", "max_pool_gradient", "pool"]
+
+WIDEST = 16  # taps across a window, which are unrolled
 
 _OUTPUTS_A_TASK = 2**14
 
@@ -55,13 +57,13 @@ def _depthwise(y: Ref, x: Ref, kernel: Ref, *, window: Window) -> None:
 
 def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, dtype: Any) -> jax.Array:
     parts = parts_of_sum(len(dy) * dy.shape[1], 1, least=-(-256 // dy.shape[2]))
-    shape = jax.ShapeDtypeStruct((len(parts), window[0].taps, window[1].taps, x.shape[3]), F32)
+    shape = jax.ShapeDtypeStruct((len(parts), window[0].taps, window[1].taps, 1, x.shape[3]), F32)
     return total(launch(_depthwise_gradient, shape, x, dy, window=window, parts=parts), dtype)
 
 
 def _depthwise_gradient(gradient: Ref, x: Ref, dy: Ref, *, window: Window, parts: Blocks) -> None:
     for (rows,) in tasks(parts):
-        clear(own := gradient[rows.start // parts.size])
+        clear(own := gradient[rows.start // parts.size, :, :, 0])
         for n, row, columns, channels in _strips(dy, rows, window):
             slopes = [dy[n, row, columns.start + output, channels].read() for output in range(columns.size)]
             for i, inputs in _under_taps(x[n, :, :, channels], window, row, columns):

@@ -153,7 +153,8 @@ def _is_fusable(equation: JaxprEqn, takes: Callable[[Shape], bool]) -> bool:
     if not dtypes <= _DTYPES or (equation.invars[0].aval.dtype == bool and name not in _ON_BOOLEANS):
         return False
     is_plain = len(equation.invars) == 3 if name == "select_n" else not equation.params.get("accuracy")
-    return is_plain and _kind(equation) and all(_extent(x, equation) for x in equation.invars)
+    fits = (not x.aval.shape if isinstance(x, Literal) else _extent(x, equation) for x in equation.invars)
+    return bool(is_plain and _kind(equation) and all(fits))
 
 
 def _kind(equation: JaxprEqn) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 __all__ = ["equations_of", "inlined", "traced", "variables", "with_inner"]
 
@@ -32,6 +32,8 @@ def inlined(jaxpr: Jaxpr, call: JaxprEqn) -> list[JaxprEqn]:
     names: dict[Var, Any] = dict(zip(jaxpr.invars, call.invars, strict=True))
     passed_on = []
     for inner, outer in zip(jaxpr.outvars, call.outvars, strict=True):
+        if isinstance(outer, DropVar):
+            continue
         if isinstance(inner, Literal) or inner in names:
             passed_on.append((inner, outer))
         else:

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from . import choices
-from .compiler import is_supported
+from .compiler import is_supported, wait_for_kernels
 from .fusing import fuse
 from .jaxprs import equations_of, inlined, traced, with_inner
 from .rows import Rows
@@ -33,6 +33,8 @@ _FEWEST_CHANNELS = 8  # that fill enough of a register
 def with_kernels(function: Callable[[], T], rows: Rows = Rows()) -> T:  # noqa: B008
     """The result of `function`, which is pure, and takes its arrays from the trace around it."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)()
+    if any(isinstance(x, jax.Ref) for x in closed.consts):  # JAX must see what is done to them
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(closed)())
     jaxpr = closed.jaxpr.replace(constvars=[], invars=closed.jaxpr.constvars)
     results = with_kernels_p.bind(*closed.consts, jaxpr=ClosedJaxpr(jaxpr, ()), rows=rows)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -88,15 +90,18 @@ def _lower_for_cpu(context: mlir.LoweringRuleContext, *arrays: Any, jaxpr: Close
     # Split in some other way, the arrays would all be gathered for each kernel.
     if is_supported() and getattr(context.module_context.axis_context, "num_devices", None) == rows.shards:
         jaxpr = ClosedJaxpr(_rewritten(jaxpr.jaxpr, rows), ())
-    return _lower(context, *arrays, jaxpr=jaxpr, rows=rows)
+    results = _lower(context, *arrays, jaxpr=jaxpr, rows=rows)
+    wait_for_kernels()
+    return results
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, rows: Rows) -> Any:
     return jax.jvp(jaxpr_as_fun(jaxpr), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, jaxpr: ClosedJaxpr, rows: Rows) -> Any:
-    results = with_kernels(lambda: jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes))(*arrays), rows)
+def _batch(axis: Any, arrays: Sequence[Any], axes: Sequence[int | None], *, jaxpr: ClosedJaxpr, rows: Rows) -> Any:
+    mapped = jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes), axis_name=axis.name, axis_size=axis.size)
+    results = with_kernels(lambda: mapped(*arrays), rows)
     return results, [0] * len(results)
 
 
@@ -107,4 +112,4 @@ with_kernels_p.def_effectful_abstract_eval(lambda *_, jaxpr, rows: (jaxpr.out_av
 mlir.register_lowering(with_kernels_p, _lower)
 mlir.register_lowering(with_kernels_p, _lower_for_cpu, platform="cpu")
 ad.primitive_jvps[with_kernels_p] = _jvp
-batching.primitive_batchers[with_kernels_p] = _batch
+batching.fancy_primitive_batchers[with_kernels_p] = _batch

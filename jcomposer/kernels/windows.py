@@ -33,6 +33,11 @@ class Axis(NamedTuple):
     def source(self, output: Any, tap: Any) -> Any:
         return self.position(output, tap) // self.spread
 
+    def transposed(self, inputs: int) -> "Axis":
+        """From the outputs back to the inputs, with the taps in reverse."""
+        before = (self.taps - 1) * self.dilation - self.before
+        return Axis(self.taps, inputs, before, self.spread, self.dilation, self.stride)
+
     def without_idle_taps(self, inputs: int) -> tuple["Axis", slice]:
         """On a tiny image, the outer taps meet only padding. This leaves them out, and says which remain."""
         used = [

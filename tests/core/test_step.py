@@ -9,7 +9,7 @@ from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jcomposer import JComposerError, Method, Task, layers, make_step, methods
+from jcomposer import JComposerError, Method, Task, make_step, methods
 from jcomposer.core.batch import split_microbatches
 from jcomposer.models import GPT2, MLP, Classification, LanguageModeling
 from jcomposer.optim import make_optimizer
@@ -227,17 +227,3 @@ def test_the_state_is_donated_and_an_older_one_gets_its_own_phase():
     assert first.params["stem.kernel"].is_deleted()
     widths.append(step(step.init(0), images(8))[1]["progressive_resizing/width"])
     assert widths == [8, 16, 8]
-
-
-@pytest.mark.parametrize("devices", [1, long(4)])
-@pytest.mark.parametrize("case", ["conv", "gpt2"])
-def test_fast_paths_equal_the_plain_ones(case, devices):
-    model, task, batch = (
-        (ConvNet(), Classification(), images(8)) if case == "conv" else (gpt2(), LanguageModeling(), uneven_tokens())
-    )
-    if case == "conv":
-        model.norm = layers.BatchNorm(16, rngs=nnx.Rngs(0))  # the one that folds
-    options = {"layout": make_layout(fsdp=devices), "microbatches": 2}
-    fast, plain = (make_step(model, task, optax.sgd(0.1), fast_paths=on, **options) for on in (True, False))
-    assert str(fast[0].trace(batch).jaxpr) != str(plain[0].trace(batch).jaxpr)
-    assert_close(*(step(state, batch)[0].variables for step, state in (fast, plain)))

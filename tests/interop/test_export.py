@@ -16,7 +16,7 @@ from jcomposer.interop.twins import models
 
 import jcomposer
 from jcomposer import JComposerError, interop
-from jcomposer.checkpoint import reader
+from jcomposer.checkpoint import arrays as stored_arrays
 from jcomposer.cli import main
 from jcomposer.models import LanguageModeling
 from tests.interop import twins
@@ -120,10 +120,10 @@ def test_transformers_gpt2_takes_the_rewrites_and_generates_with_its_cache(gpt2)
 
 
 def test_a_large_model_is_read_and_verified_a_tensor_at_a_time(mlp, monkeypatch):
-    expected, reads, read = interop.to_numpy(mlp), [], reader.read_arrays
-    monkeypatch.setattr(reader, "_READ_AT_ONCE", 0)
+    expected, reads, read = interop.to_numpy(mlp), [], stored_arrays.read_arrays
+    monkeypatch.setattr(stored_arrays, "_READ_AT_ONCE", 0)
     monkeypatch.setattr(verification, "_HELD_AT_ONCE", 0)
-    monkeypatch.setattr(reader, "read_arrays", lambda folder, names: reads.append(names) or read(folder, names))
+    monkeypatch.setattr(stored_arrays, "read_arrays", lambda folder, names: reads.append(names) or read(folder, names))
     assert interop.export(mlp.run_dir, "model.safetensors").difference < 1e-5
     assert {len(names) for names in reads} == {1}
     assert_same_bits(safetensors.numpy.load_file("model.safetensors"), expected)

@@ -1,5 +1,7 @@
 """Ways to watch one method at work inside the real step."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -66,4 +68,5 @@ def recorded_run(case, method):
 
 
 def flops(step, batch, done):
-    return step.trace(batch, done).lower().compile().cost_analysis()["flops"]
+    with mock.patch("jcomposer.kernels.rewriting.is_supported", return_value=False):  # XLA cannot count the kernels'
+        return step.trace(batch, done).lower().compile().cost_analysis()["flops"]

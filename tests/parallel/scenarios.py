@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 import jcomposer
-from jcomposer.checkpoint import reader
+from jcomposer.checkpoint import arrays as stored_arrays
 from jcomposer.data import Examples
 from tests.support import StopAt, points, tiny
 
@@ -95,8 +95,8 @@ def no_shared_disk(rank):
     """Each process has a folder of its own, and another for the second start."""
     config = resumable(parallelism={}, save_folder=f"{sys.argv[1]}/run")
     jcomposer.train(config, run_dir=f"first{rank}", callbacks=[StopAt(7)])
-    parts, read = [], reader.read_arrays
-    reader.read_arrays = lambda folder, names: parts.append((folder.name, names)) or read(folder, names)
+    parts, read = [], stored_arrays.read_arrays
+    stored_arrays.read_arrays = lambda folder, names: parts.append((folder.name, names)) or read(folder, names)
     return outcome(jcomposer.train(config, run_dir=f"second{rank}")) | {"parts": parts}
 
 
