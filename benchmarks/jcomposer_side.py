@@ -1,4 +1,4 @@
-"""jcomposer's side of `speed.py`: the trainer, its evaluation, its step in a bare loop over one batch, or `generate`."""
+"""jcomposer's side of `speed.py`: the trainer, its evaluation, its step in a bare loop, or `generate`."""
 
 import json
 import sys

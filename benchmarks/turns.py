@@ -38,7 +38,7 @@ def ratio(slower, faster, digits=2):
 
 
 class Turns:
-    """A side's own end. Call `after_step` after every step: it reports each block's time, and waits for the next turn."""
+    """A side calls `after_step` after every step. That reports each block's time, and waits for the next turn."""
 
     def __init__(self, workload):
         self.block, self.steps = workload.steps_per_block, 0

@@ -1,6 +1,6 @@
 """The jobs that all sides run. NumPy only, so that any environment can load it.
 
-A name such as `resnet50:8x224` gives a model of images its batch and their size. A last part `:bf16` sets the precision.
+A name such as `resnet50:8x224` gives a model of images its batch and their size. A last `:bf16` sets the precision.
 """
 
 import dataclasses

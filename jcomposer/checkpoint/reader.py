@@ -62,7 +62,7 @@ class Checkpoint:
         saved = {name: self.manifest.arrays[stored] for name, stored in self.manifest.weights.items()}
         chosen = {name: self.manifest.weights[name] for name in selection.choose(saved, wanted, self.source)}
         arrays = self.read({stored: wanted[name] for name, stored in chosen.items()})
-        return like._make({name: arrays[chosen[name]] for name in group if name in chosen} for group in like)
+        return type(like)(*({name: arrays[chosen[name]] for name in group if name in chosen} for group in like))
 
     def weights(self) -> dict[str, np.ndarray]:
         """The weights to evaluate, in NumPy, with no model needed."""

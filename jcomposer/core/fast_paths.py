@@ -1,4 +1,4 @@
-"""Faster kernels, swapped by platform into the step's private copy of any model."""
+"""cuDNN's fused attention, swapped into the step's private copy of any model. A CPU has `kernels/` instead."""
 
 from typing import Any
 

@@ -10,7 +10,8 @@ from .rewriting import with_kernels
 
 __all__ = ["accelerate"]
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def accelerate(step: Callable[P, T]) -> Callable[P, T]:

@@ -64,15 +64,15 @@ def _convolution(rows: Rows, lhs: Any, rhs: Any, out: Any, *, dimension_numbers:
         transposed = rhs_axes[0] < rhs_axes[1]  # as an input's gradient has it
         kernel = kernel.transpose(*rhs_axes[2:], *sorted(rhs_axes[:2]))
         operands = ordered(x, lhs_axes[0], lhs_axes[2:], lhs_axes[1]), kernel if rank == 2 else kernel[None]
-        (y,) = rows.map(lambda *own: [convolution.apply(*own, transposed, out.dtype)], (True, False), (True,))(
-            *operands
-        )
+        (y,) = rows.map(
+            lambda x, kernel: [convolution.apply(x, kernel, transposed, out.dtype)], (True, False), (True,)
+        )(*operands)
         return restored(y, (out_axes[0], *out_axes[2:], out_axes[1]))
 
     def gradient(x: jax.Array, dy: jax.Array) -> jax.Array:
         operands = (ordered(each, axes[1], axes[2:], axes[0]) for each, axes in ((x, lhs_axes), (dy, rhs_axes)))
         dtype = out.dtype if rows.shards == 1 else F32
-        (y,) = rows.map(lambda *own: [convolution.kernel_gradient(*own, dtype)], (True, True), (False,))(*operands)
+        (y,) = rows.map(lambda x, dy: [convolution.kernel_gradient(x, dy, dtype)], (True, True), (False,))(*operands)
         return restored(y.astype(out.dtype), (*out_axes[2:], *out_axes[:2]))
 
     if is_gradient:
@@ -94,7 +94,7 @@ def _max_pool_gradient(rows: Rows, dy: Any, x: Any, dx: Any, *, select_prim: Any
     window = _pool_window(rows, x, dy, **params)
     if not window or select_prim.name != "ge" or window[0].taps * window[1].taps > 25:
         return None
-    run = rows.map(lambda *own: [depthwise.max_pool_gradient(*own, window)], (True, True), (True,))
+    run = rows.map(lambda dy, x: [depthwise.max_pool_gradient(dy, x, window)], (True, True), (True,))
     return Choice(lambda dy, x: run(dy, x)[0])
 
 

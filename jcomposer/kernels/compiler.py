@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import tempfile
+import threading
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,6 +26,7 @@ __all__ = ["is_supported", "launch", "wait_for_kernels"]
 _CHECK_BOUNDS = "JCOMPOSER_CHECK_BOUNDS"
 
 _llvm_thread = ThreadPoolExecutor(1, "llvm")  # it compiles one kernel while Python traces the next
+_lock = threading.Lock()
 _registrations: dict[str, Future[None]] = {}
 
 
@@ -44,16 +46,17 @@ def launch(kernel: Callable[..., None], outputs: Any, *inputs: jax.Array, in_pla
     key = repr((facts, kernel.__module__, kernel.__qualname__, arrays, len(inputs), in_place, settings))
     name = f"jcomposer_{kernel.__name__.strip('_')}_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
-    if name not in _registrations:
-        path = _cache_path(name)
-        if code := _cached(path):
-            _registrations[name] = _llvm_thread.submit(_register, name, code)
-        else:
-            shared = {len(arrays) - len(inputs) + index: output for index, output in (in_place or {}).items()}
-            body = _traced(functools.partial(kernel, **settings), arrays, shared, checks_bounds)
-            ffi.add_handler(name, body, len(arrays) - len(inputs), len(inputs))
-            source = str(body.builder.module)
-            _registrations[name] = _llvm_thread.submit(lambda: _register(name, _stored(path, _compiled(source))))
+    def start() -> Future[None]:
+        if code := _cached(path := _cache_path(name)):
+            return _llvm_thread.submit(_register, name, code)
+        shared = {len(arrays) - len(inputs) + index: output for index, output in (in_place or {}).items()}
+        body = _traced(functools.partial(kernel, **settings), arrays, shared, checks_bounds)
+        ffi.add_handler(name, body, len(arrays) - len(inputs), len(inputs))
+        source = str(body.builder.module)
+        return _llvm_thread.submit(lambda: _register(name, _stored(path, _compiled(source))))
+
+    with _lock:
+        _registrations[name] = _registrations.get(name) or start()
     return jax.ffi.ffi_call(name, outputs, input_output_aliases=in_place)(*inputs)
 
 
@@ -112,7 +115,7 @@ def _cache_path(name: str) -> Path | None:
 def _cached(path: Path | None) -> bytes | None:
     """zlib's checksum finds a damaged file."""
     with contextlib.suppress(OSError, zlib.error):
-        return path and zlib.decompress(path.read_bytes())
+        return zlib.decompress(path.read_bytes()) if path else None
     return None
 
 

@@ -25,11 +25,13 @@ def convolve(x: jax.Array, kernel: jax.Array, window: Window, groups: int, trans
 
 
 def _convolve(y: Ref, x: Ref, kernel: Ref, *, window: Window, groups: int, transposed: bool) -> None:
-    """Outputs that lie `spread` apart meet the inputs with the same taps. A task takes such, so it multiplies no zero."""
+    """A task takes outputs that lie `spread` apart. They meet inputs with the same taps, so no zero is multiplied."""
     kernel, (down, across) = kernel.T if transposed else kernel, window
     inputs, outputs = kernel.shape[2], kernel.shape[3] // groups
     grid = (len(y), *(-(-axis.outputs // axis.spread) for axis in window))
-    taps = _taps(window, inputs, whole=not transposed and down.spread == across.spread == 1)
+    is_spread = down.spread * across.spread > 1
+    is_in_place = not is_spread and y.dtype == F32
+    taps = _taps(window, inputs, whole=not transposed and not is_spread)
     blocks = even(math.prod(grid), _PIXELS, 6), even(outputs, _CHANNELS, 64)
     for pixels, top, left, group, channels in tasks(blocks[0], down.spread, across.spread, groups, blocks[1]):
         channels, image = channels.shifted(group * outputs), x[:, :, :, Span(group * inputs, inputs)]
@@ -38,13 +40,16 @@ def _convolve(y: Ref, x: Ref, kernel: Ref, *, window: Window, groups: int, trans
             n, row, column = unravel(pixels.start + index, grid)
             return n, row * down.spread + top, column * across.spread + left
 
-        clear(sums := scratch(pixels.size, channels.size))
+        sums = y.reshape(-1, y.shape[3])[pixels, channels] if is_in_place else scratch(pixels.size, channels.size)
+        if is_spread:
+            clear(sums)
         for rows in loop(taps[0]):
             for columns in loop(taps[1]):
                 for _ in when(all_of(down.meets_input(top, rows.start), across.meets_input(left, columns.start))):
                     patches = _patches(image, window, rows, columns, place, pixels.size)
-                    matmul(sums, patches, kernel[rows, columns, :, channels].reshape(-1, channels.size), add=True)
-        for index in loop(pixels.size):
+                    weights = kernel[rows, columns, :, channels].reshape(-1, channels.size)
+                    matmul(sums, patches, weights, add=is_spread or rows.start + columns.start > 0)
+        for index in loop(0 if is_in_place else pixels.size):
             copy(y.padded(1, 2)[(*place(index), channels)], sums[index])
 
 
@@ -86,14 +91,12 @@ def _patches(x: Ref, window: Window, rows: Span, columns: Span, place: Any, coun
     is_contiguous = columns.size > 1 and across.dilation == 1 and x.strides[2] == x.shape[3] * x.dtype.itemsize
     for index in loop(count):
         (n, row, column), patch = place(index), patches[index].reshape(*shape)
-        first = across.source(column, columns.start)
-        at_once = (
-            is_contiguous and columns.size <= x.shape[2] and all_of(first >= 0, first + columns.size <= x.shape[2])
-        )
+        top, left = down.source(row, rows.start), across.source(column, columns.start)
+        bottom = top + (rows.size - 1) * down.dilation
+        at_once = is_contiguous and all_of(top >= 0, bottom < x.shape[1], left >= 0, left + columns.size <= x.shape[2])
         for _ in when(at_once):
-            for i in loop(rows.size):
-                line = x.padded(1)[n, down.source(row, rows.start + i), Span(first, columns.size)]
-                copy(patch[i].reshape(-1), line.reshape(-1))
+            for i in range(rows.size):
+                copy(patch[i].reshape(-1), x[n, top + i * down.dilation, Span(left, columns.size)].reshape(-1))
         for _ in when(at_once ^ True):
             for i in loop(rows.size):
                 line = x.padded(1, 2)[n, down.source(row, rows.start + i)]

@@ -36,7 +36,7 @@ _STRUCTS = {
     "Args": "struct_size extension_start size types args $",
     "Rets": "struct_size extension_start size types rets $",
     "Buffer": "struct_size extension_start dtype data ",
-    "Api": r"struct_size extension_start api_version internal_api \w+ \w+ \w+Error_Destroy (\w+ ){8}\w+Schedule \w+NumThreads ",
+    "Api": r"\w+ extension_start api_version internal_api \w+ \w+ \w+_Destroy (\w+ ){8}\w+_Schedule \w+_NumThreads ",
     "Api_Version": "struct_size extension_start major_version minor_version $",
     "Metadata": "struct_size api_version traits ",
     "Metadata_Extension": "extension_base metadata ",

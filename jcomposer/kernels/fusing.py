@@ -39,7 +39,7 @@ def fuse(jaxpr: Jaxpr, takes: Callable[[Shape], bool], rows: Rows) -> list[Jaxpr
         waiting[_shape(equation)][y] = equation
         for x in variables(equation.invars):
             users[x].add(y)
-    unknown, ordered = {y for equation in jaxpr.eqns for y in equation.outvars}, []
+    unknown, ordered = {y for equation in jaxpr.eqns for y in equation.outvars}, list[JaxprEqn]()
     arguments, results = set(jaxpr.invars), set(variables(jaxpr.outvars))
 
     def compute(goal: Var) -> None:
@@ -103,7 +103,7 @@ def _is_update(equation: JaxprEqn, arguments: set[Var]) -> bool:
     return equation.primitive.name == "select_n" and not arguments.isdisjoint(variables(equation.invars[1:2]))
 
 
-def _as_kernel(group: Group, kept: list[Var], updates: dict[Var, Var], rows: Rows) -> list[JaxprEqn]:
+def _as_kernel(group: Group, kept: list[Var], updates: dict[Var, Any], rows: Rows) -> list[JaxprEqn]:
     instructions: dict[Instruction, int] = {}
     inputs: dict[tuple[Var, Shape], int] = {}
     values: dict[Var, int] = {}

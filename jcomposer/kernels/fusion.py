@@ -61,7 +61,7 @@ class Fusion:
         extents = [(x.size // math.prod(own), *own) for x, own in zip(inputs, self.extents, strict=True)]
         are_alike = all(own[:2] in (extent[:2], (1, 1)) for own in extents)
         if are_alike and all(output.kind != "example" for output in self.outputs):  # so a task can span examples
-            extent, *extents = ((1, examples * positions, last) for examples, positions, last in (extent, *extents))
+            extent, extents = (1, math.prod(extent[:2]), extent[2]), [(1, a * b, c) for a, b, c in extents]
         has_sums = any(output.kind in _SUMS for output in self.outputs)
         blocks = even(extent[1], max(_ELEMENTS_A_TASK // shape[-1], 64 * has_sums))
 

@@ -15,7 +15,7 @@ def variables(atoms: Sequence[Any]) -> list[Var]:
 
 def equations_of(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """At any depth."""
-    seen, waiting = set(), [jaxpr]
+    seen, waiting = set[int](), [jaxpr]
     while waiting:
         for equation in waiting.pop().eqns:
             yield equation

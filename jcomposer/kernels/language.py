@@ -287,6 +287,7 @@ def tasks(*axes: int | Blocks) -> Iterator[tuple[Any, ...]]:
 
 def _kinds(axis: int | Blocks, index: Any) -> list[tuple[Any, Any]]:
     """What a task's index stands for, and when."""
+    index = 0 if (axis if isinstance(axis, int) else len(axis)) == 1 else index
     if isinstance(axis, int):
         return [(index, True)]
     whole, rest = divmod(axis.total, axis.size)
@@ -297,8 +298,13 @@ def _kinds(axis: int | Blocks, index: Any) -> list[tuple[Any, Any]]:
 
 
 def unravel(index: Any, shape: Any) -> list[Any]:
-    """`numpy.unravel_index`."""
-    return [0 if size == 1 else index // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
+    """`numpy.unravel_index`, by unsigned division, which is the cheaper. The first index has no limit."""
+    indices = []
+    for size in shape[:0:-1]:
+        outer = Value(builder().udiv(*alike(index, size))) if isinstance(index, Value) else index // size
+        indices.append(index - outer * size if size > 1 else 0)
+        index = outer
+    return [index, *indices[::-1]]
 
 
 def all_of(*conditions: Value | bool) -> Value | bool:

@@ -178,7 +178,8 @@ def copy(target: Ref, source: Ref) -> None:
     """Between any types. The source's last two axes may be transposed."""
     assert target.shape == source.shape
     if len(target.shape) == 1:
-        for span in loop(lanes(len(target))):
+        spans = lanes(len(target))
+        for span in spans if len(spans) <= 2 else loop(spans):
             target[span] = source[span].read()
     elif len(target.shape) > 2 or source.is_row_major:
         for row in loop(len(target)):

@@ -21,7 +21,7 @@ class Rows(NamedTuple):
         return math.prod(self.mesh.shape[axis] for axis in self.axes) if self.mesh else 1
 
     def map(self, function: Callable[..., Sequence[Any]], inputs: Sequence[bool], outputs: Sequence[bool]) -> Any:
-        """The flags say which arrays have rows. Every device gets the other inputs whole, and the other outputs add up."""
+        """The flags say which arrays have rows. Each device gets the other inputs whole, and other outputs add up."""
         if self.shards == 1:
             return function
 

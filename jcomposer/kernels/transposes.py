@@ -12,7 +12,7 @@ __all__ = ["fold_transposes"]
 
 def fold_transposes(jaxpr: Jaxpr) -> Jaxpr:
     """It leaves dead equations behind."""
-    uses = collections.Counter(
+    uses = collections.Counter[Any](
         x for atoms in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for x in variables(atoms)
     )
     sources: dict[Any, JaxprEqn] = {}

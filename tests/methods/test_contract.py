@@ -76,6 +76,16 @@ def test_a_sharded_mesh_matches_one_device(name, fast_paths):
     assert_close((losses(sharded), sharded.state), (losses(single), single.state), contract_of(name).tolerance)
 
 
+@pytest.mark.long
+def test_it_gives_the_same_run_with_a_kernel_for_every_shape(name, monkeypatch):
+    monkeypatch.setattr("jcomposer.kernels.choices.SMALLEST", 1)
+    monkeypatch.setenv("JCOMPOSER_CHECK_BOUNDS", "1")
+    ours, plain = (
+        jcomposer.train(config(name, eval_interval=None, fast_paths=on, run_name=f"{on}")) for on in (True, False)
+    )
+    assert_close((losses(ours), ours.state), (losses(plain), plain.state), contract_of(name).tolerance)
+
+
 def test_its_model_is_served_by_pytorch(name):
     contract, result = contract_of(name), first_run(name)[0]
     into = None if contract.job is language else contract.twin()
