@@ -50,11 +50,13 @@ def cut_hidden(model: LanguageModel, hidden: jax.Array, count: int) -> jax.Array
     return model.shard(cut(hidden, count), None, "batch", "length")
 
 
-def per_token(model: Any, batch: Batch, function: Callable[[jax.Array, jax.Array], Any], targets: jax.Array) -> Any:
-    """`function(logits, targets)` at each position of a batch, without all of a `LanguageModel`'s logits at once."""
+def per_token(model: Any, ids: jax.Array, places: jax.Array, function: Callable[[jax.Array, jax.Array], Any]) -> Any:
+    """`function(logits, next ids)` at each row's `places`. A `LanguageModel` makes only those logits, in chunks."""
+    picked = jax.vmap(lambda row, own: row[own])
+    targets = picked(ids, places + 1)
     if not has_own_head(model):
-        return function(widened(model(batch["input_ids"], **details_of(batch))), targets)
-    hidden = model.hidden_states(batch["input_ids"], **details_of(batch))
+        return function(widened(picked(model(ids), places)), targets)
+    hidden = picked(model.hidden_states(ids), places)
     count = count_chunks(model, hidden)
     chunks = cut_hidden(model, hidden, count), cut(targets, count, IGNORE_INDEX)
     return map_chunks(lambda x, own: function(widened(model.head(x)), own), *chunks, length=targets.shape[1])

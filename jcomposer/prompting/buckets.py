@@ -31,7 +31,7 @@ class Buckets:
         halves = (_round_up(sizes.max() / 2**times, _GRAIN) for times in range(_MOST_LENGTHS))
         lengths = np.unique([min(half, limit or half) for half in halves])
         padded = lengths[np.searchsorted(lengths, sizes)]
-        self._members = {int(length): np.flatnonzero(padded == length) for length in np.unique(padded)[::-1]}
+        self.members = {int(length): np.flatnonzero(padded == length) for length in np.unique(padded)[::-1]}
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -50,7 +50,7 @@ class Buckets:
     def _groups(self, size: int, shards: int) -> dict[int, np.ndarray]:
         """By length, the rows of each batch. A few come twice, so that all have one shape and each shard its share."""
         groups = {}
-        for length, members in self._members.items():
+        for length, members in self.members.items():
             count = math.ceil(len(members) / _round_up(size, shards))
             groups[length] = np.resize(members, (count, _round_up(len(members) / count, shards)))
         return groups

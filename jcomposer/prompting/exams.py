@@ -21,7 +21,7 @@ from .completion import Completions, Decoding
 from .encoding import Encoder, Limits
 from .grading import calibration_error, cut_at, cut_code, is_answer, pass_at_k
 from .samples import LogTable, check_samples_path, keep_samples
-from .scoring import Scores, continued, score
+from .scoring import Scores, Scoring
 from .sweep import Sweep, Watch
 
 __all__ = ["Exam", "exam_for"]
@@ -67,7 +67,8 @@ class Exam:
                 problem = f"a continuation has {len(ending)} tokens, and must have 1 to {encoder.room()}"
                 raise JComposerError(printable(f"{place}: {problem}. Mend it, or raise max_seq_len."))
         prompts = encoder.prompts([prompt for prompt, _ in places], [len(ending) for ending in endings])
-        self.sweeps = [Sweep(program, continued(prompts, endings, encoder.limits.length), score)]
+        scoring = Scoring(prompts, endings, encoder.limits.length)
+        self.sweeps = [Sweep(program, scoring.buckets, scoring)]
         self._prepare(encoder, program, longest=max(map(len, endings)))
 
     def keys(self, metrics: Collection[str]) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from ..core.batch import Batch
 from ..models.language import per_token
 from .buckets import Buckets
 
-__all__ = ["Scores", "continued", "score"]
+__all__ = ["Scores", "Scoring"]
 
 
 class Scores(NamedTuple):
@@ -24,25 +24,28 @@ class Scores(NamedTuple):
     confidence: Any  # the least probability of a likeliest token
 
 
-def continued(prompts: Sequence[np.ndarray], continuations: Sequence[np.ndarray], limit: int | None) -> Buckets:
-    """The rows that `score` takes."""
-    rows = [np.concatenate(pair) for pair in zip(prompts, continuations, strict=True)]
-    return Buckets(rows, limit, left=False, start=[len(prompt) for prompt in prompts])
+class Scoring:
+    """Prompts and their continuations as `buckets`, and the function that scores a batch of them."""
 
+    def __init__(self, prompts: Sequence[np.ndarray], continuations: Sequence[np.ndarray], limit: int | None) -> None:
+        rows = [np.concatenate(pair) for pair in zip(prompts, continuations, strict=True)]
+        sizes = np.array([len(continuation) for continuation in continuations])
+        self.buckets = Buckets(rows, limit, left=False, start=[len(prompt) for prompt in prompts], size=sizes)
+        self._widths = {length: sizes[members].max() for length, members in self.buckets.members.items()}
 
-def score(model: Any, batch: Batch, key: jax.Array) -> Scores:
-    ids = batch["input_ids"]
-    # A causal model never sees the padding on its right, and without a mask it may use faster kernels.
-    own, best, is_best = per_token(model, {"input_ids": ids}, _of_tokens, jnp.roll(ids, -1, axis=1))
-    predicted = jnp.arange(ids.shape[1]) + 1
-    counts = (predicted >= batch["start"][:, None]) & (predicted < batch["attention_mask"].sum(1, keepdims=True))
-    return Scores(
-        tokens=counts.sum(1),
-        loss=-own.sum(1, where=counts),
-        mean_probability=jnp.exp(own).mean(1, where=counts),
-        is_greedy=is_best.all(1, where=counts),
-        confidence=jnp.exp(best.min(1, where=counts, initial=0)),
-    )
+    def __call__(self, model: Any, batch: Batch, key: jax.Array) -> Scores:
+        ids, sizes = batch["input_ids"], batch["size"][:, None]
+        offsets = jnp.arange(self._widths[ids.shape[1]])
+        counts, places = offsets < sizes, batch["start"][:, None] - 1 + jnp.minimum(offsets, sizes - 1)
+        # A causal model never sees the padding on its right, and without a mask it may use faster kernels.
+        own, best, is_best = per_token(model, ids, places, _of_tokens)
+        return Scores(
+            tokens=counts.sum(1),
+            loss=-own.sum(1, where=counts),
+            mean_probability=jnp.exp(own).mean(1, where=counts),
+            is_greedy=is_best.all(1, where=counts),
+            confidence=jnp.exp(best.min(1, where=counts, initial=0)),
+        )
 
 
 def _of_tokens(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
