@@ -158,8 +158,8 @@ class ICL(Dataset):
                 raise ConfigError(f"must be below the {len(peers)} row(s) of {owner}.", ("icl", "num_fewshot"))
             shots = []
             if self.num_fewshot:  # NumPy keeps the legacy generator's draws the same in every release
-                order = np.random.RandomState([self.fewshot_random_seed, index]).permutation(peers)
-                shots = order[order != index][: self.num_fewshot].tolist()
+                order = np.random.RandomState([self.fewshot_random_seed, index]).permutation(len(peers))
+                shots = [peers[at] for at in order[: self.num_fewshot + 1] if peers[at] != index][: self.num_fewshot]
             yield question, [questions[shot] for shot in shots]
 
     def _prompted(self, question: Question, shots: list[Question], kind: TaskType) -> Question:
