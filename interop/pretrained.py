@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -45,15 +46,25 @@ def from_pretrained(
     pretrained = Pretrained(name_or_folder, num_classes, dropout)
     weights = pretrained.weights()
 
-    def make() -> Any:
-        return pretrained.component.given(rngs=nnx.Rngs(seed)).build()
-
     def is_drawn(path: tuple[Any, ...], held: Any) -> bool:
         return isinstance(held, nnx.RngState) or matches(".".join(map(str, path)), weights.fresh)
 
-    model = nnx.eval_shape(make)
-    nnx.update(model, nnx.jit(lambda: nnx.state(make(), is_drawn))())  # XLA drops the drawing of all the rest
-    return from_torch(model, weights.weights, ignore=weights.fresh, layout=layout)
+    @jax.jit  # so that one trace serves for the shapes and for the values
+    def make() -> Any:
+        rngs = nnx.Rngs(seed)
+        rngs.default.count = _Count(rngs.default.count[...], tag="default")
+        return nnx.split(pretrained.component.given(rngs=rngs).build(), is_drawn, ...)
+
+    graph, _, shapes = jax.eval_shape(make)
+    drawn = jax.jit(lambda: make()[1])()  # XLA drops the drawing of all the rest
+    return from_torch(nnx.merge(graph, drawn, shapes), weights.weights, ignore=weights.fresh, layout=layout)
+
+
+class _Count(nnx.RngCount):
+    """Flax's asks a tracer for its sharding at each draw, and JAX walks the whole trace so far to word its refusal."""
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.set_value(value)
 
 
 def find_pretrained(source: Any) -> "Pretrained | None":
