@@ -93,6 +93,11 @@ def _conv_transpose(layer: Any) -> nn.Module:
     return kind(layer.in_features, layer.out_features, layer.kernel_size, strides, bias=layer.use_bias)
 
 
+def _embedding(layer: Any) -> nn.Module:
+    """With nothing drawn: on the meta device, `normal_` imports PyTorch's compiler, which takes seconds."""
+    return nn.Embedding.from_pretrained(torch.empty(layer.num_embeddings, layer.features), freeze=False)
+
+
 class BatchNorm(nn.BatchNorm2d):
     """For inputs of any rank, as Flax's is."""
 
@@ -137,7 +142,7 @@ _BUILDERS: dict[type, Callable[[Any], nn.Module]] = {
     nnx.Linear: lambda x: nn.Linear(x.in_features, x.out_features, x.use_bias),
     nnx.Conv: _conv,
     nnx.ConvTranspose: _conv_transpose,
-    **dict.fromkeys((nnx.Embed, alibi.NoPositions), lambda x: nn.Embedding(x.num_embeddings, x.features)),
+    **dict.fromkeys((nnx.Embed, alibi.NoPositions), _embedding),
     **dict.fromkeys((nnx.BatchNorm, ours.BatchNorm), _batch_norm),
     nnx.LayerNorm: lambda x: nn.LayerNorm(x.num_features, x.epsilon, x.use_scale, x.use_bias),
     nnx.RMSNorm: lambda x: nn.RMSNorm(x.num_features, x.epsilon, x.use_scale),
