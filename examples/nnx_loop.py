@@ -7,6 +7,7 @@ from flax import nnx
 
 from jcomposer import functional as CF
 from jcomposer.data import Digits
+from jcomposer.kernels import accelerate
 
 
 class Net(nnx.Module):
@@ -21,6 +22,7 @@ class Net(nnx.Module):
 
 
 @nnx.jit
+@accelerate  # faster kernels on a CPU
 def train_step(model, optimizer, images, labels, key):
     images, partners, share = CF.mixup_batch(images, labels, alpha=0.2, key=key)
 

@@ -133,7 +133,7 @@ def _prefetch(images: Ref, grid: Any, tiles: Span, point: Any, down: int = 0) ->
     for index in loop(Span(point * count, count)):
         for _ in when(index < 4 * tiles.size):
             n, row, column, line = unravel(4 * tiles.start + index, (*grid, 4))
-            images.padded(1, 2)[n, 4 * row + line + down, Span(4 * column, 4)].prefetch()
+            images.padded(0, 1, 2)[n, 4 * row + line + down, Span(4 * column, 4)].prefetch()
 
 
 def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, dtype: Any) -> jax.Array:

@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import jax
@@ -226,6 +227,26 @@ def test_a_lasting_one_gives_path_and_cause_and_the_checkpoint_before_survives(d
         jcomposer.train(job)
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["5"]
     open_checkpoint("run").verify()
+
+
+def test_a_large_state_on_a_cpu_is_saved_from_its_own_memory_before_the_next_step(monkeypatch):
+    monkeypatch.setattr("jcomposer.trainer.saver._MOST_COPIED", 0)
+    write, borrowed, states = writer.write_arrays, [], {}
+
+    class Keep(jcomposer.Callback):
+        def batch_end(self, run):
+            states[run.step] = jax.tree.map(np.array, run.state.params)
+
+    def slowly(folder, arrays):
+        time.sleep(0.2)
+        borrowed.extend(not array.flags.owndata for array in arrays.values() if array.ndim)
+        write(folder, arrays)
+
+    monkeypatch.setattr(writer, "write_arrays", slowly)
+    jcomposer.train(tiny(run_dir="large", save_interval="5ba", callbacks=[Keep()]))
+    assert borrowed
+    assert all(borrowed)
+    assert_same_bits(open_checkpoint("large/checkpoints/5").weights(), states[5])
 
 
 def test_training_goes_on_while_a_save_is_written_and_cannot_change_it(monkeypatch, finished):

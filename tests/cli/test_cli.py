@@ -104,3 +104,20 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     shown = os.read(reader, 1 << 16).decode()
     assert "━" in shown
     assert re.search(r"step 44/44  loss [\d.]+  [\d,]+ samples/s  0:00:00 left", shown)
+
+
+@pytest.mark.parametrize(
+    ("args", "answer"),
+    [
+        (["--help"], "Usage"),
+        (["train", "digts"], "digits"),
+        (["train", "digits", "batch_siz=3"], "batch_size"),
+        (["inspect", Path(__file__).parents[1] / "checkpoint/formats/1"], "sound"),
+    ],
+)
+def test_quick_answers_do_not_wait_for_jax(args, answer):
+    out, err = python("-X", "importtime", "-m", "jcomposer", *args).communicate()
+    imported = re.findall(r"^import time:.*\| +(\S+)$", err, re.MULTILINE)
+    assert answer in out + re.sub("import time:.*", "", err)
+    assert "typer" in imported
+    assert "jax" not in imported

@@ -1,5 +1,7 @@
 import dataclasses
 import itertools
+import json
+from pathlib import Path
 
 import grain
 import jax
@@ -19,7 +21,7 @@ from jcomposer.data import Examples
 from jcomposer.data.buckets import Buckets
 from jcomposer.data.order import Groups, permutation
 from jcomposer.trainer.plan import plan_run
-from tests.support import StopAt, tiny
+from tests.support import StopAt, assert_close, losses, tiny
 
 
 def sentences(count=300, width=64):
@@ -159,3 +161,23 @@ def test_a_stream_ends_at_its_count_whatever_its_first_rows_suggest(direction):
         jcomposer.train(config, callbacks=[StopAt(6)])
         history = jcomposer.train(config).history
     assert history["time/token"][-2][1] < 900 <= history["time/token"][-1][1]
+
+
+def test_padded_chats_are_cut_to_buckets_without_changing_the_loss():
+    rows = [{"prompt": "a" * (index % 8 * 4 + 1), "response": "yes"} for index in range(16)]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    class Widths(jcomposer.Callback, set):
+        def batch_end(self, run):
+            self.add(run.batch["input_ids"].shape[1])
+
+    def train(**settings):
+        data = {"lm": {"files": "rows.jsonl", "seq_len": 128, "pack": False, **settings}}
+        model = {"gpt2": {"n_layer": 1, "n_head": 1, "n_embd": 8, "dropout": 0}}
+        result = jcomposer.train(tiny(model=model, train_dataset=data, callbacks=[widths := Widths()]))
+        return losses(result), widths
+
+    (cut, widths), (whole, full) = train(), train(buckets=1)
+    assert max(widths) <= 40
+    assert full == {128}
+    assert_close(cut, whole)

@@ -58,7 +58,8 @@ def test_a_norm_with_its_residual_and_activation(seed, on_each_processor):
     assert "fused" in assert_matches_xla(with_gradients(unit), *inputs, error=5e-5)
 
 
-def test_a_batch_norm_with_its_residual_and_activation_takes_two_passes_each_way():
+def test_a_batch_norm_with_its_residual_and_activation_takes_two_passes_each_way(monkeypatch):
+    monkeypatch.setattr("jcomposer.kernels.choices.SMALLEST", 1000)  # or the channels' scales get kernels too
     graph, params, rest = nnx.split(nnx.BatchNorm(16, rngs=nnx.Rngs(0)), nnx.Param, ...)
 
     def unit(params, x, skip):
