@@ -121,7 +121,7 @@ def test_transformers_gpt2_takes_the_rewrites_and_generates_with_its_cache(gpt2)
 
 def test_a_large_model_is_read_and_verified_a_tensor_at_a_time(mlp, monkeypatch):
     expected, reads, read = interop.to_numpy(mlp), [], stored_arrays.read_arrays
-    monkeypatch.setattr(stored_arrays, "_READ_AT_ONCE", 0)
+    monkeypatch.setattr("jcomposer.checkpoint.reader._READ_AT_ONCE", 0)
     monkeypatch.setattr(verification, "_HELD_AT_ONCE", 0)
     monkeypatch.setattr(stored_arrays, "read_arrays", lambda folder, names: reads.append(names) or read(folder, names))
     assert interop.export(mlp.run_dir, "model.safetensors").difference < 1e-5
