@@ -6,6 +6,7 @@ Run it in the environment of `make test`, whose PyTorch and transformers are the
 """
 
 import argparse
+import contextlib
 import statistics
 import sys
 import tempfile
@@ -57,8 +58,10 @@ def steps(job, args):
     """Rows of (work, peer, our seconds, the peer's)."""
     title, command = peer_of(job, args.composer_python)
     ours, peers = start(sys.executable, "jcomposer_side.py", job), {title: start(*command, env=ALLOCATOR)}
-    if args.compile:
-        peers[f"{title}, `torch.compile`"] = start(*command, "--compile", env=ALLOCATOR)
+    if args.compile and not title.startswith("transformers"):
+        with contextlib.suppress(ChildProcessError):  # it cannot compile every model
+            block(compiled := start(*command, "--compile", env=ALLOCATOR), "train")
+            peers[f"{title}, `torch.compile`"] = compiled
     try:
         for mode in ["train", "eval"] if title == "PyTorch loop" else ["train"]:
             sides = {name: (process, mode) for name, process in {"ours": ours, **peers}.items()}
@@ -90,7 +93,7 @@ def first_step(job, args):
 def memory(job, args):
     pythons = {"jcomposer": sys.executable, "composer": args.composer_python}
     rounds = [[checkpoints.measure(python, name)["peak"] for name, python in pythons.items()] for _ in range(2)]
-    yield "Peak MB with a state of 1 GB", "Composer", *zip(*rounds, strict=True)
+    yield "Peak memory with a state of 1 GB", "Composer", *zip(*rounds, strict=True)
 
 
 def main():
@@ -104,7 +107,7 @@ def main():
     measures = {job: {"first_step": first_step, "memory": memory}.get(job, steps) for job in args.jobs}
     if not args.composer_python and any(f is not steps or not peer_of(job, None)[1][0] for job, f in measures.items()):
         parser.error("These jobs need --composer-python.")
-    print("| Work | Against | Ours, ms | Theirs, ms | Theirs over ours |\n|---|---|---|---|---|")
+    print("| Work | Against | Ours, ms or MB | Theirs | Theirs over ours |\n|---|---|---|---|---|")
     for job, measure in measures.items():
         for work, peer, *times in measure(job, args):
             medians = (f"{ms:,.0f}" if (ms := 1000 * statistics.median(each)) > 99 else f"{ms:.3g}" for each in times)
