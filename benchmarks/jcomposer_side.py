@@ -37,7 +37,7 @@ def config(work, folder):
         return adamw | {"model": {"pretrained": {"name": work.pretrained}}, "train_dataset": data}
     if work.model == "lora":
         (folder / "chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in work.chats()))
-        data = {"lm": {"files": str(folder / "chats.jsonl"), "seq_len": work.shape[0], "pack": False}}
+        data = {"lm": {"files": str(folder / "chats.jsonl"), "seq_len": work.shape[0], "pack": False, "buckets": 4}}
         lora = {"lora": {"r": 16, "lora_alpha": 32, "target_modules": ["q_proj", "v_proj"]}}
         return adamw | {"model": {"pretrained": {"name": work.pretrained}}, "train_dataset": data, "methods": [lora]}
     if work.model == "gpt2":

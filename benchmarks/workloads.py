@@ -74,7 +74,7 @@ WORKLOADS = {
     "gpt2": Workload("gpt2", (256,), 8, 4, dropout=0.1),
     "gpt2_no_dropout": Workload("gpt2", (256,), 8, 4, dropout=0.0),
     "bert": Workload("bert", (128,), 16, 8, pretrained="google-bert/bert-base-uncased"),
-    "lora": Workload("lora", (512,), 4, 6, pretrained=SMOL),
+    "lora": Workload("lora", (384,), 4, 6, pretrained=SMOL),
     "generate_1": Workload("generate", (32,), 1, 1, 0.0, pretrained=SMOL),
     "generate_16": Workload("generate", (32,), 16, 1, 0.0, pretrained=SMOL),
 }

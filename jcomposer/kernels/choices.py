@@ -14,7 +14,7 @@ from .memory import BF16, F32
 from .rows import Rows
 from .windows import Axis
 
-__all__ = ["Choice", "choose"]
+__all__ = ["PRIMITIVES", "SMALLEST", "Choice", "choose"]
 
 SMALLEST = 2**14  # elements in the largest array; below that, the time to compile a kernel is never won back
 
@@ -29,11 +29,11 @@ class Choice(NamedTuple):
 
 
 def choose(equation: JaxprEqn, rows: Rows) -> Choice | None:
-    if not (rule := _RULES.get(equation.primitive.name)):
+    if not (rule := PRIMITIVES.get(equation.primitive.name)):
         return None
     arrays = [x.aval for x in (*equation.invars, *equation.outvars)]
     sizes = [math.prod(x.shape) for x in arrays]
-    if not all(isinstance(size, int) for size in sizes) or not all(x.dtype in (F32, BF16) for x in arrays):
+    if not all(x.dtype in (F32, BF16) for x in arrays):
         return None
     return rule(rows, *arrays, **equation.params) if min(sizes) > 0 and max(sizes) >= SMALLEST else None
 
@@ -140,7 +140,7 @@ class _Matrices(NamedTuple):
         )
 
 
-_RULES: dict[str, Callable[..., Choice | None]] = {
+PRIMITIVES: dict[str, Callable[..., Choice | None]] = {
     "conv_general_dilated": _convolution,
     "reduce_window_max": functools.partial(_pool, "max"),
     "reduce_window_sum": functools.partial(_pool, "sum"),

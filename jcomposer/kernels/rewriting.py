@@ -27,28 +27,37 @@ T = TypeVar("T")
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 _CONTROL_FLOW = {*_CALLS, "scan", "while", "cond", "checkpoint", "remat2"}
+_CALLBACKS = {"debug_callback", "debug_print", "io_callback"}
 _FEWEST_CHANNELS = 8  # that fill enough of a register
 
 
 def with_kernels(function: Callable[[], T], rows: Rows = Rows()) -> T:  # noqa: B008
     """The result of `function`, which is pure, and takes its arrays from the trace around it."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)()
-    if any(isinstance(x, jax.Ref) for x in closed.consts):  # JAX must see what is done to them
+    if closed.effects and any(map(_needs_jax, equations_of(closed.jaxpr))):
         return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(closed)())
     jaxpr = closed.jaxpr.replace(constvars=[], invars=closed.jaxpr.constvars)
     results = with_kernels_p.bind(*closed.consts, jaxpr=ClosedJaxpr(jaxpr, ()), rows=rows)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
+def _needs_jax(equation: JaxprEqn) -> bool:
+    """Whether it has an effect that JAX must see before lowering, as on a `Ref`."""
+    return bool(equation.effects) and equation.primitive.name not in _CONTROL_FLOW | _CALLBACKS
+
+
 def _rewritten(jaxpr: Jaxpr, rows: Rows) -> Jaxpr:
+    heavy = [equation for equation in equations_of(jaxpr) if equation.primitive.name in choices.PRIMITIVES]
+    # An array of another size, such as one of all pairs of rows, may be one that XLA never stores.
+    stored = [*jaxpr.invars, *jaxpr.outvars, *(x for equation in heavy for x in (*equation.invars, *equation.outvars))]
+    sizes = {size for x in stored if (size := math.prod(getattr(x.aval, "shape", ()))) >= choices.SMALLEST}
     # On a mesh, only the arrays that convolutions and pools handle are known to be split by rows.
-    chosen = (choices.choose(equation, rows) for equation in (equations_of(jaxpr) if rows.shards > 1 else ()))
-    images = {shape for choice in chosen if choice for shape in choice.images}
+    images = {shape for equation in heavy if (choice := choices.choose(equation, rows)) for shape in choice.images}
     traces: dict[Any, Jaxpr] = {}
 
     def takes(shape: tuple[int, ...]) -> bool:
-        is_large = len(shape) > 1 and shape[-1] >= _FEWEST_CHANNELS and math.prod(shape) >= choices.SMALLEST
-        return is_large and (rows.shards == 1 or shape in images)
+        suits = len(shape) > 1 and shape[-1] >= _FEWEST_CHANNELS and math.prod(shape) in sizes
+        return suits and (rows.shards == 1 or shape in images)
 
     def swapped(equation: JaxprEqn) -> Sequence[JaxprEqn]:
         if choice := choices.choose(equation, rows):
@@ -87,8 +96,9 @@ def _lower(context: mlir.LoweringRuleContext, *arrays: Any, jaxpr: ClosedJaxpr, 
 
 
 def _lower_for_cpu(context: mlir.LoweringRuleContext, *arrays: Any, jaxpr: ClosedJaxpr, rows: Rows) -> Any:
-    # Split in some other way, the arrays would all be gathered for each kernel.
-    if is_supported() and getattr(context.module_context.axis_context, "num_devices", None) == rows.shards:
+    module = context.module_context
+    is_split_by_rows = getattr(module.axis_context, "num_devices", None) == rows.shards  # or all would be gathered
+    if is_supported() and is_split_by_rows and not module.lowering_parameters.for_export:
         jaxpr = ClosedJaxpr(_rewritten(jaxpr.jaxpr, rows), ())
     results = _lower(context, *arrays, jaxpr=jaxpr, rows=rows)
     wait_for_kernels()
@@ -96,13 +106,24 @@ def _lower_for_cpu(context: mlir.LoweringRuleContext, *arrays: Any, jaxpr: Close
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, rows: Rows) -> Any:
-    return jax.jvp(jaxpr_as_fun(jaxpr), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+    moving = {index: tangent for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+
+    def function(own: dict[int, Any]) -> list[Any]:
+        return jaxpr_as_fun(jaxpr)(*(own.get(index, x) for index, x in enumerate(primals)))
+
+    return jax.jvp(function, [{index: primals[index] for index in moving}], [moving])
 
 
 def _batch(axis: Any, arrays: Sequence[Any], axes: Sequence[int | None], *, jaxpr: ClosedJaxpr, rows: Rows) -> Any:
-    mapped = jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes), axis_name=axis.name, axis_size=axis.size)
-    results = with_kernels(lambda: mapped(*arrays), rows)
-    return results, [0] * len(results)
+    def function(*own: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+        results = dict(enumerate(jaxpr_as_fun(jaxpr)(*own)))
+        mapped = {index: y for index, y in results.items() if getattr(y, "batch_dim", None) is not None}
+        return mapped, {index: y for index, y in results.items() if index not in mapped}
+
+    batched = jax.vmap(function, tuple(axes), (0, None), axis_name=axis.name, axis_size=axis.size)
+    mapped, shared = with_kernels(lambda: batched(*arrays), rows)
+    results = dict(sorted((mapped | shared).items()))
+    return list(results.values()), [0 if index in mapped else None for index in results]
 
 
 with_kernels_p = Primitive("with_kernels")

@@ -177,7 +177,7 @@ def test_padded_chats_are_cut_to_buckets_without_changing_the_loss():
         result = jcomposer.train(tiny(model=model, train_dataset=data, callbacks=[widths := Widths()]))
         return losses(result), widths
 
-    (cut, widths), (whole, full) = train(), train(buckets=1)
+    (cut, widths), (whole, full) = train(buckets=4), train()
     assert max(widths) <= 40
     assert full == {128}
     assert_close(cut, whole)

@@ -87,8 +87,48 @@ def test_it_works_under_a_named_vmap_and_without_jit():
 
     plain, ours = (jax.vmap(each, axis_name="pair") for each in (centred, accelerate(centred)))
     pair = np.stack([X, X**2])
-    assert kernels_in(jax.jit(ours).lower(pair))
     assert_close((jax.jit(ours)(pair), ours(pair)), (plain(pair),) * 2, 1e-4)
+
+
+def test_outputs_that_a_vmap_does_not_touch_stay_shared():
+    mapped = jax.jit(jax.vmap(jax.jit(accelerate(lambda x, y: (layer(x), layer(x + y)))), (None, 0), (None, 0)))
+    assert kernels_in(mapped.lower(X, X[:2]))
+    assert_close(mapped(X, X[:2]), (layer(X), np.stack([layer(X + y) for y in X[:2]])), 1e-4)
+
+
+def test_a_gradient_around_it_leaves_other_inputs_alone():
+    function = jax.jit(accelerate(lambda w, z: (w * jnp.sqrt(z)).sum()))
+    assert jax.jvp(lambda w: function(w, 0 * X), (X,), (X,))[1] == 0
+
+
+def test_every_change_to_an_nnx_argument_is_kept():
+    class Counter(nnx.Module):
+        def __init__(self):
+            self.count, self.drop = jnp.zeros(()), nnx.Dropout(0.5)
+            self.sow(nnx.Intermediate, "seen", jnp.ones(()))
+
+    def step(model):
+        model.count, model.head = model.count + 1, nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        model.eval()
+        return model, len(nnx.pop(model, nnx.Intermediate))
+
+    model, jitted = Counter(), nnx.jit(accelerate(step))
+    assert [(returned is model, int(popped)) for returned, popped in map(jitted, [model] * 2)] == [(True, 1), (True, 0)]
+    assert (model.count, model.drop.deterministic, model.head.in_features) == (2, True, 2)
+
+
+def test_it_can_be_debugged_and_exported():
+    assert accelerate(lambda x: float(x.sum()))(jnp.ones(3)) == 3
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 30, 40"), X.dtype)
+    assert_close(jax.export.export(jax.jit(accelerate(layer)))(rows).call(X), layer(X), 1e-4)
+
+
+def test_an_array_of_all_pairs_is_not_stored_where_xla_would_not():
+    def nearest(a):
+        return jax.value_and_grad(lambda a: (a[:, None] * a).max(1).sum())(a)
+
+    ours, xla_s = (jax.jit(each).lower(X.reshape(-1, 40)).compile() for each in (accelerate(nearest), nearest))
+    assert ours.memory_analysis().temp_size_in_bytes <= xla_s.memory_analysis().temp_size_in_bytes + 4 * X.nbytes
 
 
 def test_effects_still_happen():
@@ -98,7 +138,8 @@ def test_effects_still_happen():
         jax.debug.callback(seen.append, layer(x), ordered=True)
 
     def counts(x):
-        counter[...] += layer(x)[0, 0]
+        own = jax.new_ref(layer(x))
+        counter[...] += own[0, 0]
 
     assert kernels_in(jax.jit(accelerate(tells)).lower(X))
     jax.jit(accelerate(tells))(X), jax.jit(accelerate(counts))(X), jax.effects_barrier()

@@ -58,7 +58,7 @@ class LM(Dataset):
         columns: A table's own names for `text`, `messages`, `input_ids`, or `prompt` and `response`.
         mix: In place of `files`, several sources, each with its `files`, its `weight` and any `columns`.
         pack: Whether a row may hold several documents.
-        buckets: The most lengths that batches of padded rows are cut to. Each is one compile.
+        buckets: The most lengths that training batches of padded rows are cut to. Each is one compile.
         group_by_length: Whether shuffled training batches hold rows of one bucket.
         mlm_probability: The share of tokens to hide. It is 0.15 for a masked language model.
         subsample_ratio: The share of the rows to use, from the first on.
@@ -74,7 +74,7 @@ class LM(Dataset):
     columns: Mapping[str, str] | None = None
     mix: Sequence[Mapping[str, Any]] | None = None
     pack: bool = True
-    buckets: int = 4
+    buckets: int = 1
     group_by_length: bool = False
     mlm_probability: float | None = None
     subsample_ratio: float = 1.0
@@ -89,6 +89,7 @@ class LM(Dataset):
             require(getattr(self, key) is None or 0 < getattr(self, key) < 1, key, "must lie between 0 and 1.")
         require(0 < self.subsample_ratio <= 1, "subsample_ratio", "must be above 0, and 1 at most.")
         require(self.buckets >= 1, "buckets", "must be 1 or more.")
+        require(self.buckets > 1 or not self.group_by_length, "group_by_length", "needs buckets, such as 4.")
         require(self.num_tokens >= 0, "num_tokens", "must be 0 or more.")
         check_columns(self.columns)
         parts = self._parts()
@@ -113,7 +114,8 @@ class LM(Dataset):
 
     def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
         loader = super().loader(batch_size, seed, training=training)
-        return dataclasses.replace(loader, most_buckets=self.buckets, group_by_length=self.group_by_length and training)
+        cut = dataclasses.replace(loader, most_buckets=self.buckets, group_by_length=self.group_by_length)
+        return cut if training else loader
 
     def read(self, train: bool) -> Source:
         return self._source(train, seed=0 if train else None)
