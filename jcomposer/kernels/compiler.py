@@ -51,7 +51,7 @@ def launch(kernel: Callable[..., None], outputs: Any, *inputs: jax.Array, in_pla
             return _llvm_thread.submit(_register, name, code)
         shared = {len(arrays) - len(inputs) + index: output for index, output in (in_place or {}).items()}
         body = _traced(functools.partial(kernel, **settings), arrays, shared, checks_bounds)
-        ffi.add_handler(name, body, len(arrays) - len(inputs), len(inputs))
+        ffi.add_handler(name, body, [y.size * y.dtype.itemsize for y in jax.tree.leaves(outputs)], len(inputs))
         source = str(body.builder.module)
         return _llvm_thread.submit(lambda: _register(name, _stored(path, _compiled(source))))
 

@@ -4,6 +4,7 @@ No Python runs in it, so a program with such calls can be cached, and a call cos
 """
 
 import functools
+import mmap
 import re
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,7 @@ _DATA, _METADATA, _VERSION, _TRAITS = 3, 3, 3, 4
 
 # A job is what the threads of one call share. Its last user frees it, since a helper may start after the call is over.
 _NEXT_TASK, _TASKS_DONE, _USERS, _BUFFERS = 0, 1, 2, 8
+_HUGE_PAGE = 2**21
 _VOID = ir.VoidType()
 
 
@@ -76,9 +78,9 @@ def define(module: ir.Module, name: str, result: ir.Type, *parameters: ir.Type) 
     return ir.IRBuilder(start)
 
 
-def add_handler(name: str, kernel: Trace, outputs: int, inputs: int) -> None:
-    """For a kernel that takes a task's index, scratch memory, its outputs and its inputs."""
-    module = kernel.builder.module
+def add_handler(name: str, kernel: Trace, sizes: list[int], inputs: int) -> None:
+    """For a kernel that takes a task's index, scratch memory, outputs of these `sizes` in bytes, and its inputs."""
+    module, outputs = kernel.builder.module, len(sizes)
     work = _add_work(kernel, outputs + inputs)
     with Trace(define(module, "help", _VOID, INDEX)).active():
         helper = builder().function
@@ -97,6 +99,8 @@ def add_handler(name: str, kernel: Trace, outputs: int, inputs: int) -> None:
 
         job = _allocate(8 * (_BUFFERS + outputs + inputs))
         buffers = [_word(_word(frame, part), i) for part, n in ((_RETS, outputs), (_ARGS, inputs)) for i in range(n)]
+        for buffer, size in zip(buffers, sizes, strict=False):
+            _ask_for_huge_pages(_word(buffer, _DATA), size)
         helpers = _count_helpers(frame, kernel.tasks)
         words = {_NEXT_TASK: 0, _TASKS_DONE: 0, _USERS: helpers + 1}
         for index, word in (words | dict(enumerate([_word(each, _DATA) for each in buffers], _BUFFERS))).items():
@@ -129,6 +133,13 @@ def _add_work(kernel: Trace, buffers: int) -> ir.Function:
             _add_to(job, _TASKS_DONE, done.value)
         builder().ret_void()
     return work
+
+
+def _ask_for_huge_pages(address: Value, size: int) -> None:
+    """As NumPy does. An untuned allocator maps a step's memory anew each time, and small pages fault in slowly."""
+    if size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE"):
+        start, end = address & -_HUGE_PAGE, address + size + _HUGE_PAGE - 1 & -_HUGE_PAGE
+        external("madvise", INT32, _pointer(start), (end - start).llvm, INT32(mmap.MADV_HUGEPAGE))
 
 
 def _count_helpers(frame: Value, tasks: int) -> Any:
