@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import importlib.util
 import itertools
-import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,11 +13,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jcomposer.core.errors import JComposerError, warn
+from jcomposer.core.errors import JComposerError
 from jcomposer.core.modules import layers_by_path
 from jcomposer.core.variables import split
-from jcomposer.data.conventions import has_other_tokenizer
-from jcomposer.data.tokenizer import load_tokenizer
 from jcomposer.layers.description import describe_layers
 from jcomposer.methods.lora import Adapted
 from jcomposer.storage.hub import full_name
@@ -26,10 +23,12 @@ from jcomposer.storage.hub import full_name
 from . import formats
 from .experts import as_stored
 from .families import config_of
+from .formats.hub import write_settings
 from .links import Link
 from .mapping import Rules, link_model
 from .state_dict import StateDict, import_torch
 from .subjects import Subject
+from .tokenizer_export import write_tokenizer
 from .verification import MismatchError
 
 __all__ = ["check_stock", "load_written", "write_adapter", "write_model"]
@@ -57,8 +56,9 @@ def check_stock(subject: Subject, format: str) -> dict[str, Any]:
 
 
 def write_model(state: StateDict, folder: Path, tokenizer: str | None) -> None:
-    config = check_stock(state.subject, "hf") | _write_tokenizer(state.subject, folder, tokenizer)
-    _write_json(folder / "config.json", config | dict.fromkeys(("dtype", "torch_dtype"), str(state.dtype)))
+    config = check_stock(state.subject, "hf")
+    config |= write_tokenizer(state.subject, folder, tokenizer, config["vocab_size"])
+    write_settings(folder / "config.json", config | dict.fromkeys(("dtype", "torch_dtype"), str(state.dtype)))
     tied = {name for layer in state.subject.layers.values() for name in layer.get("tied_weights", ())}
     names = [name for name in state if name not in tied]
     ends = itertools.accumulate(math.prod(state.links[name].shape) for name in names)
@@ -77,12 +77,12 @@ def write_model(state: StateDict, folder: Path, tokenizer: str | None) -> None:
         homes |= dict.fromkeys(stored, file)
     if shards[1:]:
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-        _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": homes})
+        write_settings(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": homes})
 
 
 def write_adapter(state: StateDict, folder: Path, tokenizer: str | None) -> None:
-    subject, architecture = state.subject, check_stock(state.subject, "peft")["architectures"][0]
-    model = subject.outline_model()
+    subject, stock = state.subject, check_stock(state.subject, "peft")
+    model, architecture = subject.outline_model(), stock["architectures"][0]
     adapted = {path: layer for path, layer in layers_by_path(model).items() if isinstance(layer, Adapted)}
     trained, first = split(model)[1].params, next(iter(adapted.values()))
     links = link_model(subject.layers, subject.shapes, Rules(), fold=False)
@@ -108,8 +108,8 @@ def write_adapter(state: StateDict, folder: Path, tokenizer: str | None) -> None
         "fan_in_fan_out": architecture.startswith("GPT2"),
         "inference_mode": True,
     }
-    _write_json(folder / "adapter_config.json", config)
-    _write_tokenizer(subject, folder, tokenizer)
+    write_settings(folder / "adapter_config.json", config)
+    write_tokenizer(subject, folder, tokenizer, stock["vocab_size"])
     names = [f"{name[:-4]}base_layer.bias" if name.removesuffix(".bias") in adapted else name for name in links]
     arrays = (link.to_torch(subject.read).astype(state.dtype) for link in links.values())
     names = [f"base_model.model.{name}" for name in names]
@@ -149,35 +149,6 @@ def _trained_besides(links: dict[str, Link], adapted: set[str]) -> tuple[list[st
     whole = sorted({owner for owner, kind in parts if kind != "bias"})
     biases = {owner for owner, kind in parts if kind == "bias" and owner not in whole}
     return whole, "all" if biases - adapted else "lora_only" if biases else "none"
-
-
-def _write_tokenizer(subject: Subject, folder: Path, name: str | None) -> dict[str, Any]:
-    """Returns the keys of a config that it decides."""
-    try:
-        if not (known := name or subject.config().get("tokenizer")):
-            raise JComposerError("The model's is not known.")
-        tokenizer = load_tokenizer(known)
-    except JComposerError as error:
-        if name:
-            raise
-        warn(f"No tokenizer is written. {error} Name one with --tokenizer (tokenizer= in Python).")
-        return dict.fromkeys(("bos_token_id", "eos_token_id"))
-    if tokenizer.vocab_size > (size := check_stock(subject, "hf")["vocab_size"]):
-        raise JComposerError(f"The tokenizer {known} has {tokenizer.vocab_size} tokens, and the model only {size}.")
-    if has_other_tokenizer(subject.conventions, {"tokenizer": tokenizer.signature}):
-        problem = f"The tokenizer {known} is not the one that the model was trained with"
-        if not name:
-            raise JComposerError(f"{problem} any more. Name that with --tokenizer (tokenizer= in Python).")
-        warn(f"{problem}, so some ids mean something else.")
-    tokenizer.save(folder)
-    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": tokenizer.pad_id}
-    if tokenizer.stop_ids:
-        _write_json(folder / "generation_config.json", ids | {"eos_token_id": sorted(tokenizer.stop_ids)})
-    return ids
-
-
-def _write_json(file: Path, content: dict[str, Any]) -> None:
-    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from .index import WEIGHTS, read_index
 from .sources import SUFFIXES
 from .spans import refusal
 
-__all__ = ["fetch", "is_hub_name", "read_settings"]
+__all__ = ["fetch", "is_hub_name", "read_settings", "write_settings"]
 
 
 def is_hub_name(name: str) -> bool:
@@ -66,3 +66,7 @@ def _download(name: str) -> Path:
         lack = "its weights are not in the cache. Unset HF_HUB_OFFLINE."
         raise refusal(name, f"is on the hub, but {lack if is_offline() else f'has no {WEIGHTS[0]} or {WEIGHTS[2]}.'}")
     return folder
+
+
+def write_settings(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")

@@ -1,0 +1,38 @@
+"""The tokenizer and the stop tokens of an exported language model."""
+
+from pathlib import Path
+from typing import Any
+
+from jcomposer.core.errors import JComposerError, warn
+from jcomposer.data.conventions import has_other_tokenizer
+from jcomposer.data.tokenizer import load_tokenizer
+
+from .formats.hub import write_settings
+from .subjects import Subject
+
+__all__ = ["write_tokenizer"]
+
+
+def write_tokenizer(subject: Subject, folder: Path, name: str | None, size: int) -> dict[str, Any]:
+    """`size` is that of the model's vocabulary. Returns the keys of a config that it decides."""
+    try:
+        if not (known := name or subject.config().get("tokenizer")):
+            raise JComposerError("The model's is not known.")
+        tokenizer = load_tokenizer(known)
+    except JComposerError as error:
+        if name:
+            raise
+        warn(f"No tokenizer is written. {error} Name one with --tokenizer (tokenizer= in Python).")
+        return dict.fromkeys(("bos_token_id", "eos_token_id"))
+    if tokenizer.vocab_size > size:
+        raise JComposerError(f"The tokenizer {known} has {tokenizer.vocab_size} tokens, and the model only {size}.")
+    if has_other_tokenizer(subject.conventions, {"tokenizer": tokenizer.signature}):
+        problem = f"The tokenizer {known} is not the one that the model was trained with"
+        if not name:
+            raise JComposerError(f"{problem} any more. Name that with --tokenizer (tokenizer= in Python).")
+        warn(f"{problem}, so some ids mean something else.")
+    tokenizer.save(folder)
+    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": tokenizer.pad_id}
+    if tokenizer.stop_ids:
+        write_settings(folder / "generation_config.json", ids | {"eos_token_id": sorted(tokenizer.stop_ids)})
+    return ids
