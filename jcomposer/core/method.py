@@ -148,6 +148,10 @@ class Method(metaclass=_TakesOldNames):
 
     # Before evaluation and export.
 
+    def finish(self, state: TrainState, job: Job) -> TrainState:
+        """The state that the run ends on. A callback may end it at any step."""
+        return state
+
     def eval_variables(self, variables: Variables, state: TrainState) -> Variables:
         return variables
 

@@ -25,7 +25,7 @@ _UNTIL_0_3: dict[str, dict[str, Any]] = {
 }
 
 
-def release_of(keys: Collection[str]) -> str | None:
+def release_of(keys: Collection[str], settings: Mapping[str, Any] | None = None) -> str | None:
     """0.3 had the keys of 0.2."""
     if "max_epochs" in keys or "total_batch_size" in keys:
         return "0.2"
