@@ -9,7 +9,7 @@ import numpy as np
 from ..core.batch import Batch, Key, find_input, find_target
 from ..core.errors import ConfigError, at, require
 from ..core.job import Job
-from ..core.task import Blend
+from ..core.task import Blend, Weighted
 from ..core.time import Time
 from ..core.variables import Arrays
 from .monitor import Monitor, Seen
@@ -73,7 +73,8 @@ class ImageVisualizer(Monitor):
             if not self._has_masks:
                 return pictures
             truth = batch[find_target(batch, job.task.target_key if target_key is None else target_key)]
-            truth = truth.own if isinstance(truth, Blend) else truth
+            while isinstance(truth, Blend | Weighted):
+                truth = truth[0]
             require(truth.shape[:3] == images.shape[:3], "mode", "is segmentation, but the targets are no masks.")
         truth = truth.argmax(-1) if truth.ndim == 4 else truth
         return pictures | {"prediction": predict(batch).argmax(-1), "ground_truth": truth}

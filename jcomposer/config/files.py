@@ -47,7 +47,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any] | Config) -> Config:
 def _config(document: Document, stem: str) -> Config:
     whole = Inheritance(_read).applied(document)
     settings = whole.content
-    if release := settings.get("composer_version", release_of(whole.spellings)):
+    if release := settings.get("composer_version", release_of(whole.spellings, settings)):
         settings = as_release_read(Inheritance(_read, null_is_unset=True).applied(document).content, release)
     return with_settings(Config(provenance=Provenance(stem, whole.places)), settings)
 

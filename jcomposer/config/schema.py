@@ -54,7 +54,7 @@ class Config:
 
     run_name: str | None = None
     seed: int = 17
-    composer_version: Literal["0.2", "0.3", "0.4"] | None = None
+    composer_version: Literal["0.2", "0.3", "0.4", "0.5", "0.6", "0.7", "0.8"] | None = None
 
     model: Any = None
     task: Any = None

@@ -51,8 +51,11 @@ class Evaluation:
                 states[key] = metric.update(states[key] if key in states else metric.init(), *observed)
         with jax.transfer_guard("allow"):  # a user's metric may compute with JAX
             results = {key: self._accumulator(key).compute(state) for key, state in states.items()}
+        for key in [key for key, value in results.items() if isinstance(value, Mapping)]:
+            results |= {f"{key}/{part}": value for part, value in results.pop(key).items()}
         if wrong := next((key for key, value in results.items() if value is None or np.size(value) != 1), None):
-            raise JComposerError(f"{wrong} came to {results[wrong]!r:.60}. A metric's compute returns one number.")
+            advice = "A metric's compute returns one number, or a dict of them."
+            raise JComposerError(f"{wrong} came to {results[wrong]!r:.60}. {advice}")
         if not states[f"loss/{self._label}/total"][1]:
             warn(f"Every label of the evaluator '{self._label}' is ignored, so its results mean nothing.")
         return {key: float(np.asarray(value).item()) for key, value in results.items()}

@@ -12,7 +12,7 @@ from .batch import Batch, Key, count_rows, find_input, find_target
 from .errors import ConfigError, JComposerError
 from .metrics import Metric
 
-__all__ = ["Blend", "Criterion", "Loss", "Losses", "Task", "weighted_sums", "widened"]
+__all__ = ["Blend", "Criterion", "Loss", "Losses", "Task", "Weighted", "weighted_sums", "widened"]
 
 Losses = jax.Array | Mapping[str, jax.Array]
 Loss = Callable[[Any, Batch, jax.Array], Losses]
@@ -24,7 +24,14 @@ class Blend(NamedTuple):
 
     own: Any
     partner: Any
-    share: jax.Array  # one value a row
+    share: jax.Array  # one value a row, or a pixel
+
+
+class Weighted(NamedTuple):
+    """Mixed targets with their weights, which the task could tell only before they were mixed."""
+
+    targets: Any
+    weights: jax.Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +70,8 @@ class Task:
         return batch[find_input(batch, self.input_key)]
 
     def targets(self, batch: Batch) -> Any:
-        return batch[find_target(batch, self.target_key)]
+        targets = batch[find_target(batch, self.target_key)]
+        return targets.targets if isinstance(targets, Weighted) else targets
 
     def outputs(self, model: Any, batch: Batch) -> Any:
         return self.predict(model, batch) if self.predict else model(self.inputs(batch))
@@ -89,6 +97,9 @@ class Task:
 
     def loss_weights(self, batch: Batch) -> jax.Array:
         """From the batch alone, so that the whole batch's weight is known before it is split."""
+        for entry in jax.tree.leaves(batch, is_leaf=lambda entry: isinstance(entry, Weighted)):
+            if isinstance(entry, Weighted):
+                return entry.weights
         return jnp.asarray(self.weights(batch), jnp.float32) if self.weights else jnp.ones(count_rows(batch))
 
     def check(self, examples: Batch, outputs: Any, rows: Any) -> None:
@@ -100,7 +111,8 @@ class Task:
             return self.criterion(outputs, targets)
 
         def blend(own: jax.Array, partner: jax.Array) -> jax.Array:
-            share = targets.share.reshape(-1, *[1] * (own.ndim - 1)) if own.ndim else targets.share.mean()
+            share = jnp.mean(targets.share, range(own.ndim, targets.share.ndim))
+            share = jnp.expand_dims(share, range(share.ndim, own.ndim))
             return (1 - share) * own + share * partner
 
         return jax.tree.map(blend, self._score(outputs, targets.own), self._score(outputs, targets.partner))

@@ -128,6 +128,8 @@ class Loop:
         if metrics is None or plan.is_over(run.clock):
             return
         self._stopped = "stop" in self._agreed
+        if self._stopped:
+            self._finish(run.clock, stopped=True)
         if plan.save_interval and not self._stopped:
             self._save()  # first: a resumed run's record must not hold what only this early end logs
         if self._stopped or self._agreed.isdisjoint(_SIGNALS):
@@ -161,8 +163,8 @@ class Loop:
         elif "check" in run.requests or self._bad_steps.is_overdue or plan.step.has_reading(after.batch):
             self._check_finite()
         run.requests.discard("check")
-        if is_last and plan.step.leaves_stale_statistics():
-            self._refresh_statistics(after.after_epoch())
+        if is_last:
+            self._finish(after, stopped=False)
         try:
             fire("batch_end")
             self._evaluate_on(before, within, is_last=is_last and not item.ends_epoch)
@@ -197,11 +199,15 @@ class Loop:
         if "failure" in self._agreed:
             self.saver.wait()
 
-    def _refresh_statistics(self, start: Clock) -> None:
-        step = self.plan.step
-        items = itertools.islice(self.plan.loader.epoch(start), _BATCHES_FOR_STATISTICS)
-        batches = (item.batch for item in prefetch(items, step.program.layout.put))
-        self._run.adopt(step.with_fresh_statistics(self._run.state, batches))
+    def _finish(self, clock: Clock, *, stopped: bool) -> None:
+        step, run, trained = self.plan.step, self._run, self._run.state
+        run.adopt(step.finish(trained))
+        if step.leaves_stale_statistics(stopped=stopped):
+            items = itertools.islice(self.plan.loader.epoch(clock.after_epoch()), _BATCHES_FOR_STATISTICS)
+            batches = (item.batch for item in prefetch(items, step.program.layout.put))
+            run.adopt(step.with_fresh_statistics(run.state, batches))
+        if run.state is not trained:
+            self._evaluated_at.clear()
 
     def _log(self, metrics: Arrays, clock: Clock) -> None:
         if self._run.metrics.get("time/batch") != clock.batch:
