@@ -8,13 +8,22 @@ import jax.numpy as jnp
 
 from .errors import ConfigError, suggest
 
-__all__ = ["Batch", "Key", "count_rows", "find_input", "find_target", "split_microbatches", "with_entry"]
+__all__ = [
+    "TARGET_NAMES",
+    "Batch",
+    "Key",
+    "count_rows",
+    "find_input",
+    "find_target",
+    "split_microbatches",
+    "with_entry",
+]
 
 Batch = Any
 Key = str | int
 
 _INPUT_NAMES = ("image", "images", "x", "X", "input", "inputs", "features", "input_ids")
-_TARGET_NAMES = ("label", "labels", "y", "Y", "target", "targets")
+TARGET_NAMES = ("label", "labels", "y", "Y", "target", "targets")
 
 
 def count_rows(batch: Batch) -> int:
@@ -23,12 +32,12 @@ def count_rows(batch: Batch) -> int:
 
 def find_input(batch: Batch, key: Key | None = None) -> Key:
     """`key`, checked; or else the entry that is plainly the model's input."""
-    return _find(batch, key, "input_key", 0, _INPUT_NAMES, _TARGET_NAMES)
+    return _find(batch, key, "input_key", 0, _INPUT_NAMES, TARGET_NAMES)
 
 
 def find_target(batch: Batch, key: Key | None = None) -> Key:
     """`key`, checked; or else the entry that is plainly the target."""
-    return _find(batch, key, "target_key", 1, _TARGET_NAMES, _INPUT_NAMES)
+    return _find(batch, key, "target_key", 1, TARGET_NAMES, _INPUT_NAMES)
 
 
 def _find(

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .batch import Batch, Key, count_rows, find_input, find_target
+from .batch import TARGET_NAMES, Batch, Key, count_rows, find_input, find_target
+from .calling import call_model
 from .errors import ConfigError, JComposerError
 from .metrics import Metric
 
@@ -45,7 +46,8 @@ class Task:
         loss: `(model, batch, key) -> losses`.
         metrics: By name, each a `Metric`, or a function `(model, batch) -> values` whose mean is reported.
         criterion: `(outputs, targets) -> losses`.
-        predict: `(model, batch) -> outputs`. By default the model is called on the batch's input.
+        predict: `(model, batch) -> outputs`. By default the model is called on the batch's input, and on the
+            other entries that it takes by name.
         weights: `batch -> weights`, one an example or token. By default every example weighs 1.
         input_key: The batch's input. Found by itself in a pair, or under a usual name such as `x`.
         target_key: Likewise, the batch's target.
@@ -73,8 +75,17 @@ class Task:
         targets = batch[find_target(batch, self.target_key)]
         return targets.targets if isinstance(targets, Weighted) else targets
 
+    def columns(self, batch: Batch) -> dict[str, Any]:
+        """The batch's named entries beside its input and its target."""
+        if not isinstance(batch, Mapping):
+            return {}
+        taken = (find_input(batch, self.input_key), self.target_key, *TARGET_NAMES)
+        return {name: value for name, value in batch.items() if name not in taken}
+
     def outputs(self, model: Any, batch: Batch) -> Any:
-        return self.predict(model, batch) if self.predict else model(self.inputs(batch))
+        return (
+            self.predict(model, batch) if self.predict else call_model(model, self.inputs(batch), self.columns(batch))
+        )
 
     def losses(self, model: Any, batch: Batch, key: jax.Array) -> Losses:
         if self.loss is not None:
