@@ -79,6 +79,15 @@ class Source:
         """Changes when the known examples do, so that a run does not resume on other data."""
         return f"{'a stream of' if self.size is None else self.size} examples, {fingerprint(self.known())}"
 
+    def checksum(self) -> str | None:
+        """A digest of all its content, where that is cheap and `fingerprint` covers only a part."""
+        return None
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether its examples could change and leave both the fingerprint and the checksum as they are."""
+        return False
+
     def conventions(self, *, training: bool) -> Conventions:
         """Those that a model learns from it in `training`, or else those that it relies on."""
         normalization = getattr(self.prepare, "normalization", None) or ()
@@ -156,6 +165,10 @@ class RecordSource(IndexedSource):
     def known(self) -> Batch:
         return self._first
 
+    @property
+    def is_sampled(self) -> bool:
+        return True
+
     @cached_property
     def _first(self) -> Batch:
         return self.take(np.arange(min(self.size or 0, _PROBED_EXAMPLES)), epoch=0)
@@ -173,6 +186,10 @@ class StreamSource(Source):
     def known(self) -> Batch:
         count = min(self.size or _PROBED_EXAMPLES, _PROBED_EXAMPLES)
         return collate([example for _, example in zip(range(count), self.data, strict=False)])
+
+    @property
+    def is_sampled(self) -> bool:
+        return True
 
     def examples(self, epoch: int) -> Any:
         """An iterator with `get_state` and `set_state`."""

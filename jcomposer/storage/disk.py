@@ -31,6 +31,9 @@ class Disk(Store):
                 return found.st_size
         raise FileNotFoundError(path)
 
+    def version(self, path: str) -> str:
+        return f"{self.size(path)} bytes, changed at {self._file(path).stat().st_mtime_ns}"
+
     def children(self, path: str) -> dict[str, int | None]:
         try:
             names = [child.name for child in self._file(path).iterdir()]

@@ -88,6 +88,10 @@ class Location:
     def size(self) -> int:
         return self._reading(lambda: self._store.size(self._path), f"look up {self}")
 
+    def version(self) -> str | None:
+        """What changes whenever the file does, such as an ETag. None where the store cannot tell."""
+        return self._reading(lambda: self._store.version(self._path), f"look up {self}")
+
     def read(self) -> bytes:
         def attempt() -> bytes:
             buffer = io.BytesIO()

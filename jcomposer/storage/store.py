@@ -45,6 +45,10 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def delete(self, path: str) -> None: ...
 
+    def version(self, path: str) -> str | None:
+        """What changes whenever the file does, such as an ETag, if the store has such a thing."""
+        return None
+
     def identify(self, path: str) -> str:
         """What tells this file from any other. It may hold a secret."""
         return self.show(path)

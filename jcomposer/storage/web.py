@@ -58,6 +58,10 @@ class Web(store.Store):
                 return response.length
             return sum(map(len, iter(lambda: response.read(store.CHUNK), b"")))
 
+    def version(self, path: str) -> str | None:
+        with self._get(path) as response:
+            return " ".join(filter(None, map(response.getheader, ("ETag", "Last-Modified")))) or None
+
     def children(self, path: str) -> dict[str, int | None]:
         return {}
 
