@@ -1,6 +1,5 @@
 """`jcomposer launch`: from Composer's launcher flags to a command and the ranks that run it."""
 
-import itertools
 import os
 import re
 import shlex
@@ -15,6 +14,7 @@ import typer
 
 from .. import __version__
 from ..core.errors import JComposerError
+from ..parallel.gpus import visible_gpus
 from .ranks import Rank, say, supervise
 
 __all__ = ["LAUNCH_SETTINGS", "launch"]
@@ -64,7 +64,7 @@ def launch(
 ) -> None:
     """Run a command in several processes, as one node of a run."""
     command = _command(words, module_mode, command_mode)
-    node = _node(nproc or max(_count_gpus(), 1), world_size, base_rank, node_rank, master_addr, master_port)
+    node = _node(nproc or max(len(visible_gpus()), 1), world_size, base_rank, node_rank, master_addr, master_port)
     if stdout is None and log_dir is None:
         stdout = _mosaicml_log()
     log_dir = log_dir or Path("runs", f"launch-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
@@ -163,13 +163,6 @@ def _mosaicml_log() -> str | None:
     """Where the MosaicML platform looks for each rank's output."""
     folder, prefix = os.environ.get("MOSAICML_LOG_DIR"), os.environ.get("MOSAICML_GPU_LOG_FILE_PREFIX")
     return f"{folder}/{prefix}{{local_rank}}.txt" if folder and prefix else None
-
-
-def _count_gpus() -> int:
-    """As `parallel.cluster` counts them, whose package cannot be imported without JAX."""
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return len(list(Path("/dev").glob("nvidia[0-9]*")))
-    return len(list(itertools.takewhile(re.compile(r"\s*(\d|GPU-|MIG-)").match, listed.split(","))))
 
 
 def _free_port() -> int:

@@ -22,6 +22,9 @@ __all__ = ["Layout", "Placement", "Rules", "Shape", "Sharded"]
 Tree = TypeVar("Tree")
 Shape = tuple[int, ...]
 
+# XLA looks in its cache of kernels that were chosen by timing before it considers the first option.
+_DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_per_fusion_autotune_cache_dir": ""}
+
 
 class Placement(NamedTuple):
     """How one array is split: in the state, and while a layer computes with it."""
@@ -47,7 +50,7 @@ class Layout:
             and `images`, a batch axis that takes the place of both `batch` and `length`. For a mixture of
             experts, `batch` falls into `experts` and `expert_copies`.
         reshard_after_forward: Whether the backward pass gathers weights again. None leaves it to their size.
-        compiler_options: What XLA is told for a step on this mesh.
+        compiler_options: What XLA is told for every program on this mesh.
         placements: By variable, once the layout is `fitted` to a model.
     """
 
@@ -65,6 +68,10 @@ class Layout:
     def fitted(self, variables: Variables, tensor_plan: Mapping[str, str]) -> "Layout":
         shapes = {name: like.shape for name, like in (variables.params | variables.buffers).items()}
         return dataclasses.replace(self, placements=self.rules.for_model(shapes, tensor_plan) if self.rules else {})
+
+    def deterministic(self) -> "Layout":
+        """One whose programs use only kernels that give the same bits every time."""
+        return dataclasses.replace(self, compiler_options={**self.compiler_options, **_DETERMINISTIC})
 
     @functools.cached_property
     def device(self) -> Any:

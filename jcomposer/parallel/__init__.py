@@ -1,8 +1,22 @@
-"""Meshes, the rules that place a run on them, and the processes that share one."""
+"""Meshes, the rules that place a run on them, and the processes that share one.
 
-from ..core.blocks import Checkpointing
-from ..core.layout import Layout
-from .mesh import Parallelism, make_layout
-from .world import World, initialize
+The public names load on first use, so that the launcher can count GPUs without JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..core.blocks import Checkpointing
+    from ..core.layout import Layout
+    from .mesh import Parallelism, make_layout
+    from .world import World, initialize
 
 __all__ = ["Checkpointing", "Layout", "Parallelism", "World", "initialize", "make_layout"]
+
+
+def __getattr__(name: str) -> Any:
+    for home in (".world", ".mesh", "..core.blocks") if name in __all__ else ():
+        if hasattr(module := importlib.import_module(home, __name__), name):
+            return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

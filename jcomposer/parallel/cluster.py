@@ -1,7 +1,6 @@
 """Works out this process's place among a run's processes, from the environment and /dev alone."""
 
 import ipaddress
-import itertools
 import os
 import re
 import zlib
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..core.errors import JComposerError, warn
+from .gpus import share_of, visible_gpus
 
 __all__ = ["Cluster", "detect_cluster"]
 
@@ -43,7 +43,7 @@ class _Place(NamedTuple):
     advice: str  # how to give rank 0's address under that program
     first_host: str | None = None
     job: str | None = None  # the same in all processes of a run, and in no other run
-    owns_gpus: bool = False  # it sees only the GPUs that are meant for it
+    owns_gpus: bool = False  # the scheduler has chosen its GPUs, which a few others may see too
 
 
 def detect_cluster(environ: Mapping[str, str] = os.environ) -> Cluster | None:
@@ -220,20 +220,7 @@ def _is_loopback(host: str) -> bool:
 def _deal_gpus(environ: Mapping[str, str], place: _Place) -> tuple[int, ...] | None:
     if place.local_size == 1 or place.owns_gpus or environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None
-    visible = _count_gpus(environ)
-    each, spare = divmod(visible, place.local_size)
-    if not each:
-        return None
-    if spare and place.local_rank == 0:
-        warn(f"{place.local_size} processes cannot share {visible} GPUs evenly, which leaves {spare} idle.")
-    return tuple(range(place.local_rank * each, (place.local_rank + 1) * each))
-
-
-def _count_gpus(environ: Mapping[str, str]) -> int:
-    if (listed := environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return len(list(_DEV.glob("nvidia[0-9]*")))
-    # CUDA stops at the first entry that names no device, such as -1.
-    return len(list(itertools.takewhile(re.compile(r"\s*(\d|GPU-|MIG-)").match, listed.split(","))))
+    return share_of(len(visible_gpus(environ, _DEV)), place.local_rank, place.local_size) or None
 
 
 def _position(env: Mapping[str, str], rank_name: str, size_name: str) -> tuple[int, int]:

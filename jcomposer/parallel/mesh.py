@@ -14,8 +14,9 @@ from jax.sharding import Mesh
 
 from ..core.errors import ConfigError, at, require, warn
 from ..core.layout import Layout
-from .cuda import warn_of_a_hidden_gpu, warn_of_mixed_wheels
+from .cuda import stay_on_the_cpu, warn_of_a_hidden_gpu, warn_of_mixed_wheels
 from .rules import ShardingRules, parse_style
+from .watchdog import watchdog
 
 __all__ = ["Parallelism", "devices_of", "make_layout"]
 
@@ -30,13 +31,15 @@ _ACTIVATIONS = {
     "features": ("tensor",),
     "heads": ("tensor", "sequence"),
 }
-_OVERLAP = (
-    "xla_gpu_enable_latency_hiding_scheduler",
-    "xla_gpu_enable_pipelined_all_gather",
-    "xla_gpu_enable_pipelined_all_reduce",
-    "xla_gpu_enable_pipelined_reduce_scatter",
-    "xla_gpu_enable_while_loop_double_buffering",
-)
+_PIPELINED = ("all_gather", "all_reduce", "reduce_scatter")
+_OVERLAP: list[dict[str, Any]] = [  # each in the spellings of all releases, the newest first
+    {"xla_gpu_enable_latency_hiding_scheduler": True},
+    {"xla_gpu_enable_while_loop_double_buffering": True},
+    *(
+        {f"xla_gpu_pipeline_{kind}": "COLLECTIVE_PIPELINING_MODE_ON", f"xla_gpu_enable_pipelined_{kind}": True}
+        for kind in _PIPELINED
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -84,17 +87,14 @@ class Parallelism:
 
 
 def devices_of(kind: Literal["auto", "cpu", "gpu"]) -> list[Any]:
-    """Those of all processes. A config that was written for a GPU still runs without one, and says so."""
-    if kind != "cpu":
+    """Those of all processes, host by host, since a launcher may deal its ranks round the hosts."""
+    if kind == "cpu":
+        stay_on_the_cpu()
+    else:
         warn_of_mixed_wheels()
-    if kind == "gpu" and jax.default_backend() != "gpu":
-        warn(
-            f"device is gpu, but JAX sees none, so this runs on the {jax.default_backend().upper()}. "
-            "If there is one, run: pip install 'jcomposer[cuda13]'"
-        )
-    elif kind == "auto":
-        warn_of_a_hidden_gpu()
-    return sorted(jax.devices("cpu" if kind == "cpu" else None), key=lambda device: (device.process_index, device.id))
+        warn_of_a_hidden_gpu(is_asked_for=kind == "gpu")
+    devices = jax.devices("cpu" if kind == "cpu" else None)
+    return sorted(devices, key=lambda device: (_host_of(device), device.process_index, device.id))
 
 
 def make_layout(
@@ -103,8 +103,7 @@ def make_layout(
     """A layout such as `make_layout(replicas=2, fsdp=4)`. In one process, smaller meshes take the first devices."""
     parallelism = parallelism or Parallelism(**settings)
     devices = devices_of("auto") if devices is None else devices
-    # XLA gives the GPUs that share a fast link, a host as a rule, one slice index.
-    hosts = [getattr(device, "slice_index", 0) for device in devices]
+    hosts = [_host_of(device) for device in devices]
     sizes = parallelism.sizes(len(devices), hosts.count(hosts[0]))
     used = list(devices[: math.prod(sizes.values())])
     if len(used) < len(devices) and len({device.process_index for device in devices}) > 1:
@@ -115,25 +114,39 @@ def make_layout(
     grid = mesh_utils.create_device_mesh(shape, used) if used[0].platform == "tpu" else np.reshape(used, shape)
     axes = {name: tuple(axis for axis in split if sizes[axis] > 1) for name, split in _ACTIVATIONS.items()}
     rules = ShardingRules(sizes["fsdp"], sizes["tensor"], parallelism.layer_plan, sizes["expert"])
-    options = overlap_options() if used[0].platform == "gpu" and len(used) > 1 else {}
+    has_collectives = used[0].platform == "gpu" and len(used) > 1
+    options = overlap_options() | _unless_flagged([watchdog.compiler_options()]) if has_collectives else {}
     # A plain Mesh has automatic axes. Those of `jax.make_mesh` are explicit, and refuse ordinary Flax layers.
     return Layout(Mesh(grid, _AXES), axes, rules, parallelism.reshard_after_forward, options)
 
 
-def overlap_options() -> dict[str, bool]:
-    """XLA's options for hiding communication behind compute, less those that the user has set."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    return {option: True for option in _OVERLAP if option not in flags and _is_known(option)}
+def overlap_options() -> dict[str, Any]:
+    """XLA's options for hiding communication behind compute."""
+    return _unless_flagged(_OVERLAP)
+
+
+def _unless_flagged(options: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Of each option that the user has not set, the first spelling that this XLA takes."""
+    flags, chosen = os.environ.get("XLA_FLAGS", ""), {}
+    for spellings in options:
+        if not any(name in flags for name in spellings):
+            chosen.update([option for option in spellings.items() if _is_known(*option)][:1])
+    return chosen
 
 
 @functools.cache
-def _is_known(option: str) -> bool:
-    """XLA drops options between releases, and then refuses them."""
+def _is_known(option: str, value: Any = True) -> bool:
+    """XLA drops and renames options between releases, and then refuses them."""
     try:
-        jax.jit(lambda: 0).lower().compile({option: True})
+        jax.jit(lambda: 0).lower().compile({option: value})
     except jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+def _host_of(device: Any) -> int:
+    """XLA gives the GPUs that share a fast link, a host as a rule, one slice index."""
+    return getattr(device, "slice_index", 0)
 
 
 def _warn_if_spanning_hosts(hosts: Sequence[int], group: int) -> None:

@@ -4,11 +4,9 @@ import atexit
 import collections
 import contextlib
 import json
-import os
-import sys
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
@@ -16,6 +14,10 @@ from jax._src import distributed  # the coordination service has no public clien
 
 from ..core.errors import JComposerError, JComposerWarning, PeerError
 from .cluster import detect_cluster
+from .cuda import may_use_gpus
+from .gpus import name_gpus, own_gpus
+from .memory import widen_pools
+from .watchdog import leave, watchdog
 
 __all__ = ["World", "initialize"]
 
@@ -23,6 +25,8 @@ T = TypeVar("T")
 
 _MOST_SECONDS_WITHOUT_HEARTBEAT = 60
 _SECONDS_TO_TELL_PEERS = 5
+_SECONDS_FOR_AN_UPLOAD = 6 * 3600  # a dead peer is found by its missing heartbeat
+_VISIBLE = "jax_cuda_visible_devices"
 _exchanges: collections.Counter[str] = collections.Counter()  # by channel, and so the same in every process
 
 
@@ -31,6 +35,7 @@ def initialize(timeout: int = 300) -> "World":
 
     Only the environment is read to find them, so a single process opens no connection.
     """
+    widen_pools()
     if not jax.distributed.is_initialized() and (cluster := detect_cluster()):
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from the trainer
         try:
@@ -54,9 +59,19 @@ def initialize(timeout: int = 300) -> "World":
             ) from None
         if cluster.rank:
             warnings.simplefilter("ignore", JComposerWarning)  # the first process gives the same ones
+        _keep_to_own_gpus(World(cluster.rank, cluster.size, timeout))
     if not jax.distributed.is_initialized():
         return World()
+    watchdog.watch(timeout)
     return World(jax.process_index(), jax.process_count(), timeout)
+
+
+def _keep_to_own_gpus(world: "World") -> None:
+    """The environment does not tell everything: a scheduler may bind several processes to the same GPUs."""
+    visible, dealt = name_gpus() if may_use_gpus() else [], jax.config.values[_VISIBLE].split(",")
+    seen = [gpu for position, gpu in enumerate(visible) if dealt == ["all"] or str(position) in dealt]
+    if len(own := own_gpus(world.exchange(seen), world.rank)) < len(seen):
+        jax.config.update(_VISIBLE, ",".join(str(visible.index(gpu)) for gpu in own))
 
 
 @dataclass(frozen=True)
@@ -80,6 +95,10 @@ class World:
     def first(self, compute: Callable[[], T]) -> T:
         """What `compute` gives in the first process, which alone calls it."""
         return self.exchange(compute() if self.rank == 0 else None)[0]
+
+    def wait_for_all(self) -> None:
+        """For as long as an upload may take. A process that left early would, minutes later, abort the others."""
+        replace(self, timeout=max(self.timeout, _SECONDS_FOR_AN_UPLOAD)).exchange()
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -106,17 +125,10 @@ class World:
             if self.rank == 0 and count:  # all have read the last one, or they would not be at this barrier
                 client.key_value_delete(f"{name}/{count - 1}")
         except jax.errors.JaxRuntimeError as error:
-            atexit.register(_leave)
+            atexit.register(leave)
             is_late = "DEADLINE_EXCEEDED" in str(error)
             cause = f"did not answer in {timeout:g} seconds (dist_timeout)" if is_late else "has ended"
             raise PeerError(
                 f"Another process {cause}. See its log. The same command goes on from the last checkpoint."
             ) from None
         return {int(key.rpartition("/")[2]): json.loads(text) for key, text in entries}
-
-
-def _leave() -> None:
-    """At exit JAX would wait for the lost peer."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(1)

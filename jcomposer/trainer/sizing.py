@@ -10,11 +10,21 @@ import jax
 
 from ..config import Config
 from ..core.batch import count_rows
-from ..core.errors import ConfigError, format_bytes
+from ..core.errors import ConfigError, format_bytes, warn
 from ..core.layout import Layout
 from ..core.step import Step
 from ..parallel import World
-from ..parallel.memory import bytes_a_device, capacity, compiled_bytes, is_out_of_memory, traced_bytes
+from ..parallel.memory import (
+    bytes_a_device,
+    capacity,
+    compiled_bytes,
+    describe_out_of_memory,
+    is_of_the_host,
+    is_out_of_memory,
+    pool_advice,
+    traced_bytes,
+    tuning_bytes,
+)
 from .evaluators import Examiner, zeros
 from .plan import Plan
 from .process import release_freed_memory
@@ -66,8 +76,8 @@ def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, mo
     automatic = is_automatic(plan.config)
     if not automatic and plan.config.memory_limit is None:
         return plan
-    search = functools.partial(_Search, budget or math.inf, world)
     rows, layout, first = count_rows(plan.loader.sample()), plan.step.program.layout, plan.step.program.job.microbatches
+    search = functools.partial(_Search, budget or math.inf, world, layout)
     step_with = functools.cache(lambda count: plan.step if count == first else plan.step_with(count))
     phases_of = functools.cache(lambda count: large_phases(step_with(count), plan))
 
@@ -127,6 +137,7 @@ class _Search:
 
     budget: float
     world: World | None
+    layout: Layout
     trace: Callable[[int], list[jax.stages.Traced]]
     try_out: Callable[[int], None]
     fixed: int  # what no split makes smaller
@@ -142,6 +153,8 @@ class _Search:
         unknown, fitting, count = list(counts), [], counts[0]
         while unknown:
             try:
+                if count != counts[-1] and self._may_fail_to_tune(count):
+                    self.needs[count] = math.inf
                 fits = self._need(count) <= self.budget
                 unknown = [other for other in unknown if (other < count if fits else other > count)]
                 fitting += [count] * fits
@@ -152,6 +165,12 @@ class _Search:
             guess = 2 * count if math.isinf(guess) else guess
             count = next((other for other in unknown if other >= guess), max(unknown, default=0))
         return next((count for count in counts if fitting and count >= min(fitting) and self._runs(count)), None)
+
+    def _may_fail_to_tune(self, count: int) -> bool:
+        """Processes share the timing of kernels, and the others wait for a day on one that has run out of memory."""
+        if not self.world or self.world.size == 1:
+            return False
+        return max(map(tuning_bytes, self.trace(count))) / self.layout.batch_shards > self.budget
 
     def _need(self, count: int) -> float:
         if count not in self.needs:
@@ -176,6 +195,8 @@ class _Search:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
+            if is_of_the_host(error):
+                warn(describe_out_of_memory(error, "in a trial step"))
             result = None
         results = self.world.exchange(result) if self.world else [result]
         return None if None in results else max(results)
@@ -189,6 +210,7 @@ def _too_large(config: Config, what: str, search: _Search, count: int, state: di
     ]
     advice = [
         "microbatch_size: auto" * (not is_automatic(config)),
+        pool_advice(search.layout) if search.budget != config.memory_limit else None,
         "more devices on the fsdp or tensor axis",
         "activation_checkpointing: true" * (config.activation_checkpointing is None and search.fixed < search.budget),
         "shorter or smaller inputs" * (search.fixed < search.budget),

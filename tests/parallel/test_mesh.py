@@ -12,6 +12,7 @@ from jcomposer.config.resolve import resolve
 from jcomposer.core.step import Step
 from jcomposer.models import GPT2, Classification
 from jcomposer.parallel import Checkpointing, Parallelism, make_layout, mesh
+from jcomposer.parallel.watchdog import watchdog
 from tests.support import ConvNet
 
 
@@ -48,6 +49,34 @@ def test_the_chatty_axes_stay_within_a_host(monkeypatch):
         make_layout(tensor=8)
     with pytest.raises(JComposerError, match="uses 4 of the processes' 8 devices"):
         make_layout(fsdp=4)
+
+
+@pytest.fixture
+def cyclic_gpus(monkeypatch):
+    """Eight processes, dealt round two hosts."""
+    devices = [SimpleNamespace(id=n, process_index=n, slice_index=n % 2, platform="gpu") for n in range(8)]
+    monkeypatch.setattr(jax, "devices", lambda backend=None: devices)
+    monkeypatch.setattr(mesh, "Mesh", lambda grid, axes: grid)
+
+
+def test_ranks_that_alternate_between_hosts_still_shard_within_each(cyclic_gpus):
+    grid = make_layout(replicas=-1, fsdp="host").mesh
+    assert [[device.process_index for device in replica.flat] for replica in grid] == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
+def test_a_program_that_hangs_in_its_launch_is_ended_after_dist_timeout(cyclic_gpus, monkeypatch):
+    monkeypatch.setattr(watchdog, "timeout", 90)
+    assert make_layout().compiler_options["xla_gpu_execution_terminate_timeout"] == "90s"
+
+
+@pytest.mark.parametrize("kind", ["all_gather", "all_reduce", "reduce_scatter"])
+def test_collectives_are_pipelined_in_whichever_spelling_xla_takes(kind, monkeypatch):
+    old, new = f"xla_gpu_enable_pipelined_{kind}", f"xla_gpu_pipeline_{kind}"
+    assert len(mesh.overlap_options().keys() & {old, new}) == 1
+    monkeypatch.setattr(mesh, "_is_known", lambda option, value: option != old)
+    assert mesh.overlap_options()[new] == "COLLECTIVE_PIPELINING_MODE_ON"
+    monkeypatch.setenv("XLA_FLAGS", f"--{old}=false")
+    assert new not in mesh.overlap_options()
 
 
 def test_overlap_options_are_ones_that_xla_has_and_yield_to_the_user_s(monkeypatch):

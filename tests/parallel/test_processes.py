@@ -1,6 +1,7 @@
 """Two real processes on loopback, with two simulated devices each."""
 
 import json
+import re
 import shutil
 import signal
 import socket
@@ -9,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import yaml
 
 import jcomposer
 from jcomposer.checkpoint import open_checkpoint
@@ -34,13 +36,16 @@ def start_two(variables, *args, **options):
     return [python(*args, variables=address | variables(str(rank)), **options) for rank in (0, 1)]
 
 
+def on_one_host(rank):
+    return {"RANK": rank, "WORLD_SIZE": "2", "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": "2"}
+
+
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     with pytest.MonkeyPatch.context() as patch:
         bucket = new_s3_bucket(patch, s3_server().url)
-        variables = lambda rank: {"RANK": rank, "WORLD_SIZE": "2", "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": "2"}  # noqa: E731
-        processes = start_two(variables, scenarios.__file__, bucket, devices=2, cwd=folder)
+        processes = start_two(on_one_host, scenarios.__file__, bucket, devices=2, cwd=folder)
     try:
         errors = [process.communicate(timeout=400)[1] for process in processes]
     finally:
@@ -154,6 +159,61 @@ dataclasses.replace(world, timeout=1).exchange()
         stuck.communicate()
     assert ("[5, 6]" in out, waiting.returncode) == (True, 1)
     assert "did not answer in 1 seconds" in err
+
+
+def test_a_step_that_hangs_ends_the_process_within_the_timeout():
+    script = """
+import time, jcomposer
+from jcomposer.core.flight import InFlight
+class Hanging:
+    is_deleted = is_ready = bool
+    def block_until_ready(self):
+        time.sleep(90)
+world = jcomposer.parallel.initialize()
+world.exchange()
+jcomposer.parallel.initialize(timeout=1)
+print("met", flush=True)
+InFlight(limit=0).add(Hanging())
+"""
+    processes = start_two(on_one_host, "-c", script)
+    outputs = [process.communicate(timeout=80) for process in processes]
+    assert all(process.returncode for process in processes)
+    assert any("met" in out and "have not finished a step in 1 seconds" in err for out, err in outputs)
+
+
+def test_they_deal_out_the_gpus_that_both_see_and_use_a_compile_cache_only_if_they_share_it():
+    script = """
+import os, jax, jcomposer
+from jcomposer.parallel import world
+from jcomposer.trainer.process import use_compile_cache
+world.may_use_gpus = lambda: True
+rank = jcomposer.parallel.initialize().rank
+print(jax.config.values["jax_cuda_visible_devices"])
+jax.default_backend = lambda: "gpu"
+for home, given in [(f"home{rank}", None), ("home", None), ("home", f"given{rank}"), ("home", "given")]:
+    os.environ["XDG_CACHE_HOME"] = os.path.abspath(home)
+    jax.config.update("jax_compilation_cache_dir", given)
+    use_compile_cache()
+    print(bool(jax.config.values["jax_compilation_cache_dir"]))
+"""
+
+    def variables(rank):
+        step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "localhost", "SLURM_NODEID": "0"}
+        tasks = dict.fromkeys(["SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"], "2")
+        gpus = {"SLURM_GPU_BIND": "closest", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+        return step | tasks | gpus | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}
+
+    printed = [finish(process).split()[-5:] for process in start_two(variables, "-c", script)]
+    assert printed == [[gpus, "False", "True", "False", "True"] for gpus in ("0,1", "2,3")]
+    assert not list(Path().rglob(".probe*"))
+
+
+def test_the_manual_s_launchers_leave_time_to_save():
+    page = (Path(__file__).parents[2] / "docs" / "scaling.md").read_text()
+    _, job = yaml.safe_load_all(re.search(r"```text\n(apiVersion.*?)```", page, re.DOTALL)[1])
+    assert job["spec"]["podReplacementPolicy"] == "Failed"
+    flags = re.search(r"\| torchrun \|.*`(.*)`", page)[1].split()
+    assert pytest.importorskip("torch.distributed.run").parse_args([*flags, "script.py"]).shutdown_timeout == 180
 
 
 SIGNALS = """

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,13 @@ from flax import nnx
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning
 from jcomposer.cli.rendering import render_forecast
+from jcomposer.config.resolve import resolve
 from jcomposer.core.step import Step
+from jcomposer.parallel import World
 from jcomposer.parallel.memory import compiled_bytes, parse_bytes
+from jcomposer.trainer import sizing
 from jcomposer.trainer.forecast import forecast
+from jcomposer.trainer.plan import plan_run
 from tests.support import (
     StopAt,
     assert_close,
@@ -119,6 +124,26 @@ def test_when_nothing_fits_the_error_says_what_takes_the_memory(changes, message
 
 def test_sizes():
     assert [parse_bytes(text) for text in ("2GiB", "1.5 mb", "4096B", 4096)] == [2**31, 1_500_000, 4096, 4096]
+
+
+@pytest.mark.long
+def test_several_processes_compile_no_size_whose_kernels_could_not_be_timed(monkeypatch):
+    """The hidden layer of 256 rows takes 4 MiB, and that of 128 rows, twice over, as well."""
+    compiled, need = [], sizing._Search._need
+    monkeypatch.setattr(World, "exchange", lambda self, value=None: [value])
+    monkeypatch.setattr(sizing._Search, "_need", lambda self, n: compiled.extend({n} - {*self.needs}) or need(self, n))
+    plan = plan_run(resolve(jcomposer.load(wide())), "run")
+    together = sizing.fit_to_memory(plan, LIMIT, World(size=2))
+    assert min(compiled) > 2
+    assert together.manifest.microbatches == sizing.fit_to_memory(plan, LIMIT).manifest.microbatches
+
+
+def test_a_refusal_on_a_gpu_names_the_pool_that_could_be_larger(monkeypatch):
+    plan = plan_run(resolve(jcomposer.load(wide())), "run")
+    monkeypatch.setitem(vars(plan.step.program.layout), "device", SimpleNamespace(platform="gpu"))
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.5")
+    with pytest.raises(JComposerError, match="Try XLA_CLIENT_MEM_FRACTION=0.9 in the environment"):
+        sizing.fit_to_memory(plan, 2**10)
 
 
 class Hungry(jcomposer.Callback):
