@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..core.errors import ConfigError
 from ..storage import Location
 from ..storage.disk import sync
 from ..storage.retries import retrying
@@ -54,6 +55,23 @@ class Shelf:
             with contextlib.suppress(DamageError):
                 found[step] = self.open(step).manifest
         return found
+
+    def check_renaming(self) -> None:
+        """A bucket that is mounted as a disk may take files, and yet rename no folder that holds one."""
+        if not self.folder.local:
+            return
+        probe = self.folder.local / f"{_UNFINISHED}probe-{secrets.token_hex(4)}"
+        (self.folder / probe.name / "file").write(b"")
+        try:
+            probe = probe.rename(f"{probe}-renamed")
+        except OSError as error:
+            raise ConfigError(
+                f"{self.folder} cannot rename a folder ({error.strerror}), which every save does. If it is a mounted "
+                "bucket, give the bucket's URL instead, such as gs://bucket/run.",
+                ("save_folder",),
+            ) from None
+        finally:
+            shutil.rmtree(probe, ignore_errors=True)
 
     def begin(self, step: int) -> tuple[str, str]:
         """The folder to write a checkpoint to, and the name of its contents there. No saved file is written over."""

@@ -71,7 +71,9 @@ class Saver:
         self._leases, self._must_stop, self._deadline = leases, must_stop, None
         if leases:
             self._journal.guard = leases[0].check_if_stalled
-        shelf, own = self._folder.shelf, self._plan.own
+        shelf, own, config = self._folder.shelf, self._plan.own, self._plan.config
+        if self._plan.save_interval or config.keep_best or config.keep_every:
+            self._folder.world.first(shelf.check_renaming)
         if self._folder.world.first(lambda: max(shelf.steps(), default=None)) != self.committed:
             raise JComposerError(f"Another run has changed {shelf.folder} since this Trainer was made. Make a new one.")
         if own and own.manifest.step == self.committed:

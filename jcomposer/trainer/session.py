@@ -28,7 +28,7 @@ from ..core.keys import is_evaluated
 from ..core.state import TrainState
 from ..core.step import Step
 from ..core.variables import copy_of
-from ..parallel.memory import is_out_of_memory
+from ..parallel.memory import describe_out_of_memory, is_out_of_memory
 from ..storage import Location, StorageError
 from .accounts import Accounts
 from .evaluators import Examiner, examiner_for
@@ -166,8 +166,11 @@ class Session:
         with self._world.failing_together(), self.config.locating_errors():
             yield
 
-    def _recording(self, *, training: bool = False) -> contextlib.AbstractContextManager[None]:
-        return self._recorder.recording(self._plan, lambda: self._loop.is_over, training=training)
+    @contextlib.contextmanager
+    def _recording(self, *, training: bool = False) -> Iterator[None]:
+        with self._recorder.recording(self._plan, lambda: self._loop.is_over, training=training):
+            yield
+        self._world.wait_for_all()  # the first may still be uploading to its trackers
 
     def _load(self, plan: Plan) -> None:
         run, journal, events, folder = self.run, self._journal, self._events, self._folder
@@ -247,8 +250,7 @@ class Session:
                 self._events.fire("out_of_memory")
             finally:
                 self.run.error = None
-            cause = str(error).splitlines()[0][:150].rstrip(".")
-            return f"A device ran out of memory near step {self.run.step} ({cause})."
+            return describe_out_of_memory(error, f"near step {self.run.step}")
         return None
 
     def _go_on_with_more_microbatches(self, problem: str) -> None:
