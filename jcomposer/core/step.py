@@ -111,6 +111,7 @@ class Step:
     ) -> None:
         require(microbatches >= 1, "microbatches", "must be 1 or more.")
         methods, layout = arrange(methods), layout or Layout.single()
+        layout = layout.deterministic() if deterministic else layout
         resolved = resolve_precision(precision, layout.device)
         normalization = getattr(prepare, "normalization", None)
         facts = {"microbatches": microbatches, "precision": resolved, "normalization": normalization}
@@ -132,7 +133,6 @@ class Step:
         self.program = Program(job, transformation, methods, layout, prepare, fast_paths, blocks, tuple(probes))
         self._periods = [probe.period(timeline) for probe in self.program.probes]
         self._compiler_options = {**layout.compiler_options, **blocks.compiler_options(layout)}
-        self._compiler_options |= {"xla_gpu_deterministic_ops": True} if deterministic else {}
         self._has_phases = any(method.overrides("phase") for method in methods)
         for method in methods:
             if method.stage == Stage.AVERAGE and is_schedule_free(self.abstract_state):
@@ -250,6 +250,7 @@ class Step:
         # LLVM's fuller optimisation would take four times as long, for a program that runs once.
         on_cpu, unoptimized = self.program.layout.device.platform == "cpu", jax.config.values[_UNOPTIMIZED]
         options = {"xla_backend_optimization_level": 1} if on_cpu and not unoptimized else {}
+        options = {**self.program.layout.compiler_options, **options}
         return jax.jit(self._initial_state, out_shardings=self._shardings, compiler_options=options)
 
     @functools.cached_property
