@@ -35,7 +35,7 @@ class Evaluation:
         options = outputs | {"compiler_options": dict(layout.compiler_options)}
         self._observe = jax.jit(program.accelerated(self._observations), **options)
         self._predict = jax.jit(program.accelerated(self._outputs), **options)
-        self._preview = jax.jit(self._first_rows, static_argnums=4, **outputs)
+        self._preview = jax.jit(self._first_rows, static_argnums=4, **options)
 
     def trace(self, batch: Batch) -> jax.stages.Traced:
         """The program for such a batch, from shapes alone. A broken metric fails here, and not after the training."""

@@ -1,5 +1,6 @@
 """Batch-norm statistics measured anew, for weights that training never ran with."""
 
+import functools
 from collections.abc import Iterable
 
 import jax
@@ -35,7 +36,7 @@ def measure_statistics(program: Program, variables: Variables, seed: jax.Array, 
         is_mean = {n: jnp.all(abs(two[n] - 2 * one[n] + zero[n]) < 1e-4 * (1 + abs(zero[n]))) for n in names}
         return {n: is_mean[n] * zero[n] for n in names}, {n: is_mean[n] * (1 - one[n] + zero[n]) for n in names}
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=dict(layout.compiler_options))
     @program.accelerated
     def include(sums: Sums, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch) -> Sums:
         key = jax.random.fold_in(named_key(jax.random.key(seed), "statistics"), index)
