@@ -65,6 +65,7 @@ def evaluate_with(source: Source, overrides: Iterable[tuple[str, Any]], *, allow
     with at("parallelism"):
         layout = make_layout(config.parallelism, devices=devices_of(config.device))
     options: dict[str, Any] = {"precision": config.precision, "fast_paths": config.fast_paths, "layout": layout}
+    options["deterministic"] = config.deterministic
     if checkpoint:
         count = checkpoint.manifest.microbatches
         step = rebuild_step(checkpoint, None, None, config.task, allow_imports, microbatches=count, **options)
