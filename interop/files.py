@@ -17,8 +17,9 @@ from jcomposer.storage import Location, locate
 
 from . import formats
 from .composer import write_composer
+from .hazards import warn_of_alibi
 from .hugging_face import check_stock, load_written, write_adapter, write_model
-from .mapping import Rules, warn_of_alibi, warn_of_hazards
+from .mapping import Rules
 from .modules import loaded_module, streaming_twin
 from .serving import require_onnx, write_onnx, write_program
 from .state_dict import StateDict, import_torch
@@ -103,7 +104,7 @@ def export(
             raise
         unverified = str(error)
     if not is_needed:  # the weights will go into a module that has not been seen
-        warn_of_hazards(subject.layers, subject.shapes, exact.rules)
+        subject.check_hazards(exact.rules)
     if kind not in _PROGRAMS:
         warn_of_alibi(subject.layers)
 
@@ -125,13 +126,15 @@ def export(
     )
 
 
-def check_export(job: Job, name: str, format: str | None, into: Any) -> None:
+def check_export(job: Job, name: str, format: str | None, into: Any, **rules: Any) -> None:
     """Raises now what `export` would once this job is trained."""
-    kind, state = _format_of(name, format), StateDict(Subject.outline(job), Rules())
+    kind, state = _format_of(name, format), StateDict(Subject.outline(job), Rules(**rules))
     if kind in _FOLDERS:
         check_stock(state.subject, kind)
-    if kind in _PROGRAMS and into is None:
+    elif into is None and kind in _PROGRAMS:
         streaming_twin(state)
+    elif into is None:
+        state.subject.check_hazards(state.rules)
 
 
 def _export_folder(

@@ -1,4 +1,4 @@
-"""Folders that `transformers` and `peft` load."""
+"""Folders that `transformers`, `timm` and `peft` load."""
 
 import contextlib
 import importlib
@@ -22,7 +22,8 @@ from jcomposer.storage.hub import full_name
 
 from . import formats
 from .experts import as_stored
-from .families import config_of
+from .families import config_of, resnet_config, transformers_name
+from .families.preprocessing import to_transformers
 from .formats.hub import write_settings
 from .links import Link
 from .mapping import Rules, link_model
@@ -37,10 +38,12 @@ _SHARD_SIZE = 2**30  # values
 
 
 def check_stock(subject: Subject, format: str) -> dict[str, Any]:
-    """The model's `config.json`, if it is one that transformers has."""
+    """The model's `config.json`, if it is one that transformers or timm has."""
     model = subject.outline_model()
-    if (config := config_of(model)) is None:
-        raise JComposerError(f"The format {format} is for the built-in language models. Export to .safetensors.")
+    resnet = resnet_config(model, subject.conventions) if format == "hf" else None
+    if (config := resnet or config_of(model, subject.conventions)) is None:
+        kinds = "language models" + " and the ResNets that timm has" * (format == "hf")
+        raise JComposerError(f"The format {format} is for the built-in {kinds}. Export to .safetensors.")
     stock = nnx.eval_shape(lambda: type(model)(**model.settings, rngs=nnx.Rngs(0)))  # type: ignore[attr-defined, call-arg]
     shapes = {name: x.shape for name, x in split(stock)[1].params.items()}
     theirs, ours = link_model(describe_layers(stock), shapes, Rules()), StateDict(subject, Rules()).links
@@ -57,7 +60,15 @@ def check_stock(subject: Subject, format: str) -> dict[str, Any]:
 
 def write_model(state: StateDict, folder: Path, tokenizer: str | None) -> None:
     config = check_stock(state.subject, "hf")
-    config |= write_tokenizer(state.subject, folder, tokenizer, config["vocab_size"])
+    if "vocab_size" in config:
+        config |= write_tokenizer(state.subject, folder, tokenizer, config["vocab_size"])
+    elif tokenizer:
+        raise JComposerError("tokenizer has no meaning for a model of images. Leave it out.")
+    is_renamed = config.get("model_type") == "resnet"
+    if is_renamed and (processor := to_transformers(state.subject.conventions)):
+        write_settings(folder / "preprocessor_config.json", processor)
+    if "id2label" in config and "multi_label" in (state.subject.config().get("task") or ()):
+        config["problem_type"] = "multi_label_classification"
     write_settings(folder / "config.json", config | dict.fromkeys(("dtype", "torch_dtype"), str(state.dtype)))
     tied = {name for layer in state.subject.layers.values() for name in layer.get("tied_weights", ())}
     names = [name for name in state if name not in tied]
@@ -73,6 +84,7 @@ def write_model(state: StateDict, folder: Path, tokenizer: str | None) -> None:
     for number, own in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
         stored = [key for name in own for key, _ in as_stored(name, state.links[name].shape)]
+        stored = list(map(transformers_name, stored)) if is_renamed else stored
         formats.write_safetensors(folder / file, stored, arrays(own), {"format": "pt"})
         homes |= dict.fromkeys(stored, file)
     if shards[1:]:
@@ -122,7 +134,7 @@ def load_written(subject: Subject, folder: Path, format: str) -> Any:
     if not all(map(importlib.util.find_spec, needed)) or (format == "peft" and not subject.pretrained):
         return None
     config, transformers = check_stock(subject, format), importlib.import_module("transformers")
-    if int(transformers.__version__.partition(".")[0]) < 5:
+    if int(transformers.__version__.partition(".")[0]) < 5 or "architectures" not in config:
         return None
     kind, options = getattr(transformers, config["architectures"][0]), {"dtype": import_torch().float32}
     with _quietly(transformers.logging), jax.transfer_guard("allow"):

@@ -1,5 +1,6 @@
 """PyTorch's weights into a Flax model, or into the first state of a run."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from flax import nnx
 
 from jcomposer.checkpoint.selection import Selection
 from jcomposer.core.clock import Clock
-from jcomposer.core.errors import JComposerError
+from jcomposer.core.errors import JComposerError, warn
 from jcomposer.core.job import Job
 from jcomposer.core.layout import Layout
 from jcomposer.core.modules import tensor_plan_of
@@ -25,9 +26,13 @@ from jcomposer.layers.description import describe_layers
 from jcomposer.storage import Location
 
 from . import formats
+from .hazards import check_hazards, is_own_model
 from .links import Link
-from .mapping import Layers, Rules, link_model, warn_of_hazards
+from .mapping import Layers, Rules, link_model
 from .matching import Match, read_variables, weights_in
+from .state_dict import StateDict, import_torch
+from .subjects import input_of, subject_of
+from .verification import Trial
 
 __all__ = ["Weights", "from_torch", "read_content"]
 
@@ -41,6 +46,8 @@ def from_torch(
     strict: bool = True,
     ignore: Sequence[str] = (),
     layout: Layout | None = None,
+    sample: Any = None,
+    verify: bool = True,
     **rules: Any,
 ) -> Any:
     """A copy of `model` in eval mode, with PyTorch's weights.
@@ -50,6 +57,8 @@ def from_torch(
         strict: Whether a weight that only one side has is an error, or else a warning.
         ignore: Globs over PyTorch's names of weights that stay as they are, such as a new head's.
         layout: From `jcomposer.parallel.make_layout`. Each weight then goes straight to its shards.
+        sample: An input in Flax's layout, or a tuple of them, on which a module's outputs are compared with the copy's.
+        verify: Whether to compare them, or else to warn where the weights alone do not decide the outputs.
         **rules: The fields of `Rules`, as they would be for the way to PyTorch.
     """
     if not isinstance(model, nnx.Module):
@@ -60,18 +69,32 @@ def from_torch(
     skeleton, own = split(model)
     like, layers = own.params | own.buffers, describe_layers(model)
     match = _match(weights, layers, own, Rules(**rules))
-    _check(match, layers, own, Rules(**rules))
+    _check(match, layers)
     selection = Selection([ignore] if isinstance(ignore, str) else ignore, strict, (), _ADVICE, "this model")
+    chosen, is_module = match.choose(weights, selection, source), hasattr(state_dict, "named_modules")
+    if sample is not None and not is_module:
+        raise JComposerError("sample needs a PyTorch module to run on. Pass that in place of its state dict.")
+    is_compared = verify and sample is not None
+    if not is_compared:
+        check_hazards(layers, _shapes(own), Rules(**rules), spared=_spared(layers, chosen))
     fitted = layout and layout.fitted(own, tensor_plan_of(model))
 
     def put(name: str, x: Any) -> Any:
         return _put(fitted, name, np.asarray(x, like[name].dtype)) if fitted else jnp.array(x, like[name].dtype)
 
-    read = read_variables(weights, match.choose(weights, selection, source), put)
+    read = read_variables(weights, chosen, put)
     arrays = Variables(*({n: read[n] if n in read else put(n, x) for n, x in group.items()} for group in own))
     loaded = skeleton.merge(arrays, jax.random.key(0))
     nnx.update(loaded, nnx.state(model, nnx.RngState))
     loaded.eval()
+    if is_compared:
+        module = copy.deepcopy(state_dict).to("cpu", import_torch().float32).eval()
+        Trial(StateDict(subject_of(loaded), Rules(**rules), "float32"), sample).check(module)
+    elif verify and (is_module or is_own_model(layers)):
+        warn(
+            "The weights fit, but it is not verified that the outputs do: padding, epsilons or activations may differ. "
+            "Pass the PyTorch module with an input as sample=, or verify=False."
+        )
     return loaded
 
 
@@ -119,9 +142,18 @@ class Weights:
         layers = {job: job.inspect(describe_layers) for job in dict.fromkeys([origin.job, origin.stock])}
         matches = {job: _match(self.weights, layers[job], job.variables, Rules()) for job in layers}
         job = min(matches, key=lambda job: matches[job].misses)
-        _check(matches[job], layers[job], job.variables, Rules())
+        _check(matches[job], layers[job])
         selection = dataclasses.replace(selection, ignored=[*selection.ignored, *self.fresh])
-        return job, matches[job].choose(self.weights, selection, self.source)
+        chosen, inputs = (
+            matches[job].choose(self.weights, selection, self.source),
+            input_of(job.batch, job.task.input_key),
+        )
+        advice: Any = {
+            "spared": _spared(layers[job], chosen),
+            "way": "Load it with jcomposer.interop.from_torch, and pass",
+        }
+        check_hazards(layers[job], _shapes(job.variables), Rules(), inputs.shape if inputs else (), **advice)
+        return job, chosen
 
 
 def _put(layout: Layout, name: str, x: np.ndarray) -> Any:
@@ -136,7 +168,11 @@ def _match(weights: Mapping[str, Any], layers: Layers, variables: Variables, rul
     return Match.of(weights, link_model(layers, _shapes(variables), rules, fold=False))
 
 
-def _check(match: Match, layers: Layers, variables: Variables, rules: Rules) -> None:
+def _spared(layers: Layers, chosen: Mapping[str, Link]) -> set[str]:
+    return layers.keys() - {link.layer for link in chosen.values()}
+
+
+def _check(match: Match, layers: Layers) -> None:
     for name, key in match.keys.items():
         if (
             key.endswith(".original")
@@ -146,4 +182,3 @@ def _check(match: Match, layers: Layers, variables: Variables, rules: Rules) -> 
             raise JComposerError(
                 f"{key} is not the kernel that PyTorch uses. If it is standardized, add weight_standardization."
             )
-    warn_of_hazards(layers, _shapes(variables), rules)

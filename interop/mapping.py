@@ -7,18 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jcomposer.core.components import as_list
-from jcomposer.core.errors import JComposerError, suggest, warn
+from jcomposer.core.errors import JComposerError, suggest
 from jcomposer.core.paths import matches
 
 from .layer_rules import RULES, Layer, packed_attention, packed_experts, with_adapter
 from .links import Link, Shape
 
-__all__ = ["Layers", "Rules", "link_model", "torch_path", "warn_of_alibi", "warn_of_hazards"]
+__all__ = ["Layers", "Rules", "link_model", "torch_path"]
 
 Layers = Mapping[str, Mapping[str, Any]]
 
 _ATTENTION = ("MultiHeadAttention", "MultiHeadDotProductAttention", "SelfAttention")
-_CONVOLUTIONS = ("Conv", "ConvTranspose", "StandardizedConv")
 _UNUSED_IN_EVALUATION = ("GyroDropoutLayer",)
 # The children that PyTorch or Composer calls otherwise.
 _CHILDREN = {"SqueezeExcite2d": {"reduce": "pool_and_mlp.2", "expand": "pool_and_mlp.4"}, "Sequential": {"layers": ""}}
@@ -108,34 +107,6 @@ def torch_path(path: str, layers: Layers) -> str:
     parent, _, name = path.rpartition(".")
     children = _CHILDREN.get(layers[parent]["type"], {}) if parent in layers else {}
     return ".".join(filter(None, [torch_path(parent, layers), children.get(name, name)]))
-
-
-def warn_of_hazards(layers: Layers, shapes: Mapping[str, Shape], rules: Rules) -> None:
-    """What a PyTorch module would load without complaint, and then compute otherwise."""
-
-    def kernels(*types: str) -> dict[str, Shape]:
-        names = {path: _prefix(path) + "kernel" for path, layer in layers.items() if layer["type"] in types}
-        return {path: shapes[name] for path, name in names.items() if name in shapes}
-
-    if uneven := [path or "model" for path, layer in layers.items() if layer.get("pads_unevenly")]:
-        warn(f"{', '.join(uneven[:4])}: SAME padding with a stride may pad one side more. PyTorch's is symmetric.")
-    channels, linears = {shape[-1] for shape in kernels(*_CONVOLUTIONS).values()}, kernels("Linear", "Dense")
-    is_own = layers[""]["type"] in ("Module", "Sequential", "LinenModel")
-    is_explained = rules.flatten or any(inputs in channels for inputs, _ in linears.values())  # by a global pool
-    for path, (inputs, _) in linears.items() if is_own else ():
-        follows_linear = any(shape[-1] == inputs for other, shape in linears.items() if other != path)
-        may_be_flat = inputs not in channels and any(inputs % count == 0 for count in channels)
-        if path not in rules.flatten and may_be_flat and not (follows_linear and is_explained):
-            warn(
-                f"'{path}' seems to read flattened feature maps, which PyTorch flattens in another order. "
-                f"Pass flatten={{'{path}': their channels}}, or 1 for the channels if both orders are the same."
-            )
-            is_explained = True
-
-
-def warn_of_alibi(layers: Layers) -> None:
-    if any(layer.get("has_alibi") for layer in layers.values()):
-        warn("A stock module would attend without ALiBi. Pass it through jcomposer.interop.apply_rewrites first.")
 
 
 def _prefix(path: str) -> str:

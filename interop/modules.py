@@ -8,7 +8,7 @@ import jax
 from jcomposer.checkpoint.selection import Selection
 from jcomposer.core.errors import JComposerError, warn
 
-from .mapping import Rules, torch_path, warn_of_hazards
+from .mapping import Rules, torch_path
 from .state_dict import StateDict, as_tensor, import_torch
 from .subjects import Subject, subject_of
 from .verification import Trial, made_up_inputs
@@ -43,7 +43,7 @@ def to_torch_module(
     state = StateDict(subject, Rules(**rules), "float32")
     module = loaded_module(state, into)
     if (inputs := made_up_inputs(subject) if sample is None else sample) is None:
-        warn_of_hazards(subject.layers, subject.shapes, state.rules)
+        subject.check_hazards(state.rules)
         warn("Not verified: the model's input is not known. Pass one as sample=.")
     else:
         like = next(module.parameters())

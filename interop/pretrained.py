@@ -1,5 +1,6 @@
 """Models from the hub, or from a folder in its layout, as the built-in ones that they are."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -15,17 +16,28 @@ from jcomposer.core.errors import ConfigError, JComposerError
 from jcomposer.core.layout import Layout
 from jcomposer.core.paths import matches
 from jcomposer.core.validation import expand_path
-from jcomposer.data.conventions import Conventions
+from jcomposer.data.conventions import Conventions, with_heritage
 from jcomposer.data.tokenizer import load_tokenizer
 from jcomposer.models import MODELS
 
 from . import formats
-from .families import Found, Unsupported, find_language_model, find_resnet, resnet_form
+from .families import (
+    FAMILIES,
+    Found,
+    Unsupported,
+    arguments_for,
+    classes_in,
+    find_language_model,
+    find_resnet,
+    resnet_form,
+)
+from .families.preprocessing import of_timm, of_transformers
 from .formats.hub import read_settings
+from .formats.index import WEIGHTS
 from .importing import Weights, from_torch
 from .matching import weights_in
 
-__all__ = ["Pretrained", "find_pretrained", "from_pretrained"]
+__all__ = ["Pretrained", "find_donor", "find_pretrained", "from_pretrained"]
 
 
 def from_pretrained(
@@ -57,7 +69,9 @@ def from_pretrained(
 
     graph, _, shapes = jax.eval_shape(make)
     drawn = jax.jit(lambda: make()[1])()  # XLA drops the drawing of all the rest
-    return from_torch(nnx.merge(graph, drawn, shapes), weights.weights, ignore=weights.fresh, layout=layout)
+    model = from_torch(nnx.merge(graph, drawn, shapes), weights.weights, ignore=weights.fresh, layout=layout)
+    told = {key: x for key, x in pretrained.told.items() if key != "classes" or not weights.fresh}
+    return with_heritage(model, told, pretrained.address if pretrained.is_language_model else None)
 
 
 class _Count(nnx.RngCount):
@@ -73,6 +87,11 @@ def find_pretrained(source: Any) -> "Pretrained | None":
         return None
     is_name = isinstance(source, str) and formats.is_hub_name(source) and not Path(source).parent.is_dir()
     return Pretrained(source) if is_name or Path(os.path.expanduser(source), "config.json").is_file() else None  # noqa: PTH111
+
+
+def find_donor(load_path: str | Path) -> "Pretrained | None":
+    """The model whose weights `load_path` names, be it by their file in its folder."""
+    return find_pretrained(load_path.parent if isinstance(load_path, Path) and load_path.name in WEIGHTS else load_path)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,16 +129,43 @@ class Pretrained:
         return self._config.get("model_type") == "bert"
 
     @functools.cached_property
+    def own_classes(self) -> int | None:
+        """How many outputs its head for classes has, if it comes with one."""
+        arguments = Pretrained(self.name)._found.arguments
+        return arguments.get("num_classes", arguments.get("num_labels"))
+
+    @functools.cached_property
     def conventions(self) -> Conventions:
         """As much as its files tell of the data that it was trained on."""
-        try:
+        with contextlib.suppress(JComposerError):  # it may come without a tokenizer
             if self.is_language_model:
-                return {"tokenizer": load_tokenizer(self.address).signature}
-            said = self._config.get("pretrained_cfg", {}) | read_settings(self._folder / "preprocessor_config.json")
-        except JComposerError:
-            return {}
-        scale = {key: said.get(key, said.get(f"image_{key}")) for key in ("mean", "std")}
-        return scale if all(isinstance(x, list) for x in scale.values()) else {}
+                return {**self.told, "tokenizer": load_tokenizer(self.address).signature}
+        return self.told
+
+    @functools.cached_property
+    def told(self) -> Conventions:
+        """The conventions in its settings: its classes, and how its images are prepared."""
+        try:
+            told: dict[str, Any] = {"classes": classes} if (classes := classes_in(self._config)) else {}
+            if self.is_language_model:
+                return told
+            if "architecture" in self._config:
+                return told | of_timm(self._config)
+            return told | of_transformers(read_settings(self._folder / "preprocessor_config.json"))
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            problem = (
+                f"The labels or the preprocessing in the JSON files of {self.name} cannot be read ({error!r:.100})."
+            )
+            raise JComposerError(f"{problem} Mend them, or download them again.") from None
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """The arguments of a language model of a known family, as its config gives them."""
+        family = self._config.get("model_type")
+        try:
+            return arguments_for(family, self._config) if family in FAMILIES else {}
+        except JComposerError as error:
+            raise JComposerError(f"{self.name} {error}") from None
 
     def weights(self) -> Weights:
         fresh, unused = self._found.fresh, self._found.unused
@@ -148,10 +194,11 @@ class Pretrained:
             find_language_model(self._config, ["cls.predictions."], self.num_classes)
             return find_language_model(self._config, self.tensors, self.num_classes)
         except Unsupported as problem:
-            raise JComposerError(
-                f"{self.name} {problem}, which is not implemented. ResNets, GPT-2, BERT, Llama, Mistral, Mixtral and "
-                "Qwen 2 and 3 are. For another model, build its layers yourself and call jcomposer.interop.from_torch."
-            ) from None
+            fix = problem.fix or (
+                "ResNets, GPT-2, BERT, Llama, Mistral, Mixtral and Qwen 2 and 3 are. "
+                "For another model, build its layers yourself and call jcomposer.interop.from_torch."
+            )
+            raise JComposerError(f"{self.name} {problem}, which is not implemented. {fix}") from None
 
     @property
     def _is_resnet(self) -> bool:

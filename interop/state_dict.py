@@ -9,7 +9,8 @@ import numpy as np
 
 from jcomposer.core.errors import JComposerError
 
-from .mapping import Rules, link_model, warn_of_alibi, warn_of_hazards
+from .hazards import warn_of_alibi
+from .mapping import Rules, link_model
 from .subjects import Subject, subject_of
 
 __all__ = ["StateDict", "as_tensor", "import_torch", "to_numpy", "to_torch"]
@@ -41,7 +42,7 @@ def _unchecked(
 ) -> "StateDict":
     subject = subject_of(source, model, sample, raw=raw)
     state = StateDict(subject, Rules(**rules), dtype)
-    warn_of_hazards(subject.layers, subject.shapes, state.rules)
+    subject.check_hazards(state.rules)
     warn_of_alibi(subject.layers)
     return state
 

@@ -20,13 +20,14 @@ from jcomposer.core.job import Job
 from jcomposer.core.linen import LinenModel
 from jcomposer.core.run_files import CONFIG
 from jcomposer.core.variables import Skeleton, Variables, split
-from jcomposer.data.conventions import Conventions
+from jcomposer.data.conventions import Conventions, heritage_of
 from jcomposer.layers.description import describe_layers
 from jcomposer.storage import Location
 
-from .mapping import Layers
+from .hazards import check_hazards
+from .mapping import Layers, Rules
 
-__all__ = ["Subject", "saved_subject", "subject_of"]
+__all__ = ["Subject", "input_of", "saved_subject", "subject_of"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ class Subject:
         rebuild: Gives the model without its arrays. A checkpoint's may need code that it does not have.
         inputs: The shape and type of the model's one input, if that is known.
         config: Gives the resolved config of the run that trained it, or an empty one.
-        conventions: Of the data that it was trained on, where a checkpoint tells.
+        conventions: Of the data that it was trained on, where they are known.
     """
 
     layers: Layers
@@ -53,11 +54,15 @@ class Subject:
     def outline(cls, job: Job) -> "Subject":
         """Of a model that has no values yet."""
         like: dict[str, Any] = job.variables.params | job.variables.buffers
-        return cls(job.inspect(describe_layers), like, like.__getitem__, lambda: (job.skeleton, job.variables))
+        inputs = input_of(job.batch, job.task.input_key)
+        return cls(job.inspect(describe_layers), like, like.__getitem__, lambda: (job.skeleton, job.variables), inputs)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: like.shape for name, like in self.like.items()}
+
+    def check_hazards(self, rules: Rules) -> None:
+        check_hazards(self.layers, self.shapes, rules, self.inputs.shape if self.inputs else ())
 
     @property
     def pretrained(self) -> str | None:
@@ -91,16 +96,19 @@ def subject_of(
     if isinstance(source, Mapping) and "params" in source:
         source = LinenModel.around(source, model, sample)
     if isinstance(source, nnx.Module):
-        return _live(source)
+        conventions, tokenizer = heritage_of(source)
+        return dataclasses.replace(_live(source), config=lambda: {"tokenizer": tokenizer}, conventions=conventions)
     if not hasattr(source, "train_step"):
         raise JComposerError(
             f"Expected a run's folder, a checkpoint, a result, an nnx model or Linen variables, "
             f"not a {type(source).__name__}."
         )
     job = source.train_step.program.job
-    live = job.skeleton.merge(source.state.variables, jax.random.key(0)) if raw else source.model
+    evaluated = source.model
+    live = job.skeleton.merge(source.state.variables, jax.random.key(0)) if raw else evaluated
     file = (source.run_dir if hasattr(source, "run_dir") else source.folder) / CONFIG
-    subject = _live(live, _input_of(job.batch, job.task.input_key))
+    subject = _live(live, input_of(job.batch, job.task.input_key))
+    subject = dataclasses.replace(subject, conventions=heritage_of(evaluated).conventions)
     return dataclasses.replace(subject, config=lambda: load(file).to_dict() if file.exists() else {})
 
 
@@ -124,7 +132,7 @@ def saved_subject(
     like = {name: checkpoint.shape_of(array) for name, array in stored.items()}
     task = manifest.config["task"]
     settings = next(iter(task.values())) if isinstance(task, dict) else {}
-    inputs = _input_of(manifest.sample_shapes(), settings.get("input_key"))
+    inputs = input_of(manifest.sample_shapes(), settings.get("input_key"))
     return Subject(
         manifest.layers,
         like,
@@ -148,7 +156,7 @@ def _live(model: nnx.Module, inputs: jax.ShapeDtypeStruct | None = None) -> Subj
     )
 
 
-def _input_of(batch: Any, key: Any) -> jax.ShapeDtypeStruct | None:
+def input_of(batch: Any, key: Any) -> jax.ShapeDtypeStruct | None:
     try:
         found = batch[find_input(batch, key)]
     except JComposerError:

@@ -1,7 +1,20 @@
 """The hub's architectures that are built in here, told by their `config.json`."""
 
 from .family import Found, Unsupported
-from .language import arguments_for, config_of, find_language_model
-from .resnets import find_resnet, resnet_form
+from .labels import classes_in
+from .language import FAMILIES, arguments_for, config_of, find_language_model
+from .resnets import find_resnet, resnet_config, resnet_form, transformers_name
 
-__all__ = ["Found", "Unsupported", "arguments_for", "config_of", "find_language_model", "find_resnet", "resnet_form"]
+__all__ = [
+    "FAMILIES",
+    "Found",
+    "Unsupported",
+    "arguments_for",
+    "classes_in",
+    "config_of",
+    "find_language_model",
+    "find_resnet",
+    "resnet_config",
+    "resnet_form",
+    "transformers_name",
+]

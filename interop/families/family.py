@@ -1,9 +1,22 @@
 """What a family says of one of its models."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-__all__ = ["Found", "Unsupported", "require_options"]
+__all__ = ["Found", "Unsupported", "refuse_unknown", "require_options"]
+
+# Configs hold all manner of notes. A key with one of these words in it speaks of what the model computes.
+_OF_THE_FUNCTION = re.compile(
+    r"(?<![a-z])(act|activation|alibi|attention|attn|bias|bidirectional|causal|clamp|clip|conv|dilation|dim|downsample"
+    r"|embed|embeddings?|experts?|ffn|gated?|heads?|layernorm|layers?|logits?|mask|mlp|moe|multiplier|norm|parallel|pool"
+    r"|positions?|positional|qk|qkv|residual|rope|rotary|router|scalar|scale|scaling|softcap|softcapping|stride|window)"
+    r"(?![a-z])"
+)
+# Of those, the ones that choose only how it is computed, or that belong to a head or a tool that is not used.
+_INERT = re.compile(
+    r"^_|^(output|pooler|summary|sbert|unsloth)_|flash|fused|(implementation|token|token_id)$|^reorder_and_upcast_attn$"
+)
 
 
 class Found(NamedTuple):
@@ -21,11 +34,24 @@ class Found(NamedTuple):
 
 
 class Unsupported(Exception):
-    """What the model is or has, as it follows its name in a sentence."""
+    """What the model is or has, as it follows its name in a sentence; and perhaps what to do about it."""
+
+    def __init__(self, problem: str, fix: str | None = None) -> None:
+        super().__init__(problem)
+        self.fix = fix
 
 
 def require_options(config: Mapping[str, Any], options: Mapping[str, Any]) -> None:
     """Each of these is implemented with one value only."""
     for option, value in options.items():
-        if config.get(option) not in (None, value):
+        if config.get(option, value) not in (value, value is True or None):  # null reads as false
             raise Unsupported(f"has {option}: {config[option]!s:.80}")
+
+
+def refuse_unknown(config: Mapping[str, Any], known: Collection[str]) -> None:
+    """Any other key that is switched on and may change the model's function, as in a later transformers or a fork."""
+    for key, value in config.items():
+        if value and key not in known and _OF_THE_FUNCTION.search(key.lower()) and not _INERT.search(key):
+            raise Unsupported(
+                f"has {key}: {value!s:.80}", "If that has no effect, delete it from a copy's config.json."
+            )

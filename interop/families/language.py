@@ -4,14 +4,16 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from jcomposer.core.errors import JComposerError
+from jcomposer.data.conventions import Conventions
 from jcomposer.layers.feed_forward import ACTIVATIONS
 from jcomposer.models import GPT2, Bert, BertClassification, Llama
 from jcomposer.storage.hub import full_name
 
 from ..formats.hub import fetch, read_settings
-from .family import Found, Unsupported, require_options
+from .family import Found, Unsupported, refuse_unknown, require_options
+from .labels import label_maps
 
-__all__ = ["arguments_for", "config_of", "find_language_model"]
+__all__ = ["FAMILIES", "arguments_for", "config_of", "find_language_model"]
 
 # For each family, the keys that we take, with the values that transformers assumes where a config leaves one out.
 _GPT2: dict[str, Any] = {"n_layer": 12, "n_head": 12, "n_embd": 768, "n_inner": None, "n_positions": 1024}
@@ -36,10 +38,17 @@ _KEYS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128, "attention_bias": False},
 }
+FAMILIES = tuple(_KEYS)
 _OUR_NAMES = {
     **dict.fromkeys(("resid_pdrop", "hidden_dropout_prob"), "dropout"),
     **dict.fromkeys(("attn_pdrop", "attention_probs_dropout_prob", "attention_dropout"), "attn_dropout"),
     "embd_pdrop": "embd_dropout",
+}
+# Other names that transformers reads, and lets win.
+_ALIASES = {
+    "gpt2": {"hidden_size": "n_embd", "max_position_embeddings": "n_positions"}
+    | {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"},
+    "mixtral": {"num_experts": "num_local_experts"},
 }
 # The options of which one value is implemented.
 _FIXED: dict[str, Any] = {
@@ -47,6 +56,10 @@ _FIXED: dict[str, Any] = {
     "quantization_config": None,
     "auto_map": None,
     "pruned_heads": {},
+    "is_encoder_decoder": False,
+    "attention_chunk_size": None,
+    "per_layer_config": {},
+    "transformers_weights": None,
 }
 _FIXED_IN: dict[str, dict[str, Any]] = {
     "gpt2": {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "tie_word_embeddings": True},
@@ -54,6 +67,8 @@ _FIXED_IN: dict[str, dict[str, Any]] = {
 }
 _FIXED_IN_LLAMAS = {"use_sliding_window": False, "rope_interleaved": False, "router_jitter_noise": 0}
 _FIXED_IN_LLAMAS |= {"partial_rotary_factor": 1}
+_ROTARY = ("rope_scaling", "rope_parameters", "original_max_position_embeddings", "layer_types")
+_UNREAD_IN_QWEN = ("sliding_window", "max_window_layers")  # without use_sliding_window
 _DEFAULT_MODELS = {"gpt2": "openai-community/gpt2", "bert": "google-bert/bert-base-uncased"}  # so they need no hub
 _BERT_HEADS = ("cls.predictions", "cls.seq_relationship", "bert.pooler", "pooler", "classifier", "qa_outputs")
 
@@ -62,7 +77,11 @@ def find_language_model(config: Mapping[str, Any], names: Collection[str], num_c
     """`names` are those of its weights."""
     if (family := str(config.get("model_type"))) not in _KEYS:
         raise Unsupported(f"is of the type {family}")
-    require_options(config, _FIXED | _FIXED_IN.get(family, _FIXED_IN_LLAMAS))
+    aliases = _ALIASES.get(family, {})
+    config = {**config, **{own: config[alias] for alias, own in aliases.items() if alias in config}}
+    require_options(config, fixed := _FIXED | _FIXED_IN.get(family, _FIXED_IN_LLAMAS) | {"is_causal": family != "bert"})
+    read = [*_KEYS[family], *aliases, "hidden_act", *_ROTARY * (family not in _FIXED_IN)]
+    refuse_unknown(config, {*fixed, *read, *_UNREAD_IN_QWEN * family.startswith("qwen")})
     arguments = {_OUR_NAMES.get(key, key): config.get(key, default) for key, default in _KEYS[family].items()}
     for key in ("hidden_act", "activation_function"):
         if key in config and config[key] not in (ACTIVATIONS if key in arguments else ("silu", "swish")):
@@ -74,11 +93,15 @@ def find_language_model(config: Mapping[str, Any], names: Collection[str], num_c
         raise Unsupported("would need a head for classes" if num_classes else f"is a {architecture}")
     if family == "gpt2":
         return Found("gpt2", arguments)
-    return Found("mixtral" if family == "mixtral" else "llama", arguments | _rotary(config) | {"model_type": family})
+    layers = "sliding_attention" if arguments.get("sliding_window") else "full_attention"
+    if odd := set(config.get("layer_types") or ()) - {layers}:
+        raise Unsupported(f"has layer_types: {min(odd)}")
+    arguments |= _rotary(config, arguments["max_position_embeddings"]) | {"model_type": family}
+    return Found("mixtral" if family == "mixtral" else "llama", arguments)
 
 
 def arguments_for(family: str, config: Mapping[str, Any] | str) -> dict[str, Any]:
-    """Those of an untrained `gpt2` or `bert`, from its config, or from the name of a model that has one."""
+    """Those of an untrained model, from its config, or from the name of a `gpt2` or `bert` that has one."""
     if isinstance(config, str):
         is_default = full_name(config) == _DEFAULT_MODELS[family]
         config = {} if is_default else read_settings(fetch(config, weights=False) / "config.json")
@@ -90,7 +113,7 @@ def arguments_for(family: str, config: Mapping[str, Any] | str) -> dict[str, Any
         raise JComposerError(f"{problem}, which is not implemented.") from None
 
 
-def config_of(model: Any) -> dict[str, Any] | None:
+def config_of(model: Any, trained: Conventions) -> dict[str, Any] | None:
     """The `config.json` of a built-in language model."""
     if not isinstance(model, GPT2 | Bert | BertClassification | Llama):
         return None
@@ -98,8 +121,7 @@ def config_of(model: Any) -> dict[str, Any] | None:
     family = "gpt2" if isinstance(model, GPT2) else settings.get("model_type", "bert")
     config = {"model_type": family} | {key: settings[_OUR_NAMES.get(key, key)] for key in _KEYS[family]}
     if isinstance(model, BertClassification):
-        labels = {str(index): f"LABEL_{index}" for index in range(settings["num_labels"])}
-        config |= {"id2label": labels, "classifier_dropout": settings["classifier_dropout"]}
+        config |= label_maps(trained, settings["num_labels"]) | {"classifier_dropout": settings["classifier_dropout"]}
         return config | {"architectures": ["BertForSequenceClassification"]}
     if isinstance(model, Llama):  # in the spelling that both transformers 4 and 5 read
         config["rope_scaling"] = settings["rope_scaling"] and dict(settings["rope_scaling"])
@@ -107,9 +129,7 @@ def config_of(model: Any) -> dict[str, Any] | None:
     return config | {"architectures": [architecture]}
 
 
-def _rotary(config: Mapping[str, Any]) -> dict[str, Any]:
-    if odd := set(config.get("layer_types") or ()) - {"full_attention"}:
-        raise Unsupported(f"has layer_types: {min(odd)}")
+def _rotary(config: Mapping[str, Any], positions: int) -> dict[str, Any]:
     scaling = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     require_options(scaling, {"partial_rotary_factor": 1})
     scaling.pop("partial_rotary_factor", None)
@@ -117,6 +137,9 @@ def _rotary(config: Mapping[str, Any]) -> dict[str, Any]:
     kind = scaling.pop("rope_type", scaling.pop("type", "default"))
     if kind not in ("default", "llama3", "linear"):
         raise Unsupported(f"has rope_type: {kind}")
+    if kind == "llama3":
+        key = "original_max_position_embeddings"
+        scaling[key] = config.get(key) or scaling.get(key, positions)
     return theta | {"rope_scaling": None if kind == "default" else {"rope_type": kind, **scaling}}
 
 
@@ -125,9 +148,9 @@ def _bert(
 ) -> Found:
     heads = [head for head in _BERT_HEADS if any(name.startswith(f"{head}.") for name in names)]
     classifies = architecture == "BertForSequenceClassification" and "classifier" in heads
-    if classifies and config.get("problem_type") == "multi_label_classification":
-        raise Unsupported("has problem_type: multi_label_classification")
     own = len(config.get("id2label") or range(config.get("num_labels", 2))) if classifies else None
+    if own:
+        require_options(config, {"problem_type": "regression" if own == 1 else "single_label_classification"})
     if not (classes or own):
         if "cls.predictions" in heads:
             return Found("bert", arguments, unused=tuple(head for head in heads if head != "cls.predictions"))

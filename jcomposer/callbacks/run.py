@@ -14,6 +14,7 @@ from ..core.errors import JComposerError
 from ..core.state import TrainState
 from ..core.step import Step
 from ..core.timeline import Timeline
+from ..data.conventions import Conventions, with_heritage
 from ..parallel import World
 
 __all__ = ["Run"]
@@ -37,6 +38,7 @@ class Run:
         sample: Gives the shapes of the batch after so many updates.
         keys: Those that the step and the evaluators log.
         tokenizer: The name of the run's tokenizer, if it has one.
+        conventions: The classes, the preprocessing and the tokenizer that the model is trained with.
         batch: The current batch, on the devices. With several processes, each holds its share.
         evaluator: The label of the evaluator at work.
         preview: Gives so many rows of that evaluator's batch as the model gets them, and its outputs.
@@ -60,6 +62,7 @@ class Run:
     sample: Callable[[int], Batch]
     keys: tuple[str, ...]
     tokenizer: str | None = None
+    conventions: Conventions = field(default_factory=dict)
     clock: Clock = field(default_factory=Clock)
     batch: Batch = None
     evaluator: str | None = None
@@ -104,7 +107,7 @@ class Run:
     @property
     def model(self) -> nnx.Module:
         """A copy of the model as it would be evaluated now."""
-        return self.train_step.model(self.state)
+        return with_heritage(self.train_step.model(self.state), self.conventions, self.tokenizer)
 
     def stop(self) -> None:
         """Finishes the run after this step, with an evaluation and a checkpoint."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.components import Component, Registry
+from ..core.validation import plain
 from .kinds import KINDS, registry_of
 from .resolve import resolve
 from .schema import Config
@@ -30,7 +31,9 @@ def without_defaults(written: Mapping[str, Any]) -> dict[str, Any]:
 
 def _defaults(registry: Registry, name: str) -> dict[str, Any]:
     """Of built-in components only, since a checkpoint must not have the user's code imported."""
-    return Component(name, registry.entries[name], {}).plain()[name] if name in registry.entries else {}
+    if (factory := registry.entries.get(name)) is None:
+        return {}
+    return Component(name, factory, {}).plain()[name] | plain(getattr(factory, "usual", {}))
 
 
 def _filled(args: Any, defaults: dict[str, Any]) -> Any:
@@ -46,4 +49,6 @@ def _chosen(registry: Registry, written: Any) -> Any:
         return written | {"dataset": _chosen(registry, written["dataset"])}
     ((name, args),) = written.items()
     defaults = _defaults(registry, name)
-    return {name: {key: value for key, value in args.items() if key not in defaults or value != defaults[key]}}
+    left_out = dict.fromkeys(getattr(registry.entries.get(name), "usual", {}))  # these follow the model
+    usual = [*defaults.items(), *left_out.items()]
+    return {name: {key: value for key, value in args.items() if (key, value) not in usual}}

@@ -4,9 +4,12 @@ import contextlib
 import functools
 import os
 import threading
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ..core.errors import JComposerError
 from .cache import Cache
@@ -34,7 +37,8 @@ def record_pack(file: Path, where: str, cache: Cache) -> Pack:
                 (record,) = reader.read([position])
         return bytes(decode_example(record)["image"])
 
-    return Pack(where, [name for name, _ in index], read, [label for _, label in index])
+    marks = np.array([entry[2:] for entry in index])
+    return Pack(where, [entry[0] for entry in index], read, [entry[1] for entry in index], lambda: marks)
 
 
 def write_records(file: Path, examples: Iterable[tuple[bytes, int, str]]) -> None:
@@ -45,7 +49,8 @@ def write_records(file: Path, examples: Iterable[tuple[bytes, int, str]]) -> Non
     writer.close()
 
 
-def _index(file: Path, where: str) -> Iterator[tuple[str, int]]:
+def _index(file: Path, where: str) -> Iterator[tuple[str, int, int, int]]:
+    """The name, label, size and checksum of each image."""
     reader = _open(file)
     for start in range(0, count := reader.num_records(), _RECORDS_AT_ONCE):
         for position, record in enumerate(reader.read(start, min(start + _RECORDS_AT_ONCE, count)), start):
@@ -58,7 +63,8 @@ def _index(file: Path, where: str) -> Iterator[tuple[str, int]]:
                     f"Record {position} of {where} is no tf.train.Example with the bytes of an 'image' and a 'label' "
                     f"from 0 to {MOST_CLASSES - 1:,}. Write it so, or pass a Grain dataset that parses it."
                 )
-            yield os.fsdecode(bytes(name)) if isinstance(name, memoryview) else f"record {position}", label
+            shown = os.fsdecode(bytes(name)) if isinstance(name, memoryview) else f"record {position}"
+            yield shown, label, len(image), zlib.crc32(image)
 
 
 @functools.lru_cache(maxsize=_MOST_OPEN)

@@ -17,6 +17,7 @@ from ..storage.disk import cache_folder
 from .brats_files import Classes, Scan, find_scans
 from .brats_patches import Patches, Tiles
 from .brats_volume import Volume
+from .crops import MOST_SIDE
 from .dataset import Dataset
 from .nifti import converted, is_nifti
 from .source import Extreme, RecordSource, Source
@@ -25,6 +26,7 @@ __all__ = ["BraTS"]
 
 _FOLDS = 5
 _THREADS = 4
+_MOST_PATCHES = 10**6
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +61,8 @@ class BraTS(Dataset):
         require(len(self.images) == len(self.labels), "labels", "must name one file for each entry of images.")
         require(all(self.images), "images", "has an entry without a file.")
         require(len(self.patch_size) == 2 and min(self.patch_size) >= 1, "patch_size", "must be a height and a width.")
-        require(self.patches_per_volume >= 1, "patches_per_volume", "must be 1 or more.")
+        require(max(self.patch_size) <= MOST_SIDE, "patch_size", f"must be at most {MOST_SIDE:,} pixels a side.")
+        require(1 <= self.patches_per_volume <= _MOST_PATCHES, "patches_per_volume", f"must be 1 to {_MOST_PATCHES:,}.")
         require(0 <= self.oversampling <= 1, "oversampling", "must lie between 0 and 1.")
         if self.classes is not None:
             members = [as_list(values) for values in self.classes]
@@ -129,6 +132,13 @@ class _VolumeSource(RecordSource):
         """Also of all the labels' counts, since the first few slices of any scan may be blank."""
         counts = [np.append(volume.counts, volume.shape) for volume in self.data.volumes]
         return f"{super().fingerprint()}, {fingerprint(counts)}"
+
+    def checksum(self) -> str:
+        return fingerprint(np.array([volume.checksum() for volume in self.data.volumes]))
+
+    @property
+    def is_sampled(self) -> bool:
+        return False
 
 
 def _source(examples: Patches | Tiles) -> Source:

@@ -1,5 +1,7 @@
 """One labelled volume on disk, of which only the slices in use are read."""
 
+import math
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,8 @@ __all__ = ["Box", "Example", "Volume"]
 
 Box = tuple[slice, ...]
 Example = dict[str, np.ndarray]
+
+_MOST_BYTES_READ = 2**21  # of an image, for its checksum
 
 
 class Volume:
@@ -33,7 +37,8 @@ class Volume:
                 "Give (channels, depth, height, width) and (1, depth, height, width)."
             )
         self.channels, *self.shape = voxels.shape
-        values = np.bincount(as_classes(labels, label).ravel())
+        flat = as_classes(labels, label).ravel()
+        values, self._labels_checksum = np.bincount(flat), zlib.crc32(flat.data)
         self._class_of = _numbering(len(values), classes)
         self.counts = np.bincount(self._class_of, values, len(classes or ()) + 1).astype(np.int64)
         self._largest: dict[int, list[Box]] = {}
@@ -48,6 +53,12 @@ class Volume:
         if not np.isfinite(image).all():
             raise JComposerError(f"Slice {depth} of {self.name} has values that are not finite. Set them to 0.")
         return {"image": image, "label": label}
+
+    def checksum(self) -> int:
+        """Of all the labels, and of the image: of evenly spaced slices, if it is large."""
+        voxels = _open(self._image)
+        step = min(math.ceil(voxels.nbytes / _MOST_BYTES_READ), voxels.shape[1])
+        return zlib.crc32(np.ascontiguousarray(voxels[:, step // 2 :: step]).data, self._labels_checksum)
 
     def largest_components(self, label: int) -> list[Box]:
         """The bounds of the two connected parts of a class that have the most voxels."""

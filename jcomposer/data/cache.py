@@ -21,7 +21,7 @@ from .files import reading
 
 __all__ = ["Cache"]
 
-_INDEX_FORMAT = 1
+_INDEX_FORMAT = 2
 _SIZES = "sizes.json"
 
 

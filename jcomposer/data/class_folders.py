@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from ..core.errors import JComposerError
 from .class_index import class_name
 from .decoding import IMAGE_SUFFIXES, is_image
@@ -56,7 +58,12 @@ def _pack(folder: Path, others: list[str]) -> Pack:
         with reading(path):
             return path.read_bytes()
 
-    return Pack(str(folder), names, read, class_name(folder.name))
+    def sizes() -> np.ndarray:
+        with reading(folder):
+            prefix = f"{folder}{os.sep}"  # pathlib would take longer than the system does
+            return np.array([os.stat(prefix + name).st_size for name in names])[:, None]  # noqa: PTH116
+
+    return Pack(str(folder), names, read, class_name(folder.name), sizes)
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:

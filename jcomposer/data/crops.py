@@ -7,9 +7,13 @@ from random import Random
 
 from PIL import Image
 
+from ..core.errors import JComposerError, printable
 from .decoding import Picture
+from .limits import MOST_PIXELS
 
-__all__ = ["Cropping", "random_box"]
+__all__ = ["MOST_SIDE", "Cropping", "random_box"]
+
+MOST_SIDE = 8192  # of a crop
 
 _AREAS = (0.08, 1.0)
 _WIDEST = 4 / 3
@@ -24,6 +28,8 @@ class Cropping:
         shorter_side: What a picture is resized to before it is cropped.
         reduced: Whether a JPEG may be decoded at a smaller size that still has enough pixels.
         rounding: Of a centre that falls between two pixels. torchvision rounds it, and transformers takes the floor.
+        share: Of the shorter side, what the centre crop keeps, unless `shorter_side` is given.
+        squashes: Whether both sides are resized alike before the centre is cropped.
     """
 
     size: int
@@ -31,9 +37,12 @@ class Cropping:
     interpolation: Image.Resampling = Image.Resampling.BILINEAR
     reduced: bool = False
     rounding: Callable[[float], int] = round
+    share: float | None = None
+    squashes: bool = False
 
     def centre(self, picture: Picture) -> Image.Image:
-        image = self._resized(picture, self.shorter_side or round(self.size * 256 / 224))
+        side = self.shorter_side or (math.floor(self.size / self.share) if self.share else round(self.size * 256 / 224))
+        image = self._resized(picture, side, squashed=self.squashes)
         left, top = (self.rounding((side - self.size) / 2) for side in image.size)
         return image.crop((left, top, left + self.size, top + self.size))
 
@@ -51,8 +60,11 @@ class Cropping:
         image = image.resize((self.size, self.size), self.interpolation, (x0, y0, x1, y1))
         return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else image
 
-    def _resized(self, picture: Picture, shorter_side: int) -> Image.Image:
-        width, height = (side * shorter_side // min(picture.size) for side in picture.size)
+    def _resized(self, picture: Picture, shorter_side: int, *, squashed: bool = False) -> Image.Image:
+        width, height = (shorter_side if squashed else x * shorter_side // min(picture.size) for x in picture.size)
+        if width * height > MOST_PIXELS:
+            problem = f"{picture.name} would be resized to {width} x {height}, which is over {MOST_PIXELS:,} pixels."
+            raise JComposerError(printable(f"{problem} Lower crop_size or resize_size, or remove the picture."))
         return picture.decode((width, height) if self.reduced else None).resize((width, height), self.interpolation)
 
 

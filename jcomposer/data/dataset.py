@@ -1,10 +1,14 @@
 """What every data set takes, and how it becomes a loader."""
 
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from ..core.batch_plan import BatchPlan
-from ..core.errors import require
+from ..core.errors import ConfigError, require
+from ..core.validation import validate_arguments
+from .conventions import Conventions, class_index_for
 from .loader import Loader
 from .source import Source, StreamSource
 
@@ -27,6 +31,9 @@ class Dataset:
     limit: int | None = None
     drop_last: bool | None = None
 
+    # The settings that follow the model if they are left out, with their values where it tells none.
+    usual: ClassVar[Mapping[str, Any]] = {}
+
     def __post_init__(self) -> None:
         require(self.limit is None or self.limit >= 1, "limit", "must be 1 or more.")
 
@@ -37,6 +44,39 @@ class Dataset:
     def for_model(self, tokenizer: str | None, masked: bool) -> "Dataset":
         """With the settings that were left out and follow from the model: its tokenizer, and whether it fills masks."""
         return self
+
+    def class_names(self, training: bool) -> Sequence[str]:
+        """Those that its setting `class_index` numbers, if it has one."""
+        return ()
+
+    def inherited(self, trained: Conventions) -> dict[str, Any]:
+        """The settings that were left out, as the model was `trained` with them."""
+        left_out = {key: trained[key] for key in self.usual if key in trained and getattr(self, key) is None}
+        return {key: x for key, x in left_out.items() if key not in ("mean", "std") or len(x) == 3}
+
+    def following(self, trained: Conventions, *, training: bool, of_all: bool = False) -> "Dataset":
+        """With the model's preprocessing and its numbers for the classes, wherever these were left out.
+
+        Args:
+            of_all: Whether the numbers are taken only if it has all the model's classes.
+        """
+        settings = self.inherited(trained)
+        is_open = trained.get("classes") and getattr(self, "class_index", ()) is None
+        if is_open and (index := class_index_for(self.class_names(training), trained, of_all=of_all)):
+            settings["class_index"] = index
+        try:
+            return dataclasses.replace(self, **validate_arguments(type(self), settings)) if settings else self
+        except ConfigError as error:
+            error.problem += " The value is the model's, so set another one here."
+            raise
+
+    def setting(self, key: str) -> Any:
+        """One of the `usual` ones, as it applies."""
+        return self.usual[key] if getattr(self, key) is None else getattr(self, key)
+
+    def conventions(self, source: Source, *, training: bool) -> Conventions:
+        """Those of its `source`, and what only it knows."""
+        return source.conventions(training=training)
 
     def takes_train_split(self, training: bool) -> bool:
         return training if self.split is None else self.split == "train"

@@ -1,6 +1,7 @@
 """The data sets that a config can name, and their settings."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,12 +16,15 @@ from ..core.interop import interop
 from ..core.validation import validate_arguments
 from .brats import BraTS
 from .channels import channels_last
+from .conventions import Conventions
 from .dataset import Dataset
 from .glue import GLUE
 from .icl import ICL
 from .image_folder import ImageFolder, ImageNet
 from .language import LM, holds_text
+from .limits import MOST_BYTES, MOST_CLASSES
 from .loader import Loader
+from .own_classes import classes_of
 from .small_images import CIFAR10, MNIST, Digits
 from .source import ArraySource, Source, StreamSource, source_of
 
@@ -57,6 +61,10 @@ class Examples(Dataset):
             return dataclasses.replace(source, data=channels_last(source.data))
         return source
 
+    def conventions(self, source: Source, *, training: bool) -> Conventions:
+        classes = classes_of(self.data)
+        return {**super().conventions(source, training=training), **({"classes": classes} if classes else {})}
+
 
 @dataclass(frozen=True, eq=False)
 class Synthetic(Dataset):
@@ -82,12 +90,16 @@ class Synthetic(Dataset):
         require(self.sample_pool_size >= 1, "sample_pool_size", "must be 1 or more.")
 
         rng, pool = np.random.RandomState(int(train)), min(self.sample_pool_size, self.num_samples)
+        require(classes <= MOST_CLASSES, "num_classes", f"must be at most {MOST_CLASSES:,}.")
+        size = 4 * pool * (math.prod(self.shape) + classes * self.one_hot)
+        problem = f"and sample_pool_size make more than {MOST_BYTES / 2**30:g} GiB of examples. Lower one."
+        require(size <= MOST_BYTES, "shape", problem)
         labels = rng.randint(classes, size=pool).astype(np.int32)
         noise = rng.standard_normal((pool, *self.shape))
         increasing = self.data_type == "increasing"
         noise, offsets = (0 * noise, np.arange(pool)) if increasing else (noise, (6 * labels - 3) * separable)
         images = (noise + offsets.reshape(-1, *[1] * len(self.shape))).astype(np.float32)
-        targets = np.eye(classes, dtype=np.float32)[labels] if self.one_hot else labels
+        targets = (labels[:, None] == np.arange(classes)).astype(np.float32) if self.one_hot else labels
         size = min(self.num_samples, self.limit or self.num_samples)
         return _Repeating({"image": images[:size], "label": targets[:size]}, size, facts={"num_classes": classes})
 

@@ -22,6 +22,7 @@ IMAGE_SUFFIXES = (
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")  # not EPS, which is a program
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
+_PALE = 240
 _ORIENTATION = 0x0112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -47,7 +48,7 @@ class Picture:
     """
 
     def __init__(self, content: bytes, name: str, upright: bool = False) -> None:
-        self._name, self._is_empty = name, not content
+        self.name, self._is_empty = name, not content
         with self._decoding():
             self._image = Image.open(io.BytesIO(content), formats=_formats())
             _check_size(*self._image.size)
@@ -74,7 +75,7 @@ class Picture:
             is_unknown = isinstance(error, Image.UnidentifiedImageError)
             problem = "is cut short or no image" if is_unknown else f"cannot be decoded ({str(error).rstrip('.')})"
             raise DamagedImageError(
-                f"{printable(self._name)} {'is empty' if self._is_empty else problem}. "
+                f"{printable(self.name)} {'is empty' if self._is_empty else problem}. "
                 "Replace or remove it, or set skip_damaged: true."
             ) from error
 
@@ -109,12 +110,25 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    if image.mode in ("RGB", "L"):
-        return image
     if image.mode[0] in "IF":  # `convert` would clip these at 255
         values = np.asarray(image)
-        is_bytes = image.mode == "I" and 0 < values.max() < 2**8  # as 16 bits, these would all be black
+        is_bytes = 0 < values.max() < 2**8  # as 16 bits, these would all be black
         if image.mode == "F" or is_bytes or values.min() < 0 or values.max() >= 2**16:
-            raise ValueError("its pixels have no known range; save it with 8 or 16 bits")
+            raise ValueError("its pixels have no known range; save it with 8 bits, or with white at 65,535")
         return Image.fromarray((values >> 8).astype(np.uint8))
-    return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
+    if image.has_transparency_data:
+        return _on_a_ground(image.convert("RGBA"))
+    return image if image.mode in ("RGB", "L") else image.convert("RGB")
+
+
+def _on_a_ground(image: Image.Image) -> Image.Image:
+    """On white, or on black if that would show nothing. An icon's or a signature's shape may lie in alpha alone."""
+    alpha = image.getchannel("A")
+    if alpha.getextrema() in ((0, 0), (255, 255)):  # some programs leave zeros in a channel that they do not use
+        return image.convert("RGB")
+    flat = Image.new("RGB", image.size, "white")
+    flat.paste(image, mask=alpha)
+    if np.min(flat.getextrema()) >= _PALE:
+        flat = Image.new("RGB", image.size, "black")
+        flat.paste(image, mask=alpha)
+    return flat

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, ClassVar, Literal, get_args
 
 from PIL import Image
 
@@ -21,27 +21,36 @@ from .array_records import write_records
 from .cache import Cache
 from .class_folders import ClassFolders
 from .class_index import read_class_index
-from .crops import Cropping
+from .conventions import Conventions
+from .crops import MOST_SIDE, Cropping
 from .dataset import Dataset
-from .image_source import ImageSource, available_workers, without_damaged
-from .images import ImagePipeline
+from .image_source import HOW_TO_HOLD_OUT, ImageSource, available_workers, without_damaged
+from .images import ImagePipeline, check_normalization
 from .listing import Listing
 from .packs import Pack, Split, split_named
+from .source import Source
 from .splits import find_splits
 
 __all__ = ["ImageFolder", "ImageNet"]
 
 Splits = Mapping[str | None, Split]
+Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest", "box", "hamming"]
+
+_MOST_WORKERS = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class ImageFolder(Dataset):
     """Random resized crops and flips for training, and centre crops for evaluation.
 
+    The crop, the filter, `mean`, `std` and `class_index` are by default those that the model was trained with.
+
     Attributes:
         datadir: Holds `train` and `val`, or is one split itself. Shards may be behind a URL.
         resize_size: The shorter side before cropping. With None or -1, training crops the picture as it is, and
-            evaluation takes 256/224 of `crop_size`.
+            evaluation takes `crop_size / crop_pct`.
+        crop_pct: The share of the shorter side that evaluation keeps. It is usually 224/256.
+        crop_mode: With `squash`, evaluation resizes both sides alike, and not only the shorter one.
         center_crop: Whose centre is taken, since they may differ by a pixel. By default torchvision's with the bilinear
             filter and transformers' with the bicubic one, as each library's ResNets have it.
         class_index: Numbers by folder name, or a JSON file of them. By default, the sorted training folders'.
@@ -55,12 +64,14 @@ class ImageFolder(Dataset):
 
     datadir: Path | str
     resize_size: int | None = None
-    crop_size: int = 224
+    crop_size: int | None = None
     _: KW_ONLY
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    crop_pct: float | None = None
+    crop_mode: Literal["center", "squash"] | None = None
+    interpolation: Interpolation | None = None
     center_crop: Literal["torchvision", "transformers"] | None = None
-    mean: Sequence[float] = (0.485, 0.456, 0.406)
-    std: Sequence[float] = (0.229, 0.224, 0.225)
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
     class_index: Path | str | Mapping[str | int, int] | None = None
     val_fraction: float | None = None
     val_seed: int = 0
@@ -70,6 +81,14 @@ class ImageFolder(Dataset):
     num_workers: int | None = None
     cache_dir: Path | str | None = None
 
+    usual: ClassVar[Mapping[str, Any]] = {
+        "crop_size": 224,
+        "interpolation": "bilinear",
+        "mean": (0.485, 0.456, 0.406),
+        "std": (0.229, 0.224, 0.225),
+        **dict.fromkeys(("crop_pct", "crop_mode", "center_crop")),
+    }
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "datadir", locate(self.datadir, "datadir").local or self.datadir)
         for key in ("class_index", "cache_dir"):
@@ -77,20 +96,35 @@ class ImageFolder(Dataset):
                 object.__setattr__(self, key, expand_path(path, key))
         if self.resize_size == -1:
             object.__setattr__(self, "resize_size", None)
-        require(self.resize_size is None or self.resize_size >= 1, "resize_size", "must be 1 or more, or null.")
-        require(self.crop_size >= 1, "crop_size", "must be 1 or more.")
+        sides = f"must lie between 1 and {MOST_SIDE:,} pixels."
+        require(1 <= self.setting("crop_size") <= MOST_SIDE, "crop_size", sides)
+        require(self.resize_size is None or 1 <= self.resize_size <= MOST_SIDE, "resize_size", sides)
+        require(self.crop_pct is None or 0.25 <= self.crop_pct <= 1, "crop_pct", "must lie between 0.25 and 1.")
+        require(not (self.crop_pct and self.resize_size), "crop_pct", "and resize_size say the same. Keep one.")
+        require_choice(self.crop_mode or "center", "crop_mode", ("center", "squash"))
         require(self.center_crop in (None, "torchvision", "transformers"), "center_crop", "names neither library.")
-        require_choice(self.interpolation, "interpolation", ("bilinear", "bicubic"))
-        scale = "must be three numbers for red, green and blue, on a scale where white is 1."
-        require(len(self.mean) == 3 and all(0 <= x <= 1 for x in self.mean), "mean", scale)
-        require(len(self.std) == 3 and all(0 < x <= 1 for x in self.std), "std", scale)
+        require_choice(self.setting("interpolation"), "interpolation", get_args(Interpolation))
+        check_normalization(self.setting("mean"), self.setting("std"))
         require(self.val_fraction is None or 0 < self.val_fraction < 1, "val_fraction", "must lie between 0 and 1.")
-        require(self.num_workers is None or self.num_workers >= 0, "num_workers", "must be 0 or more.")
+        require(0 <= (self.num_workers or 0) <= _MOST_WORKERS, "num_workers", f"must be 0 to {_MOST_WORKERS:,}.")
         super().__post_init__()
 
+    def inherited(self, trained: Conventions) -> dict[str, Any]:
+        replaced = ("crop_pct", "crop_mode") if self.resize_size else ()
+        return {key: x for key, x in super().inherited(trained).items() if key not in replaced}
+
+    def class_names(self, training: bool) -> Sequence[str]:
+        splits, train = self._splits(), self.takes_train_split(training)
+        return splits[self._split_name(splits, train)].classes()
+
+    def conventions(self, source: Source, *, training: bool) -> Conventions:
+        crop = {key: self.setting(key) for key in self.usual if key not in ("mean", "std") and self.setting(key)}
+        return {**crop, **super().conventions(source, training=training)}
+
     def source(self, seed: int, *, training: bool) -> ImageSource:
-        fits = training or (self.resize_size or self.crop_size) >= self.crop_size
-        require(fits, "resize_size", f"is less than crop_size, {self.crop_size}. Raise it, or leave it out.")
+        size = self.setting("crop_size")
+        problem = f"is less than crop_size, {size}. Raise it, or leave it out."
+        require(training or (self.resize_size or size) >= size, "resize_size", problem)
         source = self.read(self.takes_train_split(training))
         if not training:
             return source
@@ -99,8 +133,8 @@ class ImageFolder(Dataset):
 
     def read(self, train: bool) -> ImageSource:
         splits = self._splits()
-        is_carved = bool(self.val_fraction) and not train and not (self.split == "test" and "test" in splits)
-        listing = self._listing(splits, train or is_carved)
+        is_carved = self._is_carved(splits, train)
+        listing = self._listing(splits, train)
         if self.val_fraction and (train or is_carved):
             listing = listing.select(listing.held_out(self.val_fraction, self.val_seed) == is_carved)
         listing = listing.select(slice(self.limit))
@@ -110,7 +144,7 @@ class ImageFolder(Dataset):
         return ImageSource(
             data=listing,
             size=len(listing),
-            prepare=ImagePipeline(255, tuple(self.mean), tuple(self.std)),
+            prepare=ImagePipeline(255, tuple(self.setting("mean")), tuple(self.setting("std"))),
             facts={"num_classes": listing.num_classes},
             origin=self._shown,
             cropping=self._cropping(),
@@ -141,16 +175,32 @@ class ImageFolder(Dataset):
         return redact(self.datadir) if isinstance(self.datadir, str) else str(self.datadir)
 
     def _cropping(self) -> Cropping:
-        floors = self.center_crop == "transformers" if self.center_crop else self.interpolation == "bicubic"
-        interpolation = Image.Resampling[self.interpolation.upper()]
-        rounding = math.floor if floors else round
-        return Cropping(self.crop_size, self.resize_size, interpolation, bool(self.reduced_decoding), rounding)
+        size, interpolation = self.setting("crop_size"), self.setting("interpolation")
+        floors = self.center_crop == "transformers" if self.center_crop else interpolation == "bicubic"
+        return Cropping(
+            size,
+            self.resize_size,
+            Image.Resampling[interpolation.upper()],
+            reduced=bool(self.reduced_decoding),
+            rounding=math.floor if floors else round,
+            share=self.crop_pct,
+            squashes=self.crop_mode == "squash",
+        )
 
     def _splits(self) -> Splits:
         return find_splits(self.datadir, Cache(Path(self.cache_dir) if self.cache_dir else None))
 
+    def _is_carved(self, splits: Splits, train: bool) -> bool:
+        """Whether the held-out images are a share of the training split."""
+        return bool(self.val_fraction) and not train and not (self.split == "test" and "test" in splits)
+
+    def _split_name(self, splits: Splits, train: bool) -> str | None:
+        return self._training_split(splits) if train or self._is_carved(splits, train) else self._held_out_split(splits)
+
     def _listing(self, splits: Splits, train: bool) -> Listing:
-        name = self._training_split(splits) if train else self._held_out_split(splits)
+        name, train = self._split_name(splits, train), train or self._is_carved(splits, train)
+        if name is None and not train and not self._is_named_held_out:
+            warn(f"{self._shown} has no val split, so all of it is evaluated, with any images that are trained on.")
         everything = splits[name].packs()
         if not (packs := [pack for pack in everything if pack.names]):
             raise JComposerError(f"Found no images in the class folders of {self._shown}.")
@@ -176,13 +226,8 @@ class ImageFolder(Dataset):
         for name in ("test", "val") if self.split == "test" else ("val", "test"):
             if name in splits:
                 return name
-        fix = "Set val_fraction on both data sets to hold some out, or split: train to take all on purpose."
         if None not in splits:
-            raise JComposerError(f"{self._shown} has only images for training. {fix}")
-        if not self._is_named_held_out:
-            warn(
-                f"{self._shown} has no val split, so all of it is evaluated, with any images that are trained on. {fix}"
-            )
+            raise JComposerError(f"{self._shown} has only images for training. {HOW_TO_HOLD_OUT}")
         return None
 
     @property

@@ -10,14 +10,16 @@ from typing import ClassVar
 import numpy as np
 
 from ..core.batch import Batch
-from ..core.errors import printable, warn
+from ..core.errors import ConfigError, printable, warn
 from .conventions import Conventions
 from .crops import Cropping
 from .decoding import DamagedImageError, Picture
 from .listing import Listing
 from .source import Extreme, IndexedSource, Source
 
-__all__ = ["ImageSource", "available_workers", "without_damaged"]
+__all__ = ["HOW_TO_HOLD_OUT", "ImageSource", "available_workers", "without_damaged"]
+
+HOW_TO_HOLD_OUT = "Give both data sets one val_fraction and val_seed, or set split: train to score these on purpose."
 
 _PROBED_EXAMPLES = 2
 _MOST_WORKERS = 32  # by default: the share of the work that holds the GIL does not spread
@@ -58,6 +60,9 @@ class ImageSource(IndexedSource):
     def fingerprint(self) -> str:
         return f"{self.size} images, {self.data.fingerprint()}"
 
+    def checksum(self) -> str:
+        return self.data.checksum
+
     def take(self, rows: np.ndarray, epoch: int) -> Batch:
         size, numbers = self.cropping.size, rows.tolist()
         images = np.empty((len(rows), size, size, 3), np.uint8)
@@ -84,7 +89,7 @@ class ImageSource(IndexedSource):
             return
         may_overlap = {pack.where for pack in self.data.packs} & {pack.where for pack in other.data.packs}
         if other.is_held_out and may_overlap and not set(other.data.paths()).isdisjoint(self.data.paths()):
-            warn("Images for evaluation are also trained on. Give both data sets one val_fraction and val_seed.")
+            raise ConfigError(f"has images that are also trained on. {HOW_TO_HOLD_OUT}", ("val_dataset",))
 
 
 def available_workers() -> int:

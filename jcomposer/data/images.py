@@ -1,5 +1,6 @@
 """Images travel as uint8, and are augmented and normalised on the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -7,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.batch import Batch
+from ..core.errors import require
 
-__all__ = ["ImagePipeline", "random_flip", "random_shift"]
+__all__ = ["ImagePipeline", "check_normalization", "random_flip", "random_shift"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class ImagePipeline:
     def normalize(self, images: jax.Array) -> jax.Array:
         mean, std = np.array(self.mean, np.float32), np.array(self.std, np.float32)
         return (images.astype(jnp.float32) / self.white - mean) / std
+
+
+def check_normalization(mean: Sequence[float], std: Sequence[float]) -> None:
+    scale = "must be three numbers for red, green and blue, on a scale where white is 1."
+    require(len(mean) == 3 and all(0 <= x <= 1 for x in mean), "mean", scale)
+    require(len(std) == 3 and all(0 < x <= 1 for x in std), "std", scale)
 
 
 def random_shift(images: jax.Array, pixels: int, key: jax.Array) -> jax.Array:

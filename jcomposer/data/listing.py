@@ -1,7 +1,9 @@
 """The image files of a split in their order, each with its label."""
 
 import dataclasses
+import functools
 import hashlib
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +11,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.errors import JComposerError
+from ..storage.threads import in_order
 from .packs import Pack
 
 __all__ = ["Listing"]
 
 _PROBED_FILES = 8
+_MOST_FILES_READ, _MOST_BYTES_READ = 2**14, 2**26  # for a checksum, at each start
+_SIZES_ASKED_AT_ONCE = 8  # folders; a network file system takes a round trip for each file
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +76,25 @@ class Listing:
         for row in np.linspace(0, len(self) - 1, _PROBED_FILES).astype(int):
             digest.update(self.read(row))
         return digest.hexdigest()[:12]
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        """Of every file's size, and of the content of all files, or in a large set of evenly spaced ones."""
+        digest = hashlib.sha256(self._marks.data)
+        for row in range(0, len(self), self._stride):
+            digest.update(self.read(row))
+        return digest.hexdigest()[:12]
+
+    @functools.cached_property
+    def _marks(self) -> np.ndarray:
+        marks = list(in_order(lambda pack: pack.marks(), self.packs, width=_SIZES_ASKED_AT_ONCE))
+        table = np.concatenate([np.pad(own, ((0, 0), (0, 2 - own.shape[1]))) for own in marks], dtype="<i8")
+        starts = np.cumsum([0, *map(len, marks)])
+        return table[starts[self.rows[:, 0]] + self.rows[:, 1]]
+
+    @property
+    def _stride(self) -> int:
+        return math.ceil(max(len(self) / _MOST_FILES_READ, self._marks[:, 0].sum() / _MOST_BYTES_READ))
 
     def held_out(self, fraction: float, seed: int) -> np.ndarray:
         """A mask of that share of each class, but never all of one. New files move few others across the line."""

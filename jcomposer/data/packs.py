@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from ..core.errors import printable, warn
 
 __all__ = ["NOTES", "Pack", "Split", "split_named", "warn_of_others"]
@@ -20,6 +22,7 @@ class Pack(NamedTuple):
         names: Each image's name in it.
         read: The bytes of the image at a position. Any thread may call it.
         labels: The name of the class of all, or the number of each one's.
+        marks: For each image a row of what is cheap to tell of its content: its size, and perhaps a checksum.
         split: The split that a folder inside a tar file names.
     """
 
@@ -27,6 +30,7 @@ class Pack(NamedTuple):
     names: Sequence[str]
     read: Callable[[int], bytes]
     labels: str | Sequence[int]
+    marks: Callable[[], np.ndarray]
     split: str | None = None
 
 

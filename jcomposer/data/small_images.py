@@ -1,26 +1,28 @@
 """The sets of small images in ten classes, which are held in memory."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from ..core.batch import Batch
-from ..core.errors import require, warn
+from ..core.errors import ConfigError, require, warn
 from ..core.validation import expand_path
 from .cifar import read_cifar10
 from .dataset import Dataset
 from .digits import read_digits
-from .images import ImagePipeline
+from .images import ImagePipeline, check_normalization
 from .mnist import read_mnist
 from .source import ArraySource, Source, checked
 
 __all__ = ["CIFAR10", "MNIST", "Digits"]
 
 Labelled = tuple[np.ndarray, np.ndarray]
+
+_MOST_SHIFT = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +42,9 @@ class _Images(ArraySource):
         if not isinstance(other, _Images) or other.origin != self.origin:
             return
         if 0 < other.rows.start < self.rows.stop:
-            warn("Images for evaluation are also trained on. Give both data sets one val_fraction.")
-        elif self.val_fraction and not (other.rows or other.val_fraction):
+            problem = "has images that are also trained on. Give both data sets one val_fraction."
+            raise ConfigError(problem, ("val_dataset",))
+        if self.val_fraction and not (other.rows or other.val_fraction):
             warn("Training holds out images, but evaluation reads the test set. Give both data sets one val_fraction.")
 
 
@@ -93,7 +96,7 @@ class MNIST(_Downloadable):
     shift: int = 0
 
     def read(self, train: bool) -> Source:
-        require(self.shift >= 0, "shift", "must be 0 or more.")
+        require(0 <= self.shift <= _MOST_SHIFT, "shift", f"must be 0 to {_MOST_SHIFT} pixels.")
         return self._split(read_mnist, train, ImagePipeline(shift=self.shift))
 
 
@@ -103,14 +106,21 @@ class CIFAR10(_Downloadable):
 
     Attributes:
         flip: With `alternate`, any two epochs in a row show each image both ways (Jordan 2024, arXiv:2404.00498).
+        mean: With `std`, by default those that the model was trained with, or else CIFAR-10's own.
     """
 
     shift: int = 4
     flip: bool | Literal["alternate"] = True
+    _: KW_ONLY
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+
+    usual: ClassVar[Mapping[str, Any]] = {"mean": (0.4914, 0.4822, 0.4465), "std": (0.247, 0.243, 0.261)}
 
     def read(self, train: bool) -> _Images:
-        require(self.shift >= 0, "shift", "must be 0 or more.")
-        pipeline = ImagePipeline(255, (0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261), self.shift, self.flip is True)
+        require(0 <= self.shift <= _MOST_SHIFT, "shift", f"must be 0 to {_MOST_SHIFT} pixels.")
+        check_normalization(mean := tuple(self.setting("mean")), std := tuple(self.setting("std")))
+        pipeline = ImagePipeline(255, mean, std, self.shift, self.flip is True)
         return self._split(read_cifar10, train, pipeline)
 
     def source(self, seed: int, *, training: bool) -> Source:

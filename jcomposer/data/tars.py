@@ -122,4 +122,4 @@ def _pack(file: Path, where: str, images: list[_Member], labels: str | list[int]
             stream.seek(offset)
             return stream.read(size)
 
-    return Pack(where, [image.name for image in images], read, labels, split)
+    return Pack(where, [image.name for image in images], read, labels, lambda: spans[:, 1:], split)

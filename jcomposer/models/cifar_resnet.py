@@ -9,6 +9,7 @@ from flax import nnx
 from ..core.errors import require
 from ..layers.residual import Residual
 from .parts import Initializer, Parts, in_turn
+from .sizes import MOST_LAYERS, check_size
 
 __all__ = ["CifarResNet", "resnet20_cifar10", "resnet56_cifar10"]
 
@@ -45,7 +46,8 @@ class CifarResNet(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         require(depth >= 8 and depth % 6 == 2, "depth", "must be 6n + 2, such as 8, 20 or 56.")
-        require(num_classes >= 1, "num_classes", "must be 1 or more.")
+        check_size(depth, "depth", MOST_LAYERS)
+        check_size(num_classes, "num_classes")
         parts = Parts(rngs, initializers)
         widths = [width for width in (16, 32, 64) for _ in range(depth // 6)]
         self.conv, self.bn = parts.conv(in_channels, 16, 3), parts.batch_norm(16)

@@ -10,6 +10,7 @@ from flax import nnx
 from ..core.errors import require
 from ..layers import Dropout, Residual
 from .parts import Initializer, Parts, in_turn
+from .sizes import check_size
 
 __all__ = ["ChannelGate", "EfficientNet", "InvertedBottleneck", "InvertedResidual", "SeparableBlock"]
 
@@ -106,7 +107,7 @@ class EfficientNet(nnx.Module):
         *,
         rngs: nnx.Rngs,
     ) -> None:
-        require(num_classes >= 1, "num_classes", "must be 1 or more.")
+        check_size(num_classes, "num_classes")
         require(0 <= drop_connect_rate <= 1, "drop_connect_rate", "must lie between 0 and 1.")
         require(0 <= dropout < 1, "dropout", "must be at least 0 and below 1.")
         parts = Parts(rngs, initializers, _scaled(2, "fan_out", "normal"), nnx.initializers.zeros)

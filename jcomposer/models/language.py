@@ -1,5 +1,6 @@
 """Calling a model on a batch of tokens, and going through its logits a chunk at a time."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,23 +8,26 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ..core.batch import Batch
+from ..core.calling import arguments_by_name
 from ..core.chunks import cut, map_chunks
 from ..core.losses import IGNORE_INDEX
 from ..core.task import widened
 from ..layers import LanguageModel
 from ..layers.positions import holds_positions
 
-__all__ = ["context_length", "count_chunks", "cut_hidden", "details_of", "has_own_head", "per_token"]
+__all__ = ["context_length", "count_chunks", "cut_hidden", "details_for", "has_own_head", "per_token"]
 
-_DETAILS = ("attention_mask", "token_type_ids", "segment_ids", "position_ids")
+_DETAILS = ("attention_mask", "segment_ids", "position_ids")
 # Logits on a device at once. A GPU needs larger products to stay busy.
 _LOGITS_ON_A_CPU, _LOGITS_ELSEWHERE = 2**24, 2**28
 
 
-def details_of(batch: Batch) -> dict[str, jax.Array]:
-    """The entries that a model gets by name, beside the tokens."""
-    return {name: batch[name] for name in _DETAILS if name in batch} if isinstance(batch, Mapping) else {}
+def details_for(model: Any, columns: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """What a model gets beside the tokens: the columns that it names, and those that it would be wrong without."""
+    taken = inspect.signature(model.hidden_states if has_own_head(model) else type(model).__call__).parameters
+    is_open = any(each.kind == each.VAR_KEYWORD for each in taken.values())
+    named = {*(list(taken)[1:] if has_own_head(model) else arguments_by_name(model)), *_DETAILS}
+    return {name: x for name, x in columns.items() if name in named or (is_open and name == "token_type_ids")}
 
 
 def has_own_head(model: Any) -> bool:

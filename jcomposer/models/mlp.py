@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
-from ..core.errors import require
 from .parts import Initializer, Parts, flatten_channels_first
+from .sizes import check_size, check_widths
 
 __all__ = ["MLP"]
 
@@ -24,8 +24,8 @@ class MLP(nnx.Module):
         *,
         rngs: nnx.Rngs,
     ) -> None:
-        require(num_classes >= 1, "num_classes", "must be 1 or more.")
-        require(all(width >= 1 for width in hidden), "hidden", "must hold widths of 1 or more.")
+        check_size(num_classes, "num_classes")
+        check_widths(hidden, "hidden", fewest=0)
         parts = Parts(rngs, initializers)
         self.depth = len(hidden) + 1
         for index, widths in enumerate(itertools.pairwise([in_features, *hidden, num_classes]), 1):

@@ -6,9 +6,9 @@ from typing import ClassVar
 import jax
 from flax import nnx
 
-from ..core.errors import require
 from ..layers import adaptive_average_pool
 from .parts import Initializer, Parts, flatten_channels_first
+from .sizes import check_size
 
 __all__ = ["MnistClassifier"]
 
@@ -26,7 +26,7 @@ class MnistClassifier(nnx.Module):
         *,
         rngs: nnx.Rngs,
     ) -> None:
-        require(num_classes >= 1, "num_classes", "must be 1 or more.")
+        check_size(num_classes, "num_classes")
         parts = Parts(rngs, initializers)
         self.conv1 = parts.conv(in_channels, 16, 3, padded=False, bias=True)
         self.conv2 = parts.conv(16, 32, 3, padded=False, bias=True)

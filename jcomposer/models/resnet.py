@@ -1,7 +1,7 @@
 """The ResNets for ImageNet (He et al. 2015, arXiv:1512.03385), as torchvision builds and names them."""
 
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import jax
 from flax import nnx
@@ -9,6 +9,7 @@ from flax import nnx
 from ..core.errors import require
 from ..layers import MaxPool, Residual
 from .parts import Initializer, Parts, in_turn
+from .transformer_parts import record_settings
 
 __all__ = ["BasicBlock", "ResNet", "ResNetBottleneck", "resnet18", "resnet34", "resnet50", "resnet101", "resnet152"]
 
@@ -65,6 +66,7 @@ class ResNet(nnx.Module):
     A first-stage bottleneck is `groups * width_per_group` wide. 32 and 4 make a ResNeXt; 1 and 128, a Wide ResNet.
     """
 
+    settings: Mapping[str, Any]
     layer1: nnx.List
     layer2: nnx.List
     layer3: nnx.List
@@ -82,10 +84,10 @@ class ResNet(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         require(depth in _BLOCKS, "depth", "must be 18, 34, 50, 101 or 152.")
-        require(num_classes >= 1, "num_classes", "must be 1 or more.")
+        sizes = {"depth": depth, "num_classes": num_classes, "in_channels": in_channels}
+        record_settings(self, sizes | {"groups": groups, "width_per_group": width_per_group})
         basic = depth < 50
         for name, value, usual in [("groups", groups, 1), ("width_per_group", width_per_group, 64)]:
-            require(value >= 1, name, "must be 1 or more.")
             require(not basic or value == usual, name, f"must be {usual}, since ResNet-{depth} has no bottlenecks.")
         parts = Parts(rngs, initializers, nnx.initializers.variance_scaling(2, "fan_out", "normal"))
 

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ..core.errors import JComposerError, require
+from ..core.errors import JComposerError
 from ..layers import MaxPool
 from .parts import Initializer, Parts, flatten_channels_first, in_turn
 from .resnet import BasicBlock
+from .sizes import check_size
 
 __all__ = ["ResNet9"]
 
@@ -25,7 +26,7 @@ class ResNet9(nnx.Module):
         *,
         rngs: nnx.Rngs,
     ) -> None:
-        require(num_classes >= 1, "num_classes", "must be 1 or more.")
+        check_size(num_classes, "num_classes")
         parts = Parts(rngs, initializers)
 
         def unit(inputs: int, outputs: int) -> list[Any]:

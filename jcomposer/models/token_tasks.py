@@ -13,9 +13,10 @@ from ..core.batch import Batch, find_input, find_target
 from ..core.chunks import cut, map_chunks, sum_chunks
 from ..core.correlations import F1, MatthewsCorrelation, SpearmanCorrelation
 from ..core.errors import JComposerError, require
+from ..core.modes import mode_arguments
 from ..core.task import Losses, Task, weighted_sums, widened
 from ..core.variables import Arrays
-from .language import count_chunks, cut_hidden, details_of, has_own_head
+from .language import count_chunks, cut_hidden, details_for, has_own_head
 from .tasks import Classification, Metrics, Regression, check_range, default_metrics
 
 __all__ = ["LanguageModeling", "MaskedLanguageModeling", "sequence_classification"]
@@ -25,7 +26,11 @@ _SUMMED_OVER_TOKENS = (metrics.Accuracy, metrics.CrossEntropy, metrics.Perplexit
 
 class _OnTokens(Task):
     def outputs(self, model: Any, batch: Batch) -> Any:
-        return self.predict(model, batch) if self.predict else model(self.inputs(batch), **details_of(batch))
+        if self.predict:
+            return self.predict(model, batch)
+        # In a step the model has been told its mode. Elsewhere only shapes are asked for.
+        mode = mode_arguments(type(model).__call__, 1, train=False)
+        return model(self.inputs(batch), **mode | details_for(model, self.columns(batch)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,7 +102,7 @@ class _TokenPrediction(Classification, _OnTokens):
         return self.chunks != 1 and is_stock and not (self.predict or self.loss) and has_own_head(model)
 
     def _hidden(self, model: Any, batch: Batch) -> tuple[jax.Array, int]:
-        hidden = model.hidden_states(self.inputs(batch), **details_of(batch))
+        hidden = model.hidden_states(self.inputs(batch), **details_for(model, self.columns(batch)))
         return hidden, min(self.chunks, hidden.shape[1]) if type(self.chunks) is int else count_chunks(model, hidden)
 
     def _chunks(self, model: Any, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:

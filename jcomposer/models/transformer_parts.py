@@ -8,6 +8,7 @@ from flax import nnx
 from flax.core import FrozenDict
 
 from ..core.errors import require
+from .sizes import MOST_LAYERS, MOST_UNITS, check_size
 
 __all__ = ["Settings", "embedding", "linear", "record_settings"]
 
@@ -20,8 +21,8 @@ def record_settings(model: Any, arguments: Mapping[str, Any]) -> Settings:
     for name, value in settings.items():
         if value is not None and name.endswith("dropout"):
             require(0 <= value < 1, name, "must be at least 0 and below 1.")
-        elif type(value) is int and not name.endswith("coef"):
-            require(value >= 1, name, "must be 1 or more.")
+        elif type(value) is int and not name.endswith(("coef", "theta")):
+            check_size(value, name, MOST_LAYERS if name.endswith(("layer", "layers")) else MOST_UNITS)
     model.settings = nnx.static(FrozenDict(settings))
     return Settings(**settings)
 

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.errors import require
 from ..layers import Residual
 from .parts import Initializer, Parts
+from .sizes import check_size, check_widths
 
 __all__ = ["UNet", "UNetConv", "UNetConvPair", "UNetDown", "UNetOutput", "UNetUp"]
 
@@ -91,8 +91,8 @@ class UNet(nnx.Module):
         *,
         rngs: nnx.Rngs,
     ) -> None:
-        require(num_classes >= 1, "num_classes", "must be 1 or more.")
-        require(len(widths) >= 2 and min(widths) >= 1, "widths", "must hold two or more widths of 1 or more.")
+        check_size(num_classes, "num_classes")
+        check_widths(widths, "widths", fewest=2)
         parts = Parts(rngs, initializers, nnx.initializers.variance_scaling(2 / (1 + _SLOPE**2), "fan_in", "normal"))
         *upper, lowest = itertools.pairwise(widths)
         self.input_block = UNetDown(in_channels, widths[0], 1, parts)

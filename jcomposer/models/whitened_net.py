@@ -13,6 +13,7 @@ from ..core.errors import JComposerError, require
 from ..core.variables import Frozen
 from ..layers import BatchNorm, MaxPool
 from .parts import Parts, in_turn
+from .sizes import check_size, check_widths
 
 __all__ = ["WhitenedNet"]
 
@@ -35,9 +36,9 @@ class WhitenedNet(nnx.Module):
         *,
         rngs: nnx.Rngs,
     ) -> None:
-        require(widths and min(widths) >= 1, "widths", "must list at least one width, each 1 or more.")
+        check_widths(widths, "widths", fewest=1)
         require(stem_stride in (1, 2), "stem_stride", "must be 1 or 2.")
-        require(num_classes >= 1, "num_classes", "must be 1 or more.")
+        check_size(num_classes, "num_classes")
         parts, patterns = Parts(rngs, conv_init=_identity_first), _cosines(in_channels)
         norm = functools.partial(BatchNorm, momentum=0.6, use_scale=False, rngs=rngs)
         width = patterns.shape[-1]

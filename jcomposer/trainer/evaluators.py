@@ -30,6 +30,7 @@ from ..prompting.samples import LogTable
 from ..prompting.sweep import Watch
 from .assembly import checked
 from .diagnosis import explaining_mismatches, refuse_table, warn_of_pairs
+from .token_labels import check_token_labels
 
 __all__ = ["Examiner", "examiner_for", "zeros"]
 
@@ -129,12 +130,13 @@ def examiner_for(
     asked = evaluator.eval_batch_size or config.eval_batch_size
     batch_size = asked or math.ceil((config.batch_size or 1) / program.job.microbatches)
     with at("val_dataset"):
-        evaluator = dataclasses.replace(evaluator, dataset=_for_model(evaluator.dataset, config, program))
+        dataset = _for_model(evaluator.dataset, config, program).following(learnt, training=False)
+        evaluator = dataclasses.replace(evaluator, dataset=dataset)
         loader = evaluator.dataset.loader(batch_size, config.seed, training=False).spread(program.layout, world)
         if loader.source.endless:
             raise ConfigError("repeats for ever. Drop its .repeat(), or give it a limit.")
     refuse_table("val_dataset", loader.source, program.job.task)
-    _check_against(learnt, trained_on, loader.source, scored=scored)
+    _check_against(learnt, trained_on, dataset, loader.source, scored=scored)
     with at("eval_interval"):
         times = config.eval_interval if evaluator.eval_interval is None else evaluator.eval_interval
         interval = Interval.plan(times if scored else [], program.job.timeline)
@@ -148,6 +150,8 @@ def examiner_for(
     if not scored:
         whole = dataclasses.replace(loader, shuffle=False, plan=dataclasses.replace(loader.plan, drop_last=False))
         return Examiner(label, whole, evaluation, interval, program.layout)
+    if not config.task:
+        check_token_labels(loader.source.known(), program.job.task, "val_dataset")
     if loader.plan.drop_last:
         warn(f"drop_last may leave examples out of the evaluator '{label}'. Remove it to count each one.")
     with explaining_mismatches("val_dataset", loader.sample()):
@@ -166,11 +170,13 @@ def _for_model(dataset: Dataset, config: Config, program: Program) -> Dataset:
     return settled
 
 
-def _check_against(learnt: Conventions, trained_on: Source | None, source: Source, *, scored: bool) -> None:
-    assumed = source.conventions(training=False)
+def _check_against(
+    learnt: Conventions, trained_on: Source | None, dataset: Dataset, source: Source, *, scored: bool
+) -> None:
+    assumed = dataset.conventions(source, training=False)
     check_inputs(learnt, assumed)
     if scored:
-        check_targets(learnt, assumed)
+        check_targets(learnt, assumed, is_numbered=getattr(dataset, "class_index", None) is not None)
         if trained_on:
             trained_on.check_held_out(source)
 

@@ -19,6 +19,7 @@ from ..core.step import Step
 from ..core.task import Task
 from ..core.timeline import Timeline
 from ..core.validation import PYTHON_OBJECT
+from ..data.conventions import with_heritage
 from ..methods import METHODS
 from ..models import MODELS, TASKS
 from .assembly import from_class, model_source, task_for
@@ -48,7 +49,7 @@ def load_model(
     variables = checkpoint.variables(step.abstract_state.variables, Selection())
     rebuilt = step.program.job.skeleton.merge(variables, jax.random.key(checkpoint.manifest.config["seed"]))
     rebuilt.eval()
-    return rebuilt
+    return with_heritage(rebuilt, checkpoint.manifest.conventions, checkpoint.manifest.tokenizer)
 
 
 def rebuild_job(checkpoint: Checkpoint, model: Any = None, *, allow_imports: bool = False) -> Job:

@@ -24,7 +24,6 @@ from ..core.step import Step
 from ..core.time import Time
 from ..core.timeline import Timeline
 from ..core.validation import plain
-from ..data.conventions import check_fine_tuning
 from ..data.durations import with_tokens_counted
 from ..data.loader import Loader
 from ..data.source import Source
@@ -104,7 +103,7 @@ def plan_run(
     ancestry = Ancestry.of(config, own, loaded)
     config = ancestry.settle(config, trains=trains)
     written: dict[str, Any] = resolved.written | {"run_name": name, "load_path": load_path and str(load_path)}
-    written |= {"tokenizer": config.tokenizer} | ({"model": _spec(config.model)} if ancestry.hub else {})
+    written |= ancestry.written(written, config)
 
     with at("parallelism"):
         layout = make_layout(config.parallelism, devices=devices_of(config.device))
@@ -115,7 +114,7 @@ def plan_run(
     precision = continued.manifest.precision if continued and config.precision == "auto" else config.precision
     precision = resolve_precision(precision, layout.device)
     identity = identity_of(written, _spec(model), loader, precision)
-    model, pretrained = ancestry.model(model, config, trains=trains)
+    model, pretrained = ancestry.model(model, config, loader.source, trains=trains)
     foreign = foreign or pretrained
     timeline = _timeline(config, loader)
     continuation = Continuation.of(continued, config, identity, timeline, is_own=bool(own)) if continued else None
@@ -139,10 +138,9 @@ def plan_run(
         warn_of_lengths(job, loader, config.methods)
         if job.task.loss:
             warn_of_pairs("The loss", job.task.loss, job)
-    ancestry.warn_of_guessed_tokenizer(resolved.config, config, job)
+    ancestry.check_tokens(resolved.config, config, job, loader.source)
     trained_on = loader.source if trains else None
-    conventions = ancestry.learnt(loader.source, config) if trains else ancestry.conventions
-    check_fine_tuning(ancestry.conventions, conventions)
+    conventions = ancestry.learnt(loader.source, config, pretrained) if trains else ancestry.conventions
     examiners = [
         examiner_for(each, config, step.program, world, conventions, trained_on) for each in config.val_dataset
     ]

@@ -47,6 +47,7 @@ class Recorder:
             sample=plan.loader.sample,
             keys=plan.keys,
             tokenizer=plan.manifest.tokenizer,
+            conventions=plan.manifest.conventions,
         )
         return run
 

@@ -24,6 +24,7 @@ from ..storage import Location
 from .assembly import model_source, task_for
 from .evaluators import examiner_for
 from .loading import rebuild_step, refuse_foreign
+from .pretrained import check_head
 from .process import use_compile_cache
 from .session import Result
 
@@ -117,17 +118,19 @@ def _warn_of_fractions(config: Config) -> None:
 def _pretrained(hub: Any, config: Config, options: dict[str, Any]) -> tuple[Step, Variables]:
     if (weights := hub.weights()).fresh:
         raise JComposerError(f"{hub.name} has no weights for {weights.fresh[0]}. Fine-tune it first.")
+    with at("val_dataset"):
+        sets = [
+            each.dataset.for_model(config.tokenizer, hub.is_masked).following(hub.conventions, training=False)
+            for each in config.val_dataset
+            if hub.own_classes
+        ]
+        loaders = [dataset.loader(1, config.seed, training=False) for dataset in sets]
+    for dataset, loader in zip(sets, loaders, strict=True):
+        check_head(hub, dataset, loader.source)
     if hub.is_language_model:
-        sample = {"input_ids": (ids := np.zeros((1, 2), np.int32)), "labels": ids}
-        sample["labels"] = ids[:, 0] if hub.component.name == "bert_classification" else ids
+        sample = {"input_ids": (ids := np.zeros((1, 2), np.int32)), "labels": ids[:, 0] if hub.own_classes else ids}
     else:
-        dataset, classes = config.val_dataset[0].dataset, hub.component.args["num_classes"]
-        loader = dataset.loader(1, config.seed, training=False)
-        if (own := loader.source.facts.get("num_classes", classes)) != classes and not getattr(
-            dataset, "class_index", None
-        ):
-            warn(f"{hub.name} has {classes} classes, and the data {own}. Give the model's numbers as its class_index.")
-        sample, options = loader.sample(), options | {"prepare": loader.source.prepare}
+        sample, options = loaders[0].sample(), options | {"prepare": loaders[0].source.prepare}
     model, task = model_source(hub.component), task_for(hub.component, config.task)
     step = Step(model, task, optax.identity(), [], Timeline(), sample=sample, **options)
     return step, weights.first_state(step, config.seed, Selection()).variables

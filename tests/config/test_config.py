@@ -58,7 +58,7 @@ def overridden(*texts):
         ("3e-4", "fast", "job.yaml:7: optimizer.sgd.lr: expected a valid number, not 'fast'."),
         ("3e-4", "true", "job.yaml:7: optimizer.sgd.lr: expected a number, not True."),
         ("lr: 3e-4", "momentum: 0.9", "job.yaml:6: optimizer.sgd.lr: is required."),
-        ("[8]", "[0]", "job.yaml:1: model.mlp.hidden: must hold widths of 1 or more."),
+        ("[8]", "[0]", "job.yaml:1: model.mlp.hidden: must hold widths of 1 to 16,777,216."),
         ("2ep", "2epochs", "job.yaml:4: max_duration: '2epochs' is not a time."),
         ("2ep", "5tok", "job.yaml:4: max_duration: turning 5tok into steps needs data with input_ids."),
         ("max_duration: 2ep\n", "", "job.yaml: max_duration: is required."),

@@ -158,13 +158,13 @@ def test_val_fraction_holds_out_the_last_training_images_and_leaves_the_test_set
         CIFAR10(tmp_path, val_fraction=0.01).read(True)
 
 
-def test_evaluating_on_images_that_are_trained_on_is_warned_of(tmp_path, recwarn):
+def test_evaluating_on_images_that_are_trained_on_is_refused(tmp_path, recwarn):
     held_out = CIFAR10(write(tmp_path, binary), val_fraction=0.2)
     held_out.read(True).check_held_out(held_out.read(False))
     CIFAR10(tmp_path).read(True).check_held_out(CIFAR10(tmp_path).read(False))
     assert not recwarn
-    CIFAR10(tmp_path).read(True).check_held_out(held_out.read(False))
-    assert "also trained on" in str(recwarn.pop().message)
+    with pytest.raises(JComposerError, match="also trained on"):
+        CIFAR10(tmp_path).read(True).check_held_out(held_out.read(False))
     held_out.read(True).check_held_out(CIFAR10(tmp_path).read(False))
     assert "reads the test set" in str(recwarn.pop().message)
 

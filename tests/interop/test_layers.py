@@ -97,7 +97,7 @@ def test_rules_for_names_and_the_flatten_order():
     model, sample, rename = drawn(Flattening), noise(2, 4, 5, 3), {"^conv": "0", "^head": "3"}
     with pytest.raises(interop.MismatchError, match="first layer that diverges is 'head'.*flattened"):
         interop.to_torch_module(model, sequential(), sample=sample, rename=rename)
-    with pytest.warns(JComposerWarning, match="'head' seems to read flattened feature maps"):
+    with pytest.raises(JComposerError, match="'head' seems to read flattened feature maps"):
         interop.to_torch(model)
     rules = {"rename": rename, "flatten": {"head": (2, 3, 4)}}
     module = interop.to_torch_module(model, sequential(), sample=sample, **rules)

@@ -9,7 +9,7 @@ import pytest
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning
 from tests.data.pictures import write_set
-from tests.support import tiny
+from tests.support import losses, tiny
 
 pytestmark = [pytest.mark.filterwarnings("error::jcomposer.JComposerWarning"), pytest.mark.xdist_group("conventions")]
 
@@ -18,6 +18,10 @@ MODEL = {"mlp": {"hidden": [8], "num_classes": 3}}
 
 def folder(datadir, **settings):
     return {"image_folder": {"datadir": str(datadir), "crop_size": 8, "mean": [0, 0, 0]} | settings}
+
+
+def bare(datadir):
+    return {"image_folder": {"datadir": str(datadir)}}
 
 
 def planned(dataset, **changes):
@@ -45,29 +49,35 @@ def test_later_evaluations_are_held_against_those_of_training(way, trainer, root
     }[way]
     shutil.copytree(root / "val" / "car", "fewer/val/car")
     shutil.copytree(root / "val" / "car", "new/val/cab")
-    with pytest.raises(JComposerError, match="'car' 0, but train_dataset 1.*{'bus': 0, 'car': 1, 'train': 2}"):
-        scores(folder("fewer"))
-    assert scores(folder("fewer", class_index={"bus": 0, "car": 1, "train": 2}))
-    assert len(trainer.predict(folder("fewer"))) == 2
-    with pytest.warns(JComposerWarning, match="'cab', which is scored as 'bus'"):
+    index = {"bus": 0, "car": 1, "train": 2}
+    assert scores(bare("fewer")) == scores(folder("fewer", class_index=index))
+    with pytest.raises(JComposerError, match="'car' 0, but the model was trained with 1.*{'bus': 0, 'car': 1, 'tr"):
+        scores(folder("fewer", class_index={"car": 0}))
+    with pytest.raises(JComposerError, match="the class 'cab', which the model lacks.*Did you mean 'car'"):
         scores(folder("new"))
-    with pytest.warns(JComposerWarning, match=r"training's own: mean: \[0.0, 0.0, 0.0\]"):
+    assert len(trainer.predict(folder("new"))) == 2
+    with pytest.raises(JComposerError, match=r"the model was trained with mean \[0.0, 0.0, 0.0\]"):
         scores(folder(root, mean=[0.5] * 3))
 
 
-def test_so_are_a_run_s_own(root):
-    with pytest.warns(JComposerWarning, match="training's own"):
+def test_a_run_s_own_follow_its_training(root):
+    settings = {"interpolation": "nearest", "crop_pct": 0.5, "std": [1] * 3}
+    run = planned(folder(root, **settings), val_dataset=bare(root))
+    assert run.eval() == run.eval(folder(root, **settings)) != run.eval(folder(root, **settings | {"crop_pct": 1}))
+    with pytest.raises(JComposerError, match="val_dataset: is normalised with"):
         planned(folder(root), val_dataset=folder(root, std=[1] * 3))
 
 
-def test_fine_tuning_with_others_warns(trainer, root):
+def test_fine_tuning_follows_the_weights_unless_it_is_told_otherwise(trainer, root):
     start = {"load_path": trainer.run_dir, "load_weights_only": True}
     planned(folder(root, mean=[0.01] * 3), **start)
     with pytest.warns(JComposerWarning, match=r"trained on images with mean \[0.0, 0.0, 0.0\]"):
         planned(folder(root, mean=[0.5] * 3), **start)
     shutil.copytree(root / "train" / "car", "fewer/train/car")
+    told = planned(folder("fewer", class_index={"car": 1}), **start).fit()
+    assert losses(planned(bare("fewer"), **start).fit()) == losses(told)
     with pytest.warns(JComposerWarning, match="'car' 0, and the loaded weights 1"):
-        planned(folder("fewer"), **start)
+        planned(folder("fewer", class_index={"car": 0}), **start)
 
 
 def test_evaluation_follows_datadir_and_tells_when_it_scores_only_a_part(trainer, root):
@@ -95,11 +105,11 @@ def test_a_pretrained_model_tells_when_the_classes_cannot_be_its_own(root):
     transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes)).save_pretrained("hf")
     Path("hf/preprocessor_config.json").write_text(json.dumps({"image_mean": [0] * 3, "image_std": [1] * 3}))
     images, model = folder(root, std=[1] * 3), {"pretrained": {"name": "hf"}}
-    with pytest.warns(JComposerWarning, match="has 7 classes, and the data 3"):
+    with pytest.raises(JComposerError, match="has 3 classes, and hf has 7"):
         jcomposer.evaluate("hf", val_dataset=images)
-    with pytest.warns(JComposerWarning, match="no weights for fc.*so they are random"):
-        assert jcomposer.Trainer(model=model, val_dataset=images).state
+    with pytest.raises(JComposerError, match="has 3 classes, and .*hf has 7"):
+        jcomposer.Trainer(model=model, val_dataset=images).eval()
     numbered = folder("gone", std=[1] * 3, class_index={"bus": 5, "car": 1, "train": 2})
     assert jcomposer.evaluate("hf", val_dataset=numbered, datadir=root)
-    with pytest.warns(JComposerWarning, match=r"trained on images with mean \[0, 0, 0\]"):
-        planned(folder(root), model=model)
+    with pytest.warns(JComposerWarning, match=r"trained on images with mean \[0.0, 0.0, 0.0\]"):
+        planned(folder(root, mean=[0.5] * 3), model=model)
