@@ -9,7 +9,7 @@ import numpy as np
 
 from .errors import JComposerError
 from .losses import is_counted
-from .metrics import Metric
+from .metrics import Metric, has_nan
 
 __all__ = ["F1", "MatthewsCorrelation", "SpearmanCorrelation"]
 
@@ -21,7 +21,8 @@ class _ClassCounts(Metric):
         classes = jnp.arange(outputs.shape[-1])
         labels = targets.argmax(-1) if targets.shape == outputs.shape else targets
         counted = is_counted(targets).reshape(-1, 1)
-        predicted, true = ((x.reshape(-1, 1) == classes) & counted for x in (outputs.argmax(-1), labels))
+        best = jnp.where(has_nan(outputs), (labels + 1) % len(classes), outputs.argmax(-1))  # NaN is a wrong class
+        predicted, true = ((x.reshape(-1, 1) == classes) & counted for x in (best, labels))
         return jnp.sum(predicted & true, 0), jnp.sum(predicted, 0), jnp.sum(true, 0)
 
     def init(self) -> np.ndarray:

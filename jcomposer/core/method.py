@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from .arguments import TakesSettings
 from .batch import Batch
 from .errors import ConfigError, at
 from .health import Verdict
@@ -60,16 +61,8 @@ class Context:
         self.logged[name] = jnp.asarray(value, jnp.float32)
 
 
-class _TakesOldNames(type):
-    def __call__(cls, *args: Any, **settings: Any) -> Any:
-        renamed = getattr(cls, "renamed", {})
-        if len({renamed.get(name, name) for name in settings}) < len(settings):
-            raise ConfigError(f"{cls.__name__} got one argument under two names: {', '.join(settings)}.")
-        return super().__call__(*args, **{renamed.get(name, name): value for name, value in settings.items()})
-
-
 @dataclass(frozen=True)
-class Method(metaclass=_TakesOldNames):
+class Method(metaclass=TakesSettings):
     """A speed-up method: a frozen dataclass of its settings. Hooks are listed in the order they run."""
 
     name: ClassVar[str]  # names its state in checkpoints and seeds its keys; by default from the class
@@ -146,11 +139,13 @@ class Method(metaclass=_TakesOldNames):
         """Sees the state after the optimizer, and keeps its own in it with `with_state`."""
         return state
 
-    # Before evaluation and export.
+    # On the host, after the last step.
 
     def finish(self, state: TrainState, job: Job) -> TrainState:
         """The state that the run ends on. A callback may end it at any step."""
         return state
+
+    # Before evaluation and export.
 
     def eval_variables(self, variables: Variables, state: TrainState) -> Variables:
         return variables

@@ -1,6 +1,7 @@
 """Metrics: what the device observes of each batch is accumulated on the host, in NumPy."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .errors import require
 from .losses import binary_cross_entropy, cross_entropy, is_counted, squared_error
 
 __all__ = [
@@ -22,6 +24,7 @@ __all__ = [
     "Metric",
     "Perplexity",
     "Slices",
+    "has_nan",
 ]
 
 
@@ -34,6 +37,11 @@ class Slices(NamedTuple):
 
 def _labels(targets: jax.Array | Slices) -> jax.Array:
     return targets.labels if isinstance(targets, Slices) else targets
+
+
+def has_nan(logits: jax.Array) -> jax.Array:
+    """Which rows predict no class. `argmax` would take their first NaN for the largest."""
+    return jnp.isnan(logits).any(-1)
 
 
 class Metric:
@@ -52,7 +60,8 @@ class Metric:
     def update(self, state: Any, *observed: Any) -> Any:
         raise NotImplementedError
 
-    def compute(self, state: Any) -> float:
+    def compute(self, state: Any) -> float | Mapping[str, float]:
+        """A number, or several, which are logged as `<name>/<part>`."""
         raise NotImplementedError
 
 
@@ -72,7 +81,7 @@ class Mean(Metric):
 
 @dataclass(frozen=True)
 class Accuracy(Mean):
-    """How often the target is among the `top_k` classes. Ignored labels do not count."""
+    """How often the target is among the `top_k` classes. Ignored labels do not count, and NaN is never right."""
 
     top_k: int = 1
 
@@ -80,8 +89,9 @@ class Accuracy(Mean):
         targets = _labels(targets)
         counted = is_counted(targets)
         labels = targets.argmax(-1) if targets.shape == outputs.shape else targets
+        require(1 <= self.top_k <= outputs.shape[-1], "top_k", f"must lie between 1 and {outputs.shape[-1]} classes.")
         best = outputs.argmax(-1, keepdims=True) if self.top_k == 1 else jax.lax.top_k(outputs, self.top_k)[1]
-        return jnp.sum(jnp.any(best == labels[..., None], axis=-1) & counted), jnp.sum(counted)
+        return jnp.sum(jnp.any(best == labels[..., None], axis=-1) & ~has_nan(outputs) & counted), jnp.sum(counted)
 
 
 class CrossEntropy(Mean):
@@ -110,7 +120,8 @@ class BinaryAccuracy(Mean):
     """The share of yes-or-no decisions that are right, over all labels."""
 
     def observe(self, outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, int]:
-        return jnp.sum((outputs.reshape(targets.shape) > 0) == (targets > 0.5)), targets.size
+        outputs = outputs.reshape(targets.shape)
+        return jnp.sum(jnp.where(targets > 0.5, outputs > 0, outputs <= 0)), targets.size  # NaN is neither
 
 
 def _overlaps(outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -119,8 +130,8 @@ def _overlaps(outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Ar
     labels = targets.argmax(-1) if targets.shape == outputs.shape else targets
     counted = is_counted(targets)[..., None]
     predicted, true = outputs.argmax(-1)[..., None] == classes, labels[..., None] == classes
-    pixels = tuple(range(1, labels.ndim))
-    return jnp.sum(predicted & true & counted, pixels), jnp.sum((predicted | true) & counted, pixels)
+    pixels, lost = tuple(range(1, labels.ndim)), has_nan(outputs)[..., None]  # such a pixel is wrong for every class
+    return jnp.sum(predicted & true & ~lost & counted, pixels), jnp.sum((predicted | true | lost) & counted, pixels)
 
 
 class MeanIoU(Metric):

@@ -215,17 +215,13 @@ class Step:
 
     def finish(self, state: TrainState) -> TrainState:
         """The state to end on, also before the planned end. It is `state` itself unless a method has a say."""
-        methods = [method for method in self.program.methods if method.overrides("finish")]
-
-        def finished(state: TrainState) -> TrainState:
-            return functools.reduce(lambda state, method: method.finish(state, self.program.job), methods, state)
-
-        return jax.jit(finished, donate_argnums=0, out_shardings=self._shardings)(state) if methods else state
+        return functools.reduce(lambda state, m: m.finish(state, self.program.job), self.program.methods, state)
 
     def leaves_stale_statistics(self, *, stopped: bool = False) -> bool:
         """Whether the run should end with `with_fresh_statistics`: as planned, or `stopped` before that."""
         job, methods = self.program.job, self.program.methods
-        by_method = any(m.overrides("finish") if stopped else m.leaves_stale_statistics(job) for m in methods)
+        hook = "leaves_stale_statistics"
+        by_method = any(m.overrides(hook) if stopped else m.leaves_stale_statistics(job) for m in methods)
         return bool(job.skeleton.statistics) and (by_method or is_schedule_free(self.abstract_state))
 
     def with_fresh_statistics(self, state: TrainState, batches: Iterable[Batch]) -> TrainState:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ..core.arguments import checked
 from ..core.batch import Batch
 from ..core.errors import ConfigError, require, suggest, warn
 from ..core.job import Job
@@ -81,6 +82,7 @@ class NoPositions(nnx.Module):
 
 
 @returns_copy
+@checked
 def apply_alibi(
     model: nnx.Module, max_sequence_length: int = 8192, *, position_embedding_attribute: str | None = None
 ) -> nnx.Module:

@@ -10,7 +10,7 @@ import numpy as np
 from ..core.batch import Key
 from ..core.errors import ConfigError, require
 from ..core.job import Job
-from .image_batches import image_key, per_pixel_target
+from .image_batches import check_images, image_key, is_per_pixel, per_pixel_target
 from .image_operations import OPERATIONS, SAFE_OPERATIONS, amounts, operate, pick
 
 __all__ = [
@@ -50,9 +50,10 @@ def in_bytes(
 ) -> jax.Array:
     """Runs `augment`, which works on NHWC uint8, on images of either rank that may be `(0 to 1 - mean) / std`."""
     images = jnp.asarray(images)
+    check_images(images, may_be_one=True)
     if images.ndim == 3:
         return in_bytes(augment, images[None], mean, std)[0]
-    _check_images(images, mean, std)
+    _check_values(images, mean, std)
     if images.dtype == jnp.uint8:
         return augment(images)
     shift, scale = (
@@ -80,12 +81,13 @@ def check_settings(severity: float, augmentation_set: AugmentationSet, std: PerC
 
 def check_augmentable(job: Job, input_key: Key | None, mean: PerChannel, std: PerChannel) -> None:
     key = image_key(job, input_key)
-    _check_images(job.batch[key], mean, std)
-    if per_pixel_target(job, key) is not None:
+    _check_values(job.batch[key], mean, std)
+    has_mask = any(x.ndim == 3 and is_per_pixel(x, job.batch[key]) for x in jax.tree.leaves(job.batch))
+    if has_mask or per_pixel_target(job, key) is not None:
         raise ConfigError("rotates, shears and shifts images, so per-pixel targets would no longer line up with them.")
 
 
-def _check_images(images: jax.Array, mean: PerChannel, std: PerChannel) -> None:
+def _check_values(images: jax.Array, mean: PerChannel, std: PerChannel) -> None:
     is_float, channels = jnp.issubdtype(images.dtype, jnp.floating), images.shape[-1]
     if not (is_float or images.dtype == jnp.uint8):
         raise ConfigError(f"needs images of floats or uint8, not of {images.dtype}.")

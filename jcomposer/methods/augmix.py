@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from ..core.arguments import checked
 from ..core.batch import Batch, Key, with_entry
 from ..core.errors import require
 from ..core.job import Job
@@ -23,6 +24,7 @@ from .image_batches import image_key
 __all__ = ["AugMix", "augment_and_mix", "augmix_image"]
 
 
+@checked
 def augmix_image(
     img: jax.Array,
     severity: float = 3,

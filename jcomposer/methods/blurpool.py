@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.extend.core import jaxprs_in_params
 
+from ..core.arguments import checked
 from ..core.errors import require, warn
 from ..core.job import Job
 from ..core.method import Method, Stage
@@ -19,6 +20,7 @@ from ..layers.surgery import replace_layers, returns_copy
 __all__ = ["BlurConv", "BlurMaxPool", "BlurPool", "apply_blurpool", "blur_2d"]
 
 
+@checked
 def blur_2d(x: jax.Array, stride: Pair = 1) -> jax.Array:
     """Filters NHWC images with [1, 2, 1] / 4 along both sides, padded with zeros."""
     # Shifted slices fuse into their neighbours, where a depthwise convolution is a slow kernel of its own.
@@ -66,6 +68,7 @@ class BlurMaxPool(nnx.Module):
 
 
 @returns_copy
+@checked
 def apply_blurpool(
     model: nnx.Module,
     replace_convs: bool = True,

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from flax import nnx
 
+from ..core.arguments import checked
 from ..core.method import Method
 
 __all__ = ["ChannelsLast", "apply_channels_last"]
 
 
+@checked
 def apply_channels_last(model: nnx.Module) -> nnx.Module:
     """`model` itself: Flax's images are NHWC already, and XLA picks the layouts in memory."""
     return model

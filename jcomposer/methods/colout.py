@@ -6,12 +6,13 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
+from ..core.arguments import checked
 from ..core.batch import Batch, Key, with_entry
-from ..core.errors import require
+from ..core.errors import ConfigError, require
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.random import needs_key
-from .image_batches import check_smaller_images, image_key, is_per_pixel, per_pixel_target, warn_of_channels_first
+from .image_batches import check_images, check_smaller_images, image_key, is_map, is_per_pixel, per_pixel_target
 
 __all__ = ["ColOut", "colout", "colout_batch"]
 
@@ -20,6 +21,7 @@ ResizeTarget = bool | Literal["auto"]
 _NOT_PER_PIXEL = "needs a target with the height and width of the images."
 
 
+@checked
 def colout_batch(
     sample: Any,
     p_row: float = 0.15,
@@ -38,10 +40,10 @@ def colout_batch(
     _check_rates(p_row, p_col)
     is_pair = isinstance(sample, tuple | list)
     images, targets = sample if is_pair else (sample, None)
+    check_images(images, may_be_one=True)
     if images.ndim == 3:
         batched = jax.tree.map(lambda x: jnp.asarray(x)[None], sample)
         return jax.tree.map(lambda x: x[0], colout_batch(batched, p_row, p_col, resize_target, key=key, kept=kept))
-    warn_of_channels_first(images)
 
     def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         row_key, column_key = jax.random.split(key)
@@ -55,6 +57,11 @@ def colout_batch(
         return cut(images, kept)
     per_pixel = is_per_pixel(targets, images)
     require(per_pixel or resize_target is not True, "resize_target", _NOT_PER_PIXEL)
+    if resize_target and not per_pixel and is_map(targets, images):
+        raise ConfigError(
+            f"cannot drop the same rows and columns from images of shape {images.shape} and masks of shape "
+            f"{sample[1].shape}. Give both one size, or set resize_target: false if these are no masks."
+        )
     return cut(images, kept), cut(targets, kept) if resize_target and per_pixel else targets
 
 

@@ -1,23 +1,27 @@
 """CutMix: pasting a box from another image (Yun et al. 2019, arXiv:1905.04899)."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from ..core.arguments import checked
 from ..core.batch import Batch, Key, with_entry
-from ..core.errors import require, require_within
+from ..core.errors import ConfigError, require, require_within
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.random import needs_key
 from .boxes import Size, box_around, box_mask, draw_centers, paste
-from .image_batches import image_key, is_per_pixel, warn_of_channels_first
-from .mixing import batch_keys, check_mixable_targets, mix_targets, partners
+from .image_batches import check_images, image_key, is_map
+from .mixing import batch_keys, check_mixable_targets, mix_targets, partners, with_weights
 
 __all__ = ["CutMix", "cutmix_batch"]
 
 
+@checked
 def cutmix_batch(
     input: jax.Array,
     target: Any,
@@ -37,7 +41,7 @@ def cutmix_batch(
     require(length is None or bbox is None, "length", "and bbox both set the box. Give one.")
     require_within(alpha, "alpha", 0)
     require_within(length, "length", 0, 1)
-    warn_of_channels_first(input)
+    check_images(input)
     length_key, center_key, partner_key = (None,) * 3 if key is None else jax.random.split(key, 3)
     size = input.shape[1:3]
     if bbox is None:
@@ -73,19 +77,40 @@ class CutMix(Method):
 
     def check(self, job: Job) -> None:
         input_key, target_key = batch_keys(job, image_key(job, self.input_key), self.target_key)
-        if is_per_pixel(job.batch[target_key], job.batch[input_key]):
+        if is_map(job.batch[target_key], job.batch[input_key]):
             require(not self.interpolate_loss, "interpolate_loss", "must be false: per-pixel targets are pasted.")
+            _strides(job.batch[input_key], job.batch[target_key])
         else:
             check_mixable_targets(job, target_key, self.interpolate_loss)
 
     def batch(self, context: Context, batch: Batch) -> Batch:
         input_key, target_key = batch_keys(context.job, self.input_key, self.target_key)
-        images, targets = batch[input_key], batch[target_key]
-        mixed, partner, own_share, box = cutmix_batch(
-            images, targets, alpha=self.alpha, uniform_sampling=self.uniform_sampling, key=context.key
-        )
-        if is_per_pixel(targets, images):
-            targets = paste(targets, partner, box)
-        else:
-            targets = mix_targets(context.job, targets, partner, 1 - own_share, self.interpolate_loss)
+        mix = functools.partial(cutmix_batch, alpha=self.alpha, uniform_sampling=self.uniform_sampling, key=context.key)
+        images = batch[input_key]
+        if is_map(batch[target_key], images):
+            _, partner, _, box = mix(images, batch)
+            return _paste_maps(batch, partner, box, images, batch[target_key])
+        targets = with_weights(context.job, batch, target_key)
+        mixed, partner, own_share, _ = mix(images, targets)
+        targets = mix_targets(context.job, targets, partner, 1 - own_share, self.interpolate_loss)
         return with_entry(with_entry(batch, input_key, mixed), target_key, targets)
+
+
+def _paste_maps(batch: Batch, partner: Batch, box: jax.Array, images: jax.Array, masks: jax.Array) -> Batch:
+    """Into every entry of the images' or the masks' size. The box moves to whole cells of the coarser."""
+    image_stride, mask_stride = (np.tile(stride, 2) for stride in _strides(images, masks))
+    cells = (box + image_stride // 2) // image_stride
+    boxes = {masks.shape[1:3]: cells * mask_stride, images.shape[1:3]: cells * image_stride}
+    return jax.tree.map(lambda x, y: paste(x, y, boxes[x.shape[1:3]]) if x.shape[1:3] in boxes else x, batch, partner)
+
+
+def _strides(images: jax.Array, masks: jax.Array) -> np.ndarray:
+    """For the images and then the masks, how many rows and columns lie in a cell of the coarser."""
+    sizes = np.array([images.shape[1:3], masks.shape[1:3]])
+    strides = np.rint(sizes / sizes.min(0)).astype(int)
+    if (abs(strides * sizes.min(0) - sizes) >= strides).any():
+        raise ConfigError(
+            f"cannot tell where masks of size {masks.shape[1:3]} lie in images of size {images.shape[1:3]}. "
+            "Give both one size, or make one a whole multiple of the other."
+        )
+    return strides

@@ -6,17 +6,19 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from ..core.arguments import checked
 from ..core.batch import Batch, Key, with_entry
 from ..core.errors import require, require_within, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.random import needs_key
 from .boxes import Size, box_around, box_mask, draw_centers
-from .image_batches import image_key, warn_of_channels_first
+from .image_batches import check_images, image_key
 
 __all__ = ["CutOut", "cutout", "cutout_batch"]
 
 
+@checked
 def cutout_batch(
     input: jax.Array,
     num_holes: int = 1,
@@ -31,7 +33,7 @@ def cutout_batch(
     A `length` below 1 is a fraction of the shorter side, and any other is in pixels.
     """
     require_within(length, "length", 0)
-    warn_of_channels_first(input)
+    check_images(input, may_be_one=True)
     size = input.shape[-3:-1]
     side = _side(length, size)
     if centers is None:

@@ -6,23 +6,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..core.arguments import are_alike, checked
 from ..core.errors import at, require, require_within, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.state import TrainState
 from ..core.time import Time
 from ..core.timeline import Timeline
-from ..core.variables import Variables
+from ..core.variables import Variables, copy_of
 
 __all__ = ["EMA", "compute_ema", "widened"]
 
+_RAMP = 20  # the default half-life is at most the steps averaged so far, over this (as in StyleGAN2-ADA)
 
+
+@checked
 def compute_ema(weights: Any, average: Any, smoothing: jax.typing.ArrayLike = 0.99) -> Any:
     """`average`, moved `1 - smoothing` of the way to `weights`. Both are pytrees of one structure.
 
     The result is in float32 at least, since a 16-bit average stops moving. Integers are copied.
     """
     require_within(smoothing, "smoothing", 0, 1)
+    require(
+        are_alike(weights, average), "average", "must have the structure of the weights. Start it as a copy of them."
+    )
 
     def move(weight: jax.Array, old: jax.Array) -> jax.Array:
         if not jnp.issubdtype(weight.dtype, jnp.inexact):
@@ -42,7 +49,7 @@ def widened(x: jax.Array) -> jax.Array:
 class EMA(Method):
     """Keeps a moving average of the weights, which evaluation and export use."""
 
-    half_life: Time | str | None = None  # 1000ba, unless smoothing is given
+    half_life: Time | str | None = None  # 1000ba, after a ramp, unless smoothing is given
     smoothing: float | None = None
     ema_start: Time | str = "0.0dur"
     update_interval: Time | str | None = None
@@ -68,18 +75,15 @@ class EMA(Method):
         return timeline.first_end(start, of_epoch=half_life.unit == "ep"), interval, smoothing
 
     def check(self, job: Job) -> None:
-        start, interval, smoothing = self.plan(job.timeline)
+        start, interval, _ = self.plan(job.timeline)
         if (total := job.timeline.planned_steps) is None:
             return
         if start >= total:
             warn(f"ema would start at step {start} of {total}, and so average nothing. Try ema_start: 0.5dur.")
         elif total // interval == start // interval:
             warn(f"ema would never update in this run of {total} steps. Try update_interval: 1ba.")
-        elif (stale := smoothing ** (total // interval - start // interval)) > 0.05:
-            warn(
-                f"After this run's {total} steps, ema's average will still be {stale:.0%} the weights of "
-                f"step {start}. Try half_life: {max(1, (total - start) // 20)}ba."
-            )
+        else:
+            self._warn_if_stale(job.timeline, total)
 
     def init(self, variables: Variables) -> Variables:
         return jax.tree.map(widened, variables)
@@ -88,15 +92,39 @@ class EMA(Method):
         start, interval, smoothing = self.plan(context.job.timeline)
 
         def moved() -> Variables:  # up to its start, the average simply follows the weights
-            return compute_ema(state.variables, context.state, jnp.where(state.step > start, smoothing, 0.0))
+            kept = jnp.asarray(smoothing)
+            if self._is_ramped:
+                kept = jnp.minimum(kept, 2 ** (-_RAMP * interval / jnp.maximum(state.step - start, 1)))
+            return compute_ema(state.variables, context.state, jnp.where(state.step > start, kept, 0.0))
 
         if interval == 1:
             return self.with_state(state, moved())
         due = (state.step <= start) | (state.step % interval == 0)
         return self.with_state(state, jax.lax.cond(due, moved, lambda: context.state))
 
+    def finish(self, state: TrainState, job: Job) -> TrainState:
+        """An average that was never updated gives way to the trained weights."""
+        (start, interval, _), step = self.plan(job.timeline), int(jax.device_get(state.step))
+        if step > start and step // interval == start // interval:
+            return self.with_state(state, copy_of(self.init(job.skeleton.changing(state.variables))))
+        if step > start and step != job.timeline.planned_steps:
+            self._warn_if_stale(job.timeline, step)
+        return state
+
     def eval_variables(self, variables: Variables, state: TrainState) -> Variables:
         average = state.methods[self.name]
         return jax.tree.map(
             lambda own, like: own if own.dtype == like.dtype else own.astype(like.dtype), average, variables
         )
+
+    @property
+    def _is_ramped(self) -> bool:
+        return self.half_life is None and self.smoothing is None
+
+    def _warn_if_stale(self, timeline: Timeline, total: int) -> None:
+        start, interval, smoothing = self.plan(timeline)
+        if not self._is_ramped and (stale := smoothing ** (total // interval - start // interval)) > 0.05:
+            warn(
+                f"After this run's {total} steps, ema's average will still be {stale:.0%} the weights of "
+                f"step {start}. Try half_life: {max(1, (total - start) // _RAMP)}ba."
+            )

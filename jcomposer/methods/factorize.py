@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ..core.arguments import checked
 from ..core.errors import require, require_choice
 from ..core.job import Job
 from ..core.method import Method, Stage
@@ -37,6 +38,7 @@ class LowRankSolution(NamedTuple):
     nmse: jax.Array
 
 
+@checked
 def factorize_matrix(
     x: jax.Array, y: jax.Array, kernel: jax.Array, *, bias: Any = None, rank: float = 0.25, n_iters: int = 3
 ) -> LowRankSolution:
@@ -55,6 +57,7 @@ def factorize_matrix(
     return LowRankSolution(first, second, error.mean(0), rank, error.var(0).mean() / jnp.var(y, ddof=1))
 
 
+@checked
 def factorize_conv2d(
     x: jax.Array, kernel: jax.Array, *, bias: Any = None, rank: float = 0.25, n_iters: int = 3, padding: int = 0
 ) -> LowRankSolution:
@@ -127,6 +130,7 @@ def _settings(layer: nnx.Module, *names: str) -> dict[str, Any]:
 
 
 @returns_copy
+@checked
 def apply_factorization(
     model: nnx.Module,
     factorize_convs: bool = True,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ..core.arguments import checked
 from ..core.errors import ConfigError, require
 from ..core.job import Job
 from ..core.method import Method, Stage
@@ -39,6 +40,7 @@ class GatedFeedForward(nnx.Module):
 
 
 @returns_copy
+@checked
 def apply_gated_linear_units(
     model: nnx.Module,
     act_fn: Activation | str | None = None,

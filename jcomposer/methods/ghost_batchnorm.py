@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ..core.arguments import checked
 from ..core.batch import count_rows
 from ..core.errors import require, warn
 from ..core.job import Job
@@ -29,6 +30,8 @@ class ChunkedBatchNorm(nnx.BatchNorm):
         if running is not False or len(x) <= self.ghost_batch_size:
             return super().__call__(x, use_running_average, **options)
 
+        has_spread = self.ghost_batch_size > 1 or x[0].size > self.num_features or self.axis_name
+        require(has_spread, "ghost_batch_size", "must be 2 or more for this model: one value alone is normalised to 0.")
         mask = options.pop("mask", None)
         rows = (x, None if mask is None else jnp.broadcast_to(mask, x.shape))
         normalize = jax.vmap(lambda chunk: self._normalize(*chunk, **options))
@@ -50,12 +53,19 @@ class ChunkedBatchNorm(nnx.BatchNorm):
 
 
 def _stacked_chunks(rows: Any, most: int) -> list[Any]:
-    """Runs of consecutive rows, which a reshape leaves on their devices. A shorter last one has its own stack."""
+    """Runs of consecutive rows, which a reshape leaves on their devices. Shorter ones have their own stack."""
     total = count_rows(rows)
-    size = math.ceil(total / math.ceil(total / most))
-    whole = total - total % size
-    stack = jax.tree.map(lambda x: x[:whole].reshape(-1, size, *x.shape[1:]), rows)
-    return [stack] if whole == total else [stack, jax.tree.map(lambda x: x[None, whole:], rows)]
+    count = min(math.ceil(total / most), total // min(most, 2))  # a row alone would be normalised to 0
+    size = math.ceil(total / count)
+    missing = count * size - total
+    shorter = min(missing, 1) if 2 * missing <= size else missing  # Composer's last chunk, while that is half full
+    cut = (count - shorter) * size
+
+    def stack(part: slice, chunks: int) -> Any:
+        return jax.tree.map(lambda x: x[part].reshape(chunks, -1, *x.shape[1:]), rows)
+
+    first = stack(np.s_[:cut], count - shorter)
+    return [first, stack(np.s_[cut:], shorter)] if shorter else [first]
 
 
 def _shares(chunks: int, momentum: float) -> np.ndarray:
@@ -66,6 +76,7 @@ def _shares(chunks: int, momentum: float) -> np.ndarray:
 
 
 @returns_copy
+@checked
 def apply_ghost_batchnorm(model: nnx.Module, ghost_batch_size: int = 32) -> nnx.Module:
     """A copy of `model` whose batch norms train on chunks of at most `ghost_batch_size` rows."""
     GhostBatchNorm(ghost_batch_size)  # checks it

@@ -6,7 +6,9 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 
+from ..core.arguments import checked
 from ..core.errors import require, require_within
 from ..core.job import Job
 from ..core.method import Method, Stage
@@ -19,6 +21,7 @@ ClippingType = Literal["norm", "value", "adaptive"]
 _MIN_WEIGHT_NORM = 1e-3  # or a parameter that starts at zero would never move
 
 
+@checked
 def apply_gradient_clipping(
     grads: Any, clipping_type: ClippingType, clipping_threshold: float, *, params: Any = None
 ) -> Any:
@@ -32,6 +35,8 @@ def apply_gradient_clipping(
         return jax.tree.map(lambda grad: jnp.clip(grad, -clipping_threshold, clipping_threshold), grads)
     require(clipping_type == "adaptive", "clipping_type", "must be norm, value or adaptive.")
     require(params is not None, "params", "is needed for adaptive clipping.")
+    if isinstance(params, nnx.Module) and isinstance(grads, nnx.State):
+        params = nnx.state(params, nnx.Param)
 
     def clip_units(path: Any, grad: jax.Array, param: jax.Array) -> jax.Array:
         by_rows = path_name(path).endswith("embedding")

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ..core.arguments import checked
 from ..core.errors import require, warn
 from ..core.job import Job
 from ..core.method import Method, Stage
@@ -53,6 +54,7 @@ class GyroDropoutLayer(nnx.Dropout):
 
 
 @returns_copy
+@checked
 def apply_gyro_dropout(
     model: nnx.Module,
     iters_per_epoch: int,

@@ -3,19 +3,21 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from ..core.batch import Batch, Key, find_input, find_target
-from ..core.errors import ConfigError, JComposerError, warn
+from ..core.errors import ConfigError, JComposerError
 from ..core.job import Job
 from ..core.variables import Variables
 
 __all__ = [
+    "check_images",
     "check_smaller_images",
     "image_key",
+    "is_map",
     "is_per_pixel",
     "loss_shapes",
     "per_pixel_target",
-    "warn_of_channels_first",
 ]
 
 
@@ -26,12 +28,20 @@ def image_key(job: Job, input_key: Key | None) -> Key:
     if shape is None or len(shape) != 4:
         found = "is not one array" if shape is None else f"has shape {shape}"
         raise ConfigError(f"needs NHWC images, but the input {found}. Grey images need a last axis of size 1.")
+    check_images(job.batch[key])
     return key
 
 
-def warn_of_channels_first(images: jax.Array) -> None:
-    if images.ndim in (3, 4) and images.shape[-3] in (1, 3) and min(images.shape[-2:]) > 4:
-        warn(f"Images of shape {images.shape} seem to have their channels first. Use jnp.moveaxis(images, -3, -1).")
+def check_images(images: Any, *, may_be_one: bool = False) -> None:
+    """Refuses shapes whose second and third axes, or a lone image's first two, are no height and width."""
+    shape = images.shape
+    if len(shape) < 3 or (len(shape) == 3 and not may_be_one and shape[-1] <= 4):
+        raise ConfigError(f"needs NHWC images{' or one HWC image' * may_be_one}, and these have the shape {shape}.")
+    if len(shape) in (4, 4 - may_be_one) and shape[-3] in (1, 3) and min(shape[-2:]) > 4:
+        raise ConfigError(
+            f"needs images with their channels last, and those of shape {shape} have their channels first. Turn them with "
+            "jnp.moveaxis(images, -3, -1), or give the data as Examples(data, channels_first=True)."
+        )
 
 
 def is_per_pixel(target: Any, images: Any) -> bool:
@@ -39,8 +49,17 @@ def is_per_pixel(target: Any, images: Any) -> bool:
     return getattr(target, "shape", ())[1:3] == images.shape[1:3]
 
 
+def is_map(target: Any, images: Any) -> bool:
+    """Whether `target` is laid out like NHWC `images`, at their size or another. Boxes and key points are not."""
+    if getattr(target, "ndim", 0) != 3:
+        return getattr(target, "ndim", 0) > 3
+    (height, width), (rows, columns) = images.shape[1:3], target.shape[1:3]
+    is_in_proportion = abs(rows * width - columns * height) < max(height, width)
+    return bool(is_in_proportion or (min(rows, columns) > 4 and not jnp.issubdtype(target.dtype, jnp.floating)))
+
+
 def per_pixel_target(job: Job, input_key: Key, target_key: Key | None = None) -> Key | None:
-    """The target's key, if the batch has a target and that has a value for each pixel."""
+    """The target's key, if the batch has a target and that is a map of the image, such as a mask."""
     named = job.task.target_key if target_key is None else target_key
     try:
         key = find_target(job.batch, named)
@@ -48,7 +67,7 @@ def per_pixel_target(job: Job, input_key: Key, target_key: Key | None = None) ->
         if named is None:  # a loss of one's own may do without targets
             return None
         raise
-    return key if key != input_key and is_per_pixel(job.batch[key], job.batch[input_key]) else None
+    return key if key != input_key and is_map(job.batch[key], job.batch[input_key]) else None
 
 
 def loss_shapes(job: Job, batch: Batch) -> Any:

@@ -6,6 +6,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
+from ..core.arguments import checked
 from ..core.batch import Key, find_target
 from ..core.errors import ConfigError, require, require_within
 from ..core.job import Job
@@ -17,6 +18,7 @@ from .mixing import check_takes_distributions
 __all__ = ["LabelSmoothing", "smooth_labels"]
 
 
+@checked
 def smooth_labels(logits: jax.Array, target: jax.Array, smoothing: float = 0.1) -> jax.Array:
     """Targets as distributions, with `smoothing` of their mass spread over all classes (the last axis).
 

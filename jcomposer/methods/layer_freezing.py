@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ..core.arguments import checked
 from ..core.errors import require, warn
 from ..core.job import Job
 from ..core.method import Context, Method
@@ -14,6 +15,7 @@ __all__ = ["LayerFreezing", "freeze_layers"]
 Layer = TypeVar("Layer")
 
 
+@checked
 def freeze_layers(
     layers: Sequence[Layer], current_duration: float, freeze_start: float = 0.5, freeze_level: float = 1.0
 ) -> tuple[Sequence[Layer], float]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ..core.arguments import checked
 from ..core.components import as_list
 from ..core.errors import ConfigError, require, require_choice, suggest
 from ..core.job import Job
@@ -42,6 +43,7 @@ class Adapted(nnx.Module):
 
 
 @returns_copy
+@checked
 def apply_lora(
     model: nnx.Module,
     r: int = 8,
@@ -73,6 +75,7 @@ def apply_lora(
 
 
 @returns_copy
+@checked
 def merge_lora(model: nnx.Module) -> nnx.Module:
     """A copy of `model` with each update added to its kernel, and all weights trainable again, in float32."""
     model = nnx.clone(model)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ..core.arguments import checked
 from ..core.errors import require, warn
 from ..core.job import Job
 from ..core.method import Method, Stage
@@ -22,12 +23,14 @@ __all__ = [
 
 
 @returns_copy
+@checked
 def apply_low_precision_layernorm(model: nnx.Module, precision: str = "bf16") -> nnx.Module:
     """A copy of `model` whose layer and RMS norms compute in `precision`. Weights and statistics stay in float32."""
     return _lowered(model, precision, nnx.LayerNorm, nnx.RMSNorm)
 
 
 @returns_copy
+@checked
 def apply_low_precision_groupnorm(model: nnx.Module, precision: str = "bf16") -> nnx.Module:
     """A copy of `model` whose group norms compute in `precision`. Weights and statistics stay in float32."""
     return _lowered(model, precision, nnx.GroupNorm)

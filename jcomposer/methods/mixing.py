@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..core.batch import Key, find_input, find_target
+from ..core.batch import Batch, Key, find_input, find_target
 from ..core.errors import ConfigError
 from ..core.job import Job
-from ..core.losses import dense_targets
+from ..core.losses import cross_entropy, dense_targets, one_vs_rest_cross_entropy
 from ..core.random import needs_key
-from ..core.task import Blend
+from ..core.task import Blend, Weighted
 
 __all__ = [
     "batch_keys",
@@ -20,6 +20,7 @@ __all__ = [
     "check_takes_distributions",
     "mix_targets",
     "partners",
+    "with_weights",
 ]
 
 _GROUP_SIZE = 16
@@ -30,9 +31,11 @@ def partners(tree: Any, key: jax.Array | None, indices: jax.Array | None = None)
 
     Groups do not depend on the mesh, and keep a sharded batch from being gathered on every device.
     """
+    rows = len(jax.tree.leaves(tree)[0])
+    if wrong := [jnp.shape(x) for x in jax.tree.leaves(tree) if jnp.shape(x)[:1] != (rows,)]:
+        raise ConfigError(f"needs one target for each of {rows} inputs, and got the shape {wrong[0]}.")
     if indices is not None:
         return jax.tree.map(lambda x: jnp.asarray(x)[indices], tree)
-    rows = len(jax.tree.leaves(tree)[0])
     size = math.gcd(rows, _GROUP_SIZE) if rows % 2 == 0 else rows
     order = (jnp.arange(size) + jax.random.randint(needs_key(key), (), 1, max(size, 2))) % size
     return jax.tree.map(lambda x: jnp.asarray(x).reshape(-1, size, *x.shape[1:])[:, order].reshape(x.shape), tree)
@@ -76,13 +79,32 @@ def check_takes_distributions(job: Job, advice: str) -> None:
         ) from error
 
 
+def with_weights(job: Job, batch: Batch, target_key: Key) -> Any:
+    """The targets to mix. They bring their weights where the task has its own, which it may read from the labels."""
+    task, targets = job.task, batch[target_key]
+    is_weighed = task.weights and task.criterion and target_key == find_target(batch, task.target_key)
+    return Weighted(targets, task.loss_weights(batch)) if is_weighed and not isinstance(targets, Weighted) else targets
+
+
 def mix_targets(job: Job, own: Any, partner: Any, share: jax.Array, interpolate_loss: bool) -> Any:
     """Targets that are `share` the partner's. Mixed as distributions, they commute with label smoothing."""
+    if isinstance(own, Weighted):
+        weights = (1 - share) * own.weights + share * partner.weights
+        is_classes = job.task.criterion in (cross_entropy, one_vs_rest_cross_entropy) or _has_indices(job, own.targets)
+        if is_classes or interpolate_loss or isinstance(own.targets, Blend):
+            # Each label's loss then counts with its own weight.
+            share = share * partner.weights / jnp.where(weights == 0, 1, weights)
+        return Weighted(mix_targets(job, own.targets, partner.targets, share, interpolate_loss), weights)
     if interpolate_loss or isinstance(own, Blend):
-        return Blend(own, partner, jnp.full(len(jax.tree.leaves(own)[0]), share))
-    if not jnp.issubdtype(own.dtype, jnp.floating):
-        is_class_index = job.task.targets(job.batch).ndim < job.outputs.ndim and job.outputs.shape[-1] > 1
-        if is_class_index:
-            logits = jax.ShapeDtypeStruct((*own.shape, job.outputs.shape[-1]), jnp.float32)
-            own, partner = dense_targets(logits, own), dense_targets(logits, partner)
+        return Blend(own, partner, share if jnp.ndim(share) else jnp.full(len(jax.tree.leaves(own)[0]), share))
+    if _has_indices(job, own):
+        logits = jax.ShapeDtypeStruct((*own.shape, job.outputs.shape[-1]), jnp.float32)
+        own, partner = dense_targets(logits, own), dense_targets(logits, partner)
+    share = jnp.expand_dims(share, range(jnp.ndim(share), own.ndim))
     return (1 - share) * own + share * partner
+
+
+def _has_indices(job: Job, targets: Any) -> bool:
+    if isinstance(targets, Blend) or jnp.issubdtype(targets.dtype, jnp.floating):
+        return False
+    return bool(targets.ndim < getattr(job.outputs, "ndim", 0) and job.outputs.shape[-1] > 1)

@@ -6,16 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..core.arguments import checked
 from ..core.batch import Batch, Key, with_entry
 from ..core.errors import require_within
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.random import needs_key
-from .mixing import batch_keys, check_mixable, mix_targets, partners
+from .mixing import batch_keys, check_mixable, mix_targets, partners, with_weights
 
 __all__ = ["MixUp", "mixup_batch"]
 
 
+@checked
 def mixup_batch(
     input: Any,
     target: Any,
@@ -65,6 +67,7 @@ class MixUp(Method):
 
     def batch(self, context: Context, batch: Batch) -> Batch:
         input_key, target_key = batch_keys(context.job, self.input_key, self.target_key)
-        mixed, partner, share = mixup_batch(batch[input_key], batch[target_key], alpha=self.alpha, key=context.key)
-        targets = mix_targets(context.job, batch[target_key], partner, share, self.interpolate_loss)
+        targets = with_weights(context.job, batch, target_key)
+        mixed, partner, share = mixup_batch(batch[input_key], targets, alpha=self.alpha, key=context.key)
+        targets = mix_targets(context.job, targets, partner, share, self.interpolate_loss)
         return with_entry(with_entry(batch, input_key, mixed), target_key, targets)

@@ -8,18 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.arguments import checked
 from ..core.batch import Batch, Key, find_target, with_entry
 from ..core.errors import require, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.random import needs_key
-from .image_batches import check_smaller_images, image_key, per_pixel_target, warn_of_channels_first
+from .image_batches import check_images, check_smaller_images, image_key, is_per_pixel, per_pixel_target
 
 __all__ = ["ProgressiveResizing", "resize_batch", "resize_inputs"]
 
 Mode = Literal["resize", "bilinear", "crop"]
 
 
+@checked
 def resize_batch(
     input: jax.Array,
     target: Any,
@@ -36,8 +38,9 @@ def resize_batch(
     `crop` takes one window, at `offset` (top, left) or drawn from `key`.
     """
     require(mode in get_args(Mode), "mode", "must be resize, bilinear or crop.")
+    require(not isinstance(scale_factor, jax.Array), "scale_factor", "fixes shapes. Pass a float, static under jit.")
     require(scale_factor > 0, "scale_factor", "must be above 0.")
-    warn_of_channels_first(input)
+    check_images(input)
     scale = Fraction(scale_factor).limit_denominator(10_000)  # in floats, 176 * (120 / 176) falls short of 120
     if scale >= 1:
         return input, target
@@ -115,12 +118,15 @@ class ProgressiveResizing(Method):
         return Fraction(min(snapped, width), width)
 
     def check(self, job: Job) -> None:
-        has_masks = per_pixel_target(job, image_key(job, self.input_key), self.target_key) is not None
-        require(self.resize_targets or not has_masks, "resize_targets", "must be true for per-pixel targets.")
+        input_key = image_key(job, self.input_key)
+        if (key := per_pixel_target(job, input_key, self.target_key)) is not None:
+            # A model may answer at its masks' own size whatever it is given, but it cannot undo a crop.
+            must_follow = self.mode == "crop" or is_per_pixel(job.batch[key], job.batch[input_key])
+            require(self.resize_targets or not must_follow, "resize_targets", "must be true for per-pixel targets.")
         smallest = jax.eval_shape(
             lambda batch: self._resized(job, batch, self.phase(0, job), jax.random.key(0)), job.batch
         )
-        check_smaller_images(job, smallest, image_key(job, self.input_key))
+        check_smaller_images(job, smallest, input_key)
         if self.phase(0, job) == 1:
             warn("progressive_resizing starts at full size. Try initial_scale: 0.5, and a smaller size_increment.")
 

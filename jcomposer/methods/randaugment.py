@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import jax
 
+from ..core.arguments import checked
 from ..core.batch import Batch, Key, with_entry
 from ..core.errors import require
 from ..core.job import Job
@@ -22,6 +23,7 @@ from .image_batches import image_key
 __all__ = ["RandAugment", "randaugment", "randaugment_image"]
 
 
+@checked
 def randaugment_image(
     img: jax.Array,
     severity: float = 9,

@@ -7,12 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 
+from ..core.arguments import are_alike
 from ..core.errors import require, warn
 from ..core.job import Job
 from ..core.method import Context, Gradient, Method
 
 __all__ = ["SAM", "sam_gradient"]
+
+_USAGE = "must return a loss and its gradients. Write sam_gradient(nnx.value_and_grad(loss), model), or use jax's."
 
 
 def sam_gradient(
@@ -25,14 +29,28 @@ def sam_gradient(
 ) -> tuple[Any, Any]:
     """`value_and_grad(params)`, but with the gradient taken `rho` further uphill.
 
-    The value, with any batch statistics in it, is from `params` itself. Where `active` is false, the
-    second pass does not run.
+    `params` is a pytree, or an nnx model for a function from `nnx.value_and_grad`. The value, and any batch
+    statistics, are from `params` itself. Where `active` is false, the second pass does not run.
     """
-    value, grads = value_and_grad(params)
+    require(callable(value_and_grad) and not isinstance(value_and_grad, nnx.Module), "value_and_grad", _USAGE)
+    before = nnx.clone(params) if isinstance(params, nnx.Module) else params  # so that both passes draw alike
+    result = value_and_grad(params)
+    require(isinstance(result, tuple) and len(result) == 2, "value_and_grad", _USAGE)
+    value, grads = result
+    is_state = isinstance(params, nnx.Module) and isinstance(grads, nnx.State)
+    require(is_state or are_alike(grads, before), "value_and_grad", _USAGE)
 
     def uphill() -> Any:
         reach = rho / (optax.tree.norm(optax.tree.cast(grads, jnp.float32)) + epsilon)
-        return value_and_grad(jax.tree.map(lambda p, g: (p + reach * g).astype(p.dtype), params, grads))[1]
+
+        def moved(weights: Any) -> Any:
+            return jax.tree.map(lambda p, g: (p + reach * g).astype(p.dtype), weights, grads)
+
+        if not is_state:
+            return value_and_grad(moved(before))[1]
+        model, trained = nnx.clone(before), {path for path, _ in nnx.to_flat_state(grads)}
+        nnx.update(model, moved(nnx.state(model, lambda path, _: path in trained)))
+        return value_and_grad(model)[1]
 
     return value, uphill() if active is True else jax.lax.cond(active, uphill, lambda: grads)
 

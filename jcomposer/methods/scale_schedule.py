@@ -20,6 +20,7 @@ def scale_schedule(duration: Time | str | int, ratio: float, batches_per_epoch: 
 
 def scale_scheduler(schedule: optax.Schedule, ssr: float) -> optax.Schedule:
     """Any Optax schedule, stretched by the ratio `ssr`, its warm-up included."""
+    require(callable(schedule), "schedule", "must be a function of the step. jcomposer.optim.make_schedule gives one.")
     require(ssr > 0, "ssr", "must be above 0.")
     return lambda step: schedule(step / ssr)
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.arguments import checked
 from ..core.batch import Batch, Key, find_input, find_target, with_entry
 from ..core.errors import ConfigError, require, warn
 from ..core.job import Job
@@ -34,6 +35,7 @@ def should_selective_backprop(
     return start <= current_duration < end and (interrupt == 0 or (batch_idx + 1) % interrupt != 0)
 
 
+@checked
 def select_using_loss(
     input: Any,
     target: Any,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from ..core.arguments import checked
 from ..core.batch import Batch, Key, count_rows, find_target, with_entry
 from ..core.errors import ConfigError, at, require, warn
 from ..core.job import Job
@@ -20,6 +21,7 @@ from .sequences import is_sequence, reflow, require_only_sequences, sequence_len
 __all__ = ["SeqLengthWarmup", "apply_seq_length_warmup", "set_batch_sequence_length"]
 
 
+@checked
 def set_batch_sequence_length(
     batch: Batch,
     curr_seq_len: int,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ..core.arguments import checked
 from ..core.errors import require
 from ..core.health import Verdict
 from ..core.method import Context, Method
@@ -24,6 +25,7 @@ class NormHistory(NamedTuple):
     seen: jax.typing.ArrayLike = 0
 
 
+@checked
 def detect_gradient_spike(
     grads: Any, history: NormHistory | None = None, spike_factor: float = 10.0, warmup_steps: int = 20
 ) -> tuple[jax.Array, NormHistory]:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from ..core.arguments import checked
 from ..core.errors import require
 from ..core.job import Job
 from ..core.method import Method, Stage
@@ -54,6 +55,7 @@ class SqueezeExciteConv2d(nnx.Module):
 
 
 @returns_copy
+@checked
 def apply_squeeze_excite(
     model: nnx.Module, latent_channels: float = 64, min_channels: int = 128, *, key: jax.Array | None = None
 ) -> nnx.Module:

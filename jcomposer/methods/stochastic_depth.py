@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ..core.arguments import checked
 from ..core.errors import ConfigError, at, require, require_choice, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
@@ -92,6 +93,7 @@ def _run_if(condition: jax.Array, run: Callable[[Any], jax.Array], block: nnx.Mo
 
 
 @returns_copy
+@checked
 def apply_stochastic_depth(
     model: nnx.Module,
     target_layer_name: str | None = None,
@@ -180,8 +182,8 @@ class StochasticDepth(Method):
     def check(self, job: Job) -> None:
         if not self.drop_rate:
             warn("stochastic_depth drops nothing at drop_rate: 0. Try 0.2.")
-        if self._warmup_steps(job) > (job.timeline.planned_steps or math.inf):
-            warn(f"The run ends before stochastic_depth's drop_warmup of {self._warmup} does. Try 0.1dur.")
+        is_over = self._warmup_steps(job) <= (job.timeline.planned_steps or math.inf)
+        require(is_over, "drop_warmup", f"{self._warmup} outlasts the run, whose model assumes drop_rate. Try 0.1dur.")
         if not self.use_same_gpu_seed and self.stochastic_method == "block":
             warn("use_same_gpu_seed: false is ignored. Devices drop the same blocks, or none would save time.")
 

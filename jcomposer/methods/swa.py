@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ..core.arguments import checked
 from ..core.errors import ConfigError, at, require, require_choice, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.state import TrainState
 from ..core.time import Time
 from ..core.timeline import Timeline
-from ..core.variables import Arrays, Variables
+from ..core.variables import Arrays, Variables, copy_of
 from .ema import compute_ema, widened
 
 __all__ = ["SWA", "compute_swa"]
@@ -21,6 +22,7 @@ __all__ = ["SWA", "compute_swa"]
 _STEPS_TO_SETTLE = 500  # after these, statistics with Flax's momentum have forgotten the old weights
 
 
+@checked
 def compute_swa(weights: Any, average: Any, count: jax.typing.ArrayLike) -> Any:
     """The plain mean of `weights` and the `count` snapshots whose mean is `average`."""
     return compute_ema(weights, average, count / (count + 1))
@@ -126,10 +128,19 @@ class SWA(Method):
         average = jax.lax.cond(
             due, lambda: Average(compute_swa(state.params, old.params, old.snapshots), old.snapshots + 1), lambda: old
         )
-        adopts = (state.step == last) & (average.snapshots > 0)
+        adopts = (state.step == last) & (average.snapshots > 1)  # one alone would only undo the steps since
         params = {name: jnp.where(adopts, average.params[name].astype(p.dtype), p) for name, p in state.params.items()}
         context.log("swa/snapshots", average.snapshots)
         return self.with_state(state.replace(params=params), average)
+
+    def finish(self, state: TrainState, job: Job) -> TrainState:
+        """A run that ends inside the window adopts the mean so far."""
+        average: Average = state.methods[self.name]
+        step, snapshots = jax.device_get((state.step, average.snapshots))
+        if step >= self.window(job.timeline).last or snapshots < 2:
+            return state
+        mean = {name: average.params[name].astype(p.dtype) for name, p in state.params.items()}
+        return state.replace(params=copy_of(mean))
 
     def leaves_stale_statistics(self, job: Job) -> bool:
         return job.timeline.total_steps - self.window(job.timeline).last < _STEPS_TO_SETTLE

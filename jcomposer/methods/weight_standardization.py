@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from ..core.arguments import checked
 from ..core.errors import ConfigError, require, warn
 from ..core.job import Job
 from ..core.method import Method, Stage
@@ -34,6 +35,7 @@ class StandardizedConv(nnx.Conv):
 
 
 @returns_copy
+@checked
 def apply_weight_standardization(model: nnx.Module, n_last_layers_ignore: int = 0, *, sample: Any = None) -> nnx.Module:
     """A copy of `model` whose convolutions standardize their kernels.
 

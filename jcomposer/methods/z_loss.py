@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from ..core.arguments import checked
 from ..core.errors import ConfigError, require
 from ..core.job import Job
 from ..core.losses import binary_cross_entropy, is_counted, one_vs_rest_cross_entropy, squared_error
@@ -15,6 +16,7 @@ from ..core.task import Criterion, Losses
 __all__ = ["ZLoss", "z_loss"]
 
 
+@checked
 def z_loss(logits: jax.Array, target: jax.Array | None = None, coefficient: float = 1e-4) -> jax.Array:
     """`coefficient * logsumexp(logits) ** 2` for each example or token, in float32. An ignored label gives 0."""
     penalty = coefficient * jnp.square(jax.nn.logsumexp(jnp.asarray(logits, jnp.float32), axis=-1))

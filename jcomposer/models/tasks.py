@@ -40,10 +40,7 @@ class Classification(Task):
     metrics: Metrics = default_metrics(accuracy=metrics.Accuracy(), cross_entropy=metrics.CrossEntropy())
 
     def loss_weights(self, batch: Batch) -> jax.Array:
-        targets = self.targets(batch)
-        while isinstance(targets, Blend | metrics.Slices):
-            targets = targets.own if isinstance(targets, Blend) else targets.labels
-        counted, own = losses.is_counted(targets), super().loss_weights(batch)
+        counted, own = _is_counted(self.targets(batch)), super().loss_weights(batch)
         return counted * own.reshape(own.shape + (1,) * (counted.ndim - own.ndim))
 
     def check(self, examples: Batch, outputs: Any, rows: Any) -> None:
@@ -119,6 +116,12 @@ class Regression(Task):
 
     criterion: Criterion | None = losses.squared_error
     metrics: Metrics = default_metrics(mean_squared_error=metrics.MeanSquaredError())
+
+
+def _is_counted(targets: Any) -> jax.Array:
+    if isinstance(targets, Blend):
+        return _is_counted(targets.own) | _is_counted(targets.partner)
+    return _is_counted(targets.labels) if isinstance(targets, metrics.Slices) else losses.is_counted(targets)
 
 
 def check_range(indices: np.ndarray, size: int, rows: Any, what: str, plural: str, *, ignore: bool) -> None:

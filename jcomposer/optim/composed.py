@@ -136,6 +136,7 @@ class Composed(Scheduler):
         planned = [(part.name, *_plan(part, interval, timeline)) for part, interval in self._parsed()]
         rise, pace = next(((part, period) for name, part, period in planned if name == "warmup"), (None, 1))
         end = pace * Timeline().steps(rise.warmup_iters) if rise else 0
+        schedules.check_warmup(end, timeline, "warmup_iters")
 
         def after_warmup(name: str, part: Scheduler, period: int) -> Curve:
             curve = part.plan(Timeline())

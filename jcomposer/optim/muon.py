@@ -16,6 +16,7 @@ import optax
 from ..core.components import Registry, as_list
 from ..core.errors import ConfigError, at, require, suggest
 from ..core.paths import matches, path_name
+from ..core.timeline import Timeline
 from ..layers.experts import holds_experts
 from .optimizers import SGD, Adam, AdamW, DecoupledAdamW, DecoupledSGDW, Optimizer
 
@@ -73,6 +74,10 @@ class Muon(Optimizer):
         last = next(reversed(list(layers.values())), ())
         kernels = tuple(glob.escape(name) for name in last if name.rpartition(".")[2] == "kernel")
         return dataclasses.replace(self, head=kernels) if kernels and self.head is None else self
+
+    def check(self, timeline: Timeline) -> None:
+        with at("fallback"):
+            self._fallback().check(timeline)
 
     def rule(self) -> optax.GradientTransformation:
         orthogonal = optax.contrib.scale_by_muon(

@@ -1,16 +1,19 @@
 """Composer's optimizers. Each is written at its initial rate; the schedule multiplies the whole update."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import optax
 
+from ..core.arguments import TakesSettings
 from ..core.components import as_list
-from ..core.errors import ConfigError, at, require, suggest
+from ..core.errors import ConfigError, at, require, suggest, warn
 from ..core.paths import matches, path_name
+from ..core.timeline import Timeline
 from ..core.validation import validate_arguments
 from . import transforms
 
@@ -27,7 +30,7 @@ __all__ = [
 
 
 @dataclass(frozen=True)
-class Optimizer:
+class Optimizer(metaclass=TakesSettings):
     """An update rule and its settings.
 
     Attributes:
@@ -40,10 +43,27 @@ class Optimizer:
     weight_decay: float = 0.0
     param_groups: Sequence[Mapping[str, Any]] = ()
 
+    _most_decay: ClassVar[float] = math.inf  # the largest sound `weight_decay / lr`, where decay is decoupled
+
     def __post_init__(self) -> None:
         require(self.lr >= 0, "lr", "must be 0 or more.")
         require(self.weight_decay >= 0, "weight_decay", "must be 0 or more.")
         self.groups()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            advice = " It holds settings. For a loop of your own, jcomposer.optim.make_optimizer turns it into Optax's."
+            is_habit = name in ("init", "update", "step", "zero_grad")
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{advice * is_habit}")
+
+    def check(self, timeline: Timeline) -> None:
+        """Refuses settings that would spoil a run of this length."""
+        is_halved = self.weight_decay * (timeline.planned_steps or math.inf) > math.log(2)
+        require(not (self._decays_too_fast(10) and is_halved), "weight_decay", self._decay_advice())
+        for index, (_, group) in enumerate(self.groups()):
+            with at("param_groups", index):
+                group.check(timeline)
 
     def rule(self) -> optax.GradientTransformation:
         """The update at the initial rate, for one group."""
@@ -94,7 +114,20 @@ class Optimizer:
         return optax.chain(direction, self._decay(), optax.scale(-self.lr))
 
     def _with_decoupled_decay(self, direction: optax.GradientTransformation) -> optax.GradientTransformation:
-        return optax.chain(direction, optax.scale(self.lr), self._decay(), optax.scale(-1.0))
+        if self._decays_too_fast(1):
+            warn(f"weight_decay {self._decay_advice()}")
+        sign = -1.0 if self.lr else 0.0  # a rate of 0 is how a group is frozen
+        return optax.chain(direction, optax.scale(self.lr), self._decay(), optax.scale(sign))
+
+    def _decays_too_fast(self, margin: float) -> bool:
+        """Composer warns from 1e-3 on, whatever the rate."""
+        return bool(self.lr and self.weight_decay >= 1e-3 and self.weight_decay > margin * self._most_decay * self.lr)
+
+    def _decay_advice(self) -> str:
+        return (
+            f"{self.weight_decay:g} takes that share off every weight at every step, whatever lr is. If it is a value "
+            f"for adamw or sgd, use that optimizer, or multiply it by lr: {self.weight_decay * self.lr:g}."
+        )
 
     def _decay(self) -> optax.GradientTransformation:
         return optax.add_decayed_weights(self.weight_decay) if self.weight_decay else optax.identity()
@@ -127,6 +160,8 @@ class SGD(Optimizer):
 @dataclass(frozen=True)
 class DecoupledSGDW(SGD):
     """SGD whose weight decay follows the schedule but not the rate."""
+
+    _most_decay = 0.1
 
     def rule(self) -> optax.GradientTransformation:
         return self._with_decoupled_decay(self._direction())
@@ -175,6 +210,8 @@ class DecoupledAdamW(Adam):
     betas: tuple[float, float] = (0.9, 0.95)
     _: KW_ONLY
     weight_decay: float = 1e-5
+
+    _most_decay = 1.0
 
     def rule(self) -> optax.GradientTransformation:
         return self._with_decoupled_decay(self._direction())

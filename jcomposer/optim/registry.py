@@ -5,6 +5,7 @@ from typing import Any
 import optax
 
 from ..core.components import Registry
+from ..core.errors import require
 from . import transforms
 from .muon import Muon
 from .optimizers import SGD, Adam, AdamW, DecoupledAdamW, DecoupledSGDW, Optimizer, RAdam, RMSprop
@@ -33,6 +34,8 @@ def make_optimizer(spec: Any, schedule: optax.Schedule | None = None) -> optax.G
 
     `schedule` maps the number of updates done to a multiplier of the rate.
     """
+    is_schedule = schedule is None or callable(schedule)
+    require(is_schedule, "schedule", "must be a function of the step. make_schedule turns a scheduler into one.")
     optimizer = OPTIMIZERS.build(spec, Optimizer | optax.GradientTransformation)
     if isinstance(optimizer, Optimizer):
         return optimizer.scheduled(schedule or optax.constant_schedule(1.0))

@@ -6,8 +6,10 @@ from typing import Any
 import optax
 
 from ..core.errors import require
+from ..core.timeline import Timeline
 from . import transforms
 from .optimizers import Optimizer
+from .schedules import check_warmup
 
 __all__ = ["ScheduleFreeAdamW"]
 
@@ -24,7 +26,7 @@ class ScheduleFreeAdamW(Optimizer):
 
     def __post_init__(self) -> None:
         require(0 < self.betas[0] < 1 and 0 <= self.betas[1] < 1, "betas", "must lie between 0 and 1.")
-        require(self.lr > 0, "lr", "must be above 0.")
+        require(self.lr > 0, "lr", "must be above 0. To freeze a group, use another optimizer.")
         require(self.warmup_steps >= 0, "warmup_steps", "must be 0 or more.")
         super().__post_init__()
         for _, group in self.groups():
@@ -33,6 +35,9 @@ class ScheduleFreeAdamW(Optimizer):
                 self.warmup_steps,
             )
             require(alike, "param_groups", "cannot differ in warmup_steps or the first beta.")
+
+    def check(self, timeline: Timeline) -> None:
+        check_warmup(self.warmup_steps, timeline, "warmup_steps")
 
     def rule(self) -> optax.GradientTransformation:
         return self._with_decay(optax.scale_by_rms(self.betas[1], self.eps, eps_in_sqrt=False, bias_correction=True))

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from ..core.errors import at, require, require_choice
+from ..core.arguments import TakesSettings
+from ..core.errors import at, require, require_choice, warn
 from ..core.time import Time
 from ..core.timeline import Timeline
 
@@ -24,13 +25,14 @@ __all__ = [
     "Step",
     "Warmup",
     "WarmupStableDecay",
+    "check_warmup",
 ]
 
 Curve = Callable[[jax.Array], jax.Array]
 
 
 @dataclass(frozen=True)
-class Scheduler:
+class Scheduler(metaclass=TakesSettings):
     """A curve after an optional linear warm-up from 0.
 
     Attributes:
@@ -72,9 +74,19 @@ class Scheduler:
             with at("warmup_ratio"):
                 warmup = timeline.steps(Time(self.warmup_ratio, "dur"))
         curve = self.curve(timeline, warmup)
+        check_warmup(warmup, timeline, "t_warmup")
         if warmup == 0:
             return curve
         return lambda step: jnp.where(step < warmup, self.peak() * step / warmup, curve(step))
+
+
+def check_warmup(steps: int, timeline: Timeline, key: str) -> None:
+    """No refusal, since a trial of a recipe is meant to take the first steps of the whole run."""
+    if (total := timeline.planned_steps) and steps >= total:
+        warn(
+            f"The warm-up takes {steps} steps and this run has {total}, so the rate never reaches lr. "
+            f"Unless the run is a trial, shorten {key}."
+        )
 
 
 def _steps(timeline: Timeline, key: str, time: Time | str, *, positive: bool = False) -> int:
@@ -82,6 +94,11 @@ def _steps(timeline: Timeline, key: str, time: Time | str, *, positive: bool = F
         steps = timeline.scaled_steps(time)
     require(steps or not positive, key, f"{time} is less than one step. Make it longer.")
     return steps
+
+
+def _check_drop(first: int, timeline: Timeline, key: str) -> None:
+    if (total := timeline.planned_steps) and first >= total:
+        warn(f"The rate would first drop at step {first}, and this run has {total}. Give {key} in dur to follow it.")
 
 
 def _period(timeline: Timeline, key: str, time: Time | str) -> int:
@@ -131,6 +148,7 @@ class Step(Scheduler):
 
     def curve(self, timeline: Timeline, warmup: int) -> Curve:
         size = _period(timeline, "step_size", self.step_size)
+        _check_drop(size, timeline, "step_size")
         return lambda step: jnp.float32(self.gamma) ** (step // size)
 
 
@@ -143,6 +161,7 @@ class MultiStep(Scheduler):
 
     def curve(self, timeline: Timeline, warmup: int) -> Curve:
         milestones = [_steps(timeline, "milestones", time) for time in self.milestones]
+        _check_drop(min(milestones, default=0), timeline, "milestones")
         return lambda step: jnp.float32(self.gamma) ** sum(step >= milestone for milestone in milestones)
 
 
@@ -236,6 +255,7 @@ class Warmup(Scheduler):
         require_choice(self.warmup_method, "warmup_method", ("linear", "constant"))
         with at("warmup_iters"):
             end = (timeline.scaled_steps if self.scale_warmup else timeline.steps)(self.warmup_iters)
+        check_warmup(end, timeline, "warmup_iters")
         slope = (1 - self.warmup_factor) / max(end, 1) if self.warmup_method == "linear" else 0
         return lambda step: jnp.where(step < end, self.warmup_factor + slope * step, 1.0)
 

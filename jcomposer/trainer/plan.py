@@ -28,7 +28,7 @@ from ..data.durations import with_tokens_counted
 from ..data.loader import Loader
 from ..data.source import Source
 from ..layers.description import describe_layers
-from ..optim import make_optimizer
+from ..optim import Optimizer, make_optimizer
 from ..optim.scheduling import plan_schedule
 from ..parallel import World, make_layout
 from ..parallel.mesh import devices_of
@@ -258,6 +258,9 @@ def _step(
 ) -> Step:
     with at("schedulers"):
         schedule = plan_schedule(config.schedulers, timeline, every_batch=config.step_schedulers_every_batch)
+    if isinstance(config.optimizer, Optimizer):
+        with at("optimizer"):
+            config.optimizer.check(timeline)
 
     def optimizer(job: Job) -> optax.GradientTransformation:
         spec = config.optimizer.for_model(job.layers) if hasattr(config.optimizer, "for_model") else config.optimizer

@@ -2,9 +2,11 @@ import jax
 import numpy as np
 import pytest
 
-from jcomposer import JComposerError, metrics
+from jcomposer import JComposerError, metrics, train
 from jcomposer.core import losses
+from jcomposer.models import Classification
 from tests.reference import cases, nhwc
+from tests.support import points, tiny
 
 
 def over_batches(metric, case, preds=None, target=None):
@@ -56,3 +58,31 @@ def test_a_column_of_outputs_does_not_broadcast_against_targets():
     np.testing.assert_array_equal(losses.squared_error(np.array([[1.0], [2.0]]), np.array([1.0, 4.0])), [0, 4])
     with pytest.raises(JComposerError, match="do not fit"):
         losses.squared_error(np.zeros((2, 2)), np.zeros(2))
+
+
+@pytest.mark.parametrize(
+    "metric",
+    [metrics.Accuracy(), metrics.Accuracy(2), metrics.MeanIoU(), metrics.Dice(), metrics.MatthewsCorrelation()],
+    ids=lambda metric: type(metric).__name__,
+)
+@pytest.mark.parametrize("labels", [[0, 0], [0, 1]])
+def test_outputs_that_are_nan_are_never_right(metric, labels):
+    logits = np.where(np.eye(3)[[labels]], np.nan, 0)  # where argmax finds the label
+    assert metric.compute(metric.update(metric.init(), *jax.jit(metric.observe)(logits, np.array([labels])))) <= 0
+
+
+def test_nan_is_no_true_negative():
+    assert metrics.BinaryAccuracy().observe(np.array([np.nan, -1, np.nan]), np.array([0, 0, 1])) == (1, 3)
+    f1 = metrics.F1()
+    assert f1.compute(np.stack(f1.observe(np.array([[0, 1], [np.nan] * 2]), np.array([1, 0])))) == 2 / 3
+
+
+def test_a_metric_that_computes_a_dict_logs_each_part():
+    class Shares(metrics.Accuracy):
+        def compute(self, state):
+            return {"right": super().compute(state), "wrong": 1 - super().compute(state)}
+
+    task = Classification(metrics={"accuracy": metrics.Accuracy(), "shares": Shares()})
+    logged = train(tiny(task=task, val_dataset=points(8), max_duration="1ba")).metrics
+    accuracy = logged["metrics/eval/accuracy"]
+    assert (logged["metrics/eval/shares/right"], logged["metrics/eval/shares/wrong"]) == (accuracy, 1 - accuracy)

@@ -4,7 +4,7 @@ import pytest
 
 from jcomposer import JComposerError, Task
 from jcomposer.core.task import Blend
-from jcomposer.methods import LabelSmoothing, MixUp
+from jcomposer.methods import AugMix, ColOut, LabelSmoothing, MixUp, ProgressiveResizing, RandAugment
 from jcomposer.methods.boxes import box_around, paste
 from jcomposer.methods.cutmix import CutMix, box_sides, cutmix_batch
 from jcomposer.methods.mixing import mix_targets
@@ -20,7 +20,7 @@ from tests.methods.image_probes import (
 )
 from tests.methods.probes import batch_after
 from tests.reference import cases, nchw, nhwc
-from tests.support import assert_close
+from tests.support import assert_close, long
 
 # Each image is filled with its own one-hot label, so its mean is the target that it should have.
 ONE_HOT = labelled(np.tile(np.eye(4, dtype=np.float32)[:, None, None], (1, 10, 12, 1)))
@@ -91,3 +91,38 @@ def test_what_cannot_be_mixed_is_refused():
 @pytest.mark.long
 def test_images_stay_on_their_devices():
     assert_images_stay_on_their_devices(CutMix())
+
+
+@pytest.mark.parametrize(("side", "mask_side"), [(12, 3), long(6, 12)])
+def test_masks_of_another_size_and_other_maps_get_the_same_box(side, mask_side):
+    def filled(side):
+        return np.tile(np.arange(4)[:, None, None], (1, side, side))
+
+    def at_masks(x):
+        return jax.image.resize(x, (len(x), mask_side, mask_side, *x.shape[3:]), "linear", antialias=False)
+
+    batch = {"image": np.eye(4, dtype=np.float32)[filled(side)], "label": filled(mask_side), "depth": filled(side)}
+    task = Segmentation(predict=lambda model, batch: at_masks(model(batch["image"])))
+    seen, _ = batch_after([CutMix(4.0)], PixelNet(4, per_pixel=True), batch, task)
+    assert (seen["label"] != batch["label"]).any()
+    finer = np.lcm(side, mask_side)
+    maps = seen["image"].argmax(-1), seen["label"], seen["depth"]
+    first, *others = (x.repeat(finer // x.shape[1], 1).repeat(finer // x.shape[2], 2) for x in maps)
+    np.testing.assert_array_equal(others, [first, first])
+
+
+@pytest.mark.parametrize(
+    ("method", "size", "message"),
+    [
+        (CutMix(), (8, 10), "cannot tell where masks"),
+        (ColOut(), (5, 6), "cannot drop the same rows"),
+        (RandAugment(), (5, 6), "no longer line up"),
+        (AugMix(), (20, 24), "no longer line up"),
+        (ProgressiveResizing("crop"), (5, 6), "resize_targets: must be true"),
+    ],
+)
+def test_no_method_leaves_a_mask_of_another_size_behind(method, size, message):
+    batch = segmented() | {"label": np.zeros((4, *size), int)}
+    task = Segmentation(predict=lambda model, batch: jax.image.resize(model(batch["image"]), (4, *size, 4), "linear"))
+    with pytest.raises(JComposerError, match=message):
+        checked(method, PixelNet(per_pixel=True), batch, task, max_duration="8ba")

@@ -1,15 +1,18 @@
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import nnx
 
+import jcomposer
 from jcomposer import JComposerWarning, Timeline, make_step
 from jcomposer import functional as CF
 from jcomposer.methods import EMA
-from jcomposer.models import Classification
+from jcomposer.models import MLP, Classification
 from tests.methods.contract import Contract
 from tests.methods.probes import flax_weights, recorded_run
 from tests.reference import cases
-from tests.support import ConvNet, assert_close, images
+from tests.support import ConvNet, assert_close, assert_same_bits, images, points, tiny
 
 CONTRACT = Contract({"half_life": "1ba", "update_interval": "2ba"})
 
@@ -39,7 +42,27 @@ def test_an_average_of_bf16_weights_keeps_moving_and_counters_are_copied():
     assert_close(average, {"weight": 2 - 0.999**10, "count": 7})
 
 
-@pytest.mark.parametrize(("method", "advice"), [(EMA(), "half_life: 4ba"), (EMA(ema_start="200ba"), "ema_start")])
-def test_defaults_that_would_spoil_a_short_run_warn_with_a_better_value(method, advice):
+@pytest.mark.parametrize(
+    ("method", "advice"), [(EMA("1000ba"), "half_life: 4ba"), (EMA(ema_start="200ba"), "ema_start")]
+)
+def test_settings_that_would_spoil_a_short_run_warn_with_a_better_value(method, advice):
     with pytest.warns(JComposerWarning, match=advice):
         make_step(ConvNet(), Classification(), optax.sgd(0.1), [method], max_duration="100ba", sample=images(4))
+
+
+def test_the_default_half_life_is_a_twentieth_of_the_steps_so_far():
+    step, state = make_step(MLP(6, 3, rngs=nnx.Rngs(0)), Classification(), optax.sgd(0.1), [EMA()])
+    average = jax.device_get(state.params)
+    for averaged in range(40):  # it starts as the weights after the first step
+        state, _ = step(state, points())
+        weights = jax.device_get(state.params)
+        average = CF.compute_ema(weights, average, 2 ** (-20 / averaged) if averaged else 0.0)
+    assert_close(step.eval_variables(state).params, average)
+    assert not all(jnp.allclose(average[name], weights[name]) for name in weights)
+
+
+@pytest.mark.long
+def test_a_run_that_ends_before_the_first_update_keeps_its_training():
+    with pytest.warns(JComposerWarning, match="never update"):
+        result = jcomposer.train(tiny(methods=[EMA("100ba", update_interval="20ba")]))
+    assert_same_bits(result.state.methods["ema"].params, result.state.params)

@@ -82,3 +82,18 @@ def test_it_acts_once_and_exports_as_a_plain_batch_norm():
 def test_it_warns_where_the_batch_is_one_chunk():
     with pytest.warns(JComposerWarning, match="Try ghost_batch_size: 2"):
         make_step(ConvNet(), Classification(), optax.sgd(0.1), [GhostBatchNorm()], sample=images(8))
+
+
+@pytest.mark.parametrize(("rows", "most", "sizes"), [(17, 4, [4, 4, 3, 3, 3]), (5, 2, [3, 2]), (3, 2, [3])])
+def test_no_chunk_is_under_half_full_and_no_row_is_alone(rows, most, sizes):
+    x = np.random.default_rng(0).normal(size=(rows, 3)).astype(np.float32)
+    chunks = np.split(x, np.cumsum(sizes)[:-1])
+    assert_close(
+        call(ghost(most), x), np.concatenate([(c - c.mean(0)) / np.sqrt(c.var(0) + 1e-5) for c in chunks]), 1e-3
+    )
+
+
+def test_a_size_of_one_needs_several_values_a_row():
+    assert_close(call(ghost(1), X.reshape(2, 4, 3))[0], (X[:4] - X[:4].mean(0)) / X[:4].std(0), 1e-4)
+    with pytest.raises(ConfigError, match="ghost_batch_size: must be 2 or more"):
+        call(ghost(1), X)

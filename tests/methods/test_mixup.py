@@ -6,12 +6,13 @@ from flax import nnx
 from jcomposer import JComposerError
 from jcomposer import functional as CF
 from jcomposer.core.task import Blend
-from jcomposer.methods import LabelSmoothing, MixUp
-from jcomposer.models import GPT2, MLP, Classification, LanguageModeling
+from jcomposer.methods import CutMix, LabelSmoothing, MixUp
+from jcomposer.models import GPT2, MLP, Classification, LanguageModeling, Regression, Segmentation
 from tests.methods.contract import Contract
+from tests.methods.image_probes import PixelNet, labelled, segmented
 from tests.methods.probes import batch_after
 from tests.reference import cases
-from tests.support import assert_close
+from tests.support import assert_close, long
 
 CONTRACT = Contract({"alpha": 1.0})
 
@@ -55,3 +56,34 @@ def test_token_ids_are_refused():
     )
     with pytest.raises(JComposerError, match="must hold floats"):
         batch_after([MixUp()], model, batch, LanguageModeling())
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [[MixUp(2.0)], long([MixUp(2.0, True)]), long([CutMix(4.0), MixUp(2.0)]), long([CutMix(4.0, True), MixUp(2.0)])],
+)
+def test_class_weights_follow_each_label_as_in_pytorch(listed):
+    import torch
+
+    batch = labelled(np.tile(np.eye(4, dtype=np.float32)[:, None, None], (1, 10, 12, 1)))  # so its mean is its target
+    weights, model = np.float32([1, 2, 9, 0]), PixelNet(4)
+    task = Classification(weights=lambda batch: jax.numpy.array(weights)[batch["label"]])
+    seen, metrics = batch_after(listed, model, batch, task, microbatches=2)
+    logits, targets = (torch.tensor(np.array(x)) for x in (model(seen["image"]), seen["image"].mean((1, 2))))
+    summed = torch.nn.functional.cross_entropy(logits, targets, torch.tensor(weights), reduction="sum")
+    assert_close(metrics["loss/train/total"], float(summed) / weights.sum())
+
+
+@pytest.mark.long
+def test_weights_do_not_move_the_target_of_a_regression():
+    batch = {"x": np.eye(4, dtype=np.float32), "y": np.eye(4, dtype=np.float32), "weight": np.float32([1, 2, 9, 0])}
+    seen, _ = batch_after([MixUp(2.0)], MLP(4, 4, rngs=nnx.Rngs(0)), batch, Regression(weights=lambda b: b["weight"]))
+    assert_close(tuple(seen["y"]), (seen["x"], seen["x"] @ batch["weight"]))
+
+
+@pytest.mark.long
+def test_a_label_counts_though_its_partners_is_ignored_and_volumes_may_be_numbered():
+    batch = segmented() | {"volume": np.arange(4)}
+    batch["label"][::2, :5] = -100
+    runs = (batch_after([MixUp(2.0, way)], PixelNet(per_pixel=True), batch, Segmentation()) for way in (False, True))
+    assert_close(*(metrics["loss/train/total"] for _, metrics in runs))

@@ -7,7 +7,7 @@ from jcomposer.methods import SWA
 from tests.methods.contract import Contract
 from tests.methods.probes import flax_weights, recorded_run
 from tests.reference import cases
-from tests.support import ConvNet, assert_close, assert_same_bits, images, tiny
+from tests.support import ConvNet, assert_close, assert_same_bits, images, long, tiny
 
 CONTRACT = Contract({"swa_start": "3ba", "swa_end": "7ba", "update_interval": "2ba"})
 
@@ -52,3 +52,30 @@ def test_a_window_without_two_snapshots_warns_and_ema_is_refused():
         jcomposer.Trainer(tiny(methods=["swa"]))
     with pytest.raises(JComposerError, match="swa cannot be combined with ema"):
         jcomposer.Trainer(tiny(methods=["ema", "swa"]))
+
+
+class EndAt(jcomposer.Callback):
+    def __init__(self, last):
+        self.last, self.kernels = last, {}
+
+    def batch_end(self, run):
+        self.kernels[run.step] = np.array(run.state.params["classify.kernel"])
+        if run.step == self.last:
+            run.stop()
+
+
+@pytest.mark.parametrize(("last", "averaged"), [(5, [2, 4]), long(3, [3]), long(1, [1]), long(9, [9])])
+def test_a_stopped_run_ends_on_the_mean_of_two_or_more_snapshots(last, averaged):
+    data, method = images(16) | {"shuffle": False}, SWA("2ba", "8ba", "2ba")
+    settings = {"callbacks": [end := EndAt(last)], "max_duration": "12ba", "save_interval": "1dur"}
+    result = jcomposer.train(tiny(model=ConvNet(), train_dataset=data, methods=[method], **settings))
+    model = jcomposer.load_model(result.run_dir, model=ConvNet())
+    assert_close(model.classify.kernel[...], np.mean([end.kernels[step] for step in averaged], 0))
+    assert_close(model.norm.mean[...], model.stem(data["image"]).mean((0, 1, 2)), 1e-4)
+
+
+@pytest.mark.long
+def test_a_single_snapshot_undoes_no_training():
+    with pytest.warns(JComposerWarning, match="under two snapshots"):
+        result = jcomposer.train(tiny(methods=[SWA("2ba", "8ba", "20ba")]))
+    assert_close(result.state.params, jcomposer.train(tiny()).state.params)

@@ -6,9 +6,10 @@ import pytest
 import torch
 from flax import nnx
 
-from jcomposer import JComposerError
+from jcomposer import JComposerError, JComposerWarning, Trainer
 from jcomposer.optim import make_optimizer
 from tests.reference import load_arrays, load_json
+from tests.support import tiny
 
 REFERENCE = load_json("optimizers.json")
 
@@ -81,3 +82,29 @@ def test_a_group_that_would_do_nothing_is_refused(groups, message):
 def test_a_schedule_multiplies_any_optax_transformation():
     optimizer = make_optimizer(optax.sgd(2.0), lambda step: 1 / (1 + step))
     assert list(trajectory(optimizer, jnp.zeros(()), [jnp.ones(())] * 2)) == [-2, -3]
+
+
+@pytest.mark.parametrize("name", ["sgd", "decoupled_sgdw", "adamw", "decoupled_adamw", "radam", "rmsprop"])
+def test_a_group_with_a_rate_of_zero_stays_as_it_is(name):
+    optimizer = make_optimizer({name: {"lr": 0.1, "weight_decay": 5e-4, "param_groups": [{"params": "a", "lr": 0}]}})
+    ones = {"a": jnp.ones(()), "b": jnp.ones(())}
+    (params,) = trajectory(optimizer, ones, [ones])
+    assert params["a"] == 1 > params["b"]
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        {"decoupled_adamw": {"lr": 1e-4, "weight_decay": 0.1}},
+        {"decoupled_sgdw": {"lr": 0.1, "param_groups": [{"params": "*", "lr": 0.01, "weight_decay": 0.1}]}},
+        {"muon": {"fallback": {"decoupled_adamw": {"weight_decay": 0.1}}}},
+    ],
+)
+def test_a_decoupled_decay_that_would_erase_the_weights_is_refused(optimizer):
+    with pytest.raises(JComposerError, match="weight_decay: 0.1 takes that share off.*multiply it by lr"):
+        Trainer(tiny(optimizer=optimizer))
+
+
+def test_composers_old_default_decay_only_warns():
+    with pytest.warns(JComposerWarning, match="multiply it by lr: 1e-05"):
+        Trainer(tiny(optimizer={"decoupled_adamw": {"weight_decay": 0.01}}, max_duration="100ep"))

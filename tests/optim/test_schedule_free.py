@@ -30,3 +30,8 @@ def test_evaluation_and_checkpoints_use_the_averaged_weights_with_their_own_stat
     assert_close(result.model.norm.mean[...], result.model.stem(data["image"]).mean((0, 1, 2)), 1e-4)
     assert_same_bits(jcomposer.load_model(result.run_dir, ConvNet())(data["image"]), result.model(data["image"]))
     assert result.metrics["lr"] == pytest.approx(0.05)
+
+
+def test_a_warm_up_that_outlasts_the_run_is_told():
+    with pytest.warns(jcomposer.JComposerWarning, match="shorten warmup_steps"):
+        jcomposer.Trainer(tiny(optimizer={"schedule_free_adamw": {"warmup_steps": 100}}))

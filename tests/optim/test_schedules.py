@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jcomposer import JComposerError
+from jcomposer import JComposerError, JComposerWarning
 from jcomposer.core.timeline import Timeline
 from jcomposer.optim import make_schedule
 from jcomposer.optim.scheduling import plan_schedule
@@ -96,3 +96,18 @@ def test_old_names_and_spellings():
 def test_refusals(spec, message):
     with pytest.raises(JComposerError, match=message):
         make_schedule(spec, "10ba")
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"cosine_decay": {"t_warmup": "500ba"}}, "warm-up takes 500 steps and this run has 8"),
+        ({"warmup": {"warmup_iters": "2ep"}}, "shorten warmup_iters"),
+        ({"composed": {"parts": [{"warmup": {"warmup_iters": "3ep"}}]}}, "warm-up takes 12 steps"),
+        ({"multistep": {"milestones": ["30ep"]}}, "first drop at step 120"),
+        ({"step": {"step_size": "2ep"}}, "first drop at step 8"),
+    ],
+)
+def test_a_turn_that_the_run_never_reaches_is_told(spec, message):
+    with pytest.warns(JComposerWarning, match=message):
+        make_schedule(spec, "2ep", 4)

@@ -90,7 +90,7 @@ def test_plain_functions_refuse_numbers_out_of_range_and_still_take_traced_ones(
     assert jax.jit(CF.compute_ema)(1.0, 0.0, 0.75) == 0.25
 
 
-def test_image_functions_warn_of_pytorch_s_layout():
+def test_image_functions_refuse_pytorch_s_layout():
     y, key = jnp.arange(2), jax.random.key(0)
     for call in [
         lambda x: CF.cutout_batch(x, key=key),
@@ -99,7 +99,7 @@ def test_image_functions_warn_of_pytorch_s_layout():
         lambda x: CF.resize_batch(x, y, 0.5),
     ]:
         jax.eval_shape(call, jnp.ones((2, 8, 8, 3)))
-        with pytest.warns(JComposerWarning, match="channels first"):
+        with pytest.raises(JComposerError, match="channels first"):
             jax.eval_shape(call, jnp.ones((2, 3, 8, 8)))
 
 

@@ -1,0 +1,54 @@
+"""What a newcomer from Composer or Flax tries first."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+
+from jcomposer import ConfigError, methods, optim
+from jcomposer import functional as CF
+from tests.support import ConvNet
+
+IMAGES, LABELS = np.zeros((4, 8, 8, 3), np.float32), np.arange(4)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: optim.DecoupledAdamW(iter([]), lr=1e-3), "DecoupledAdamW takes only its settings"),
+        (lambda: optim.SGD(params=[], lr=0.1), "params: is unknown.*no model, parameters"),
+        (lambda: optim.AdamW(optax.constant_schedule(1)), "lr: expected a number, not a value of type function"),
+        (lambda: optim.CosineDecay(optim.AdamW(), T_max=10), "t_max: expected a time"),
+        (lambda: optim.MultiStep("30ep"), "milestones: expected a list"),
+        (lambda: optim.make_optimizer("adam", optim.CosineDecay()), "make_schedule turns"),
+        (lambda: methods.EMA(ConvNet()), "EMA takes only its settings"),
+        (lambda: methods.MixUp(alfa=1), "Did you mean 'alpha'"),
+        (lambda: CF.apply_blurpool(linen.Dense(2)), "must be an nnx.Module, not a value of type flax.linen"),
+        (lambda: CF.apply_blurpool(ConvNet(), optimizers=None), "Make the optimizer for the model"),
+        (lambda: CF.apply_gradient_clipping(ConvNet(), "norm", 1), "must be gradients"),
+        (lambda: CF.compute_ema(ConvNet(), nnx.state(ConvNet())), "must have the structure of the weights"),
+        (lambda: CF.mixup_batch(jax.random.key(0), IMAGES, LABELS), "Pass that as key="),
+        (lambda: CF.mixup_batch(IMAGES, LABELS, key=nnx.Rngs(0)), r"or rngs\(\)"),
+        (lambda: CF.mixup_batch(IMAGES, LABELS[:2], 0.5, indices=LABELS), "one target for each of 4"),
+        (lambda: CF.smooth_labels(LABELS, 0.1), "The arguments of smooth_labels are logits, target"),
+        (lambda: CF.cutout_batch(np.zeros((4, 3, 8, 8)), centers=[[1, 1]]), "channels last"),
+        (lambda: CF.resize_batch(IMAGES[0], None, 0.5), "needs NHWC images"),
+        (lambda: jax.jit(lambda scale: CF.resize_batch(IMAGES, None, scale))(0.5), "static under jit"),
+    ],
+)
+def test_a_mistake_is_named(mistake, message):
+    with pytest.raises(ConfigError, match=message):
+        mistake()
+
+
+def test_an_optimizers_settings_say_how_to_step_with_them():
+    with pytest.raises(AttributeError, match="make_optimizer"):
+        nnx.Optimizer(ConvNet(), optim.AdamW(), wrt=nnx.Param)
+
+
+def test_tensors_are_taken_as_arrays():
+    import torch
+
+    mixed, partner, _ = CF.mixup_batch(torch.eye(2), torch.arange(2), 0.25, indices=np.array([1, 0]))
+    np.testing.assert_array_equal([*mixed, partner], [[0.75, 0.25], [0.25, 0.75], [1, 0]])
