@@ -39,8 +39,8 @@ def check_images(images: Any, *, may_be_one: bool = False) -> None:
         raise ConfigError(f"needs NHWC images{' or one HWC image' * may_be_one}, and these have the shape {shape}.")
     if len(shape) in (4, 4 - may_be_one) and shape[-3] in (1, 3) and min(shape[-2:]) > 4:
         raise ConfigError(
-            f"needs images with their channels last, and those of shape {shape} have their channels first. Turn them with "
-            "jnp.moveaxis(images, -3, -1), or give the data as Examples(data, channels_first=True)."
+            f"needs images with their channels last, and those of shape {shape} have their channels first. Turn "
+            "them with jnp.moveaxis(images, -3, -1), or give the data as Examples(data, channels_first=True)."
         )
 
 
