@@ -1,38 +1,35 @@
-"""A PyTorch `Dataset`, `IterableDataset` or `DataLoader` as a source of batches.
+"""A PyTorch `Dataset`, `IterableDataset` or `DataLoader` as a source of batches."""
 
-PyTorch's transforms and samplers draw from global generators. Those are seeded from the run's seed and the place in
-the run while the user's code runs, and put back afterwards.
-"""
-
-import contextlib
-import dataclasses
-import hashlib
+import inspect
 import itertools
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from jcomposer.core.batch import Batch, count_rows
 from jcomposer.core.batch_plan import BatchPlan
-from jcomposer.core.errors import ConfigError, JComposerError, require, warn
+from jcomposer.core.errors import JComposerError, require, warn
 from jcomposer.core.fingerprint import fingerprint
-from jcomposer.data.channels import channels_last, refuse_channels_first
+from jcomposer.data.channels import refuse_channels_first
 from jcomposer.data.datasets import Examples
+from jcomposer.data.generators import mixed, seed_generators, seeded
 from jcomposer.data.loader import Loader
-from jcomposer.data.source import IndexedSource, StreamSource, checked
+from jcomposer.data.source import IndexedSource, Source, StreamSource
+
+from .torch_order import Order, begin_epoch, chunks, generators_of, length_of, other_size, samplers_of
+from .torch_reading import Reader, as_batch, workers_of
 
 __all__ = ["torch_loader"]
 
 _PROBED_EXAMPLES = 8
-_WORKER_SETTINGS = ("num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor", "timeout")
+_MOST_HASHED_INDICES = 2**25
+_EMPTY = "The data set is empty, or its DataLoader drops its only batch."
 
 
 def torch_loader(examples: Examples, batch_size: int, seed: int, *, training: bool) -> Loader:
@@ -43,30 +40,17 @@ def torch_loader(examples: Examples, batch_size: int, seed: int, *, training: bo
     if loader.batch_sampler is None:
         raise JComposerError("This DataLoader makes no batches. Give it a batch_size, and single examples.")
     if loader.batch_size not in (None, batch_size):
-        raise _other_size(loader.batch_size, batch_size, key)
+        raise other_size(loader.batch_size, batch_size, key)
     require(is_bare or examples.shuffle is None, "shuffle", "is the DataLoader's to set.")
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    require(not (is_stream and examples.shuffle), "shuffle", "cannot reorder a stream. Shuffle it in its __iter__.")
+    problem = "is for streams. Give every process all of this data set."
+    require(is_stream or not examples.per_process, "per_process", problem)
 
-    source: _Indexed | _Stream
-    if is_stream := isinstance(loader.dataset, IterableDataset):
-        require(not examples.shuffle, "shuffle", "cannot reorder a stream. Shuffle it in its __iter__.")
-        details: Any = {"per_process": examples.per_process, "channels_first": examples.channels_first}
-        source = _Stream(loader, examples.limit, seed=seed, **details)
+    if is_stream or _iterates_itself(loader):
+        source = _iterated(loader, examples, seed, batch_size, key)
     else:
-        require(not examples.per_process, "per_process", "is for streams. Give every process all of this data set.")
-        order = _Order(loader, seed, batch_size, key)
-        first = order.indices(0)[: examples.limit]
-        if not (size := len(first)):
-            raise JComposerError("The data set is empty, or its DataLoader drops its only batch.")
-        if examples.limit and {*map(str, first)} != {*map(str, order.indices(1)[:size])}:
-            raise ConfigError(
-                "would take other examples of a shuffling DataLoader in each epoch. Use a Subset.", ("limit",)
-            )
-        source = _Indexed(loader, size, order=order, channels_first=examples.channels_first)
-    if is_stream and dataclasses.replace(source).fingerprint() != source.fingerprint():
-        warn(
-            "This IterableDataset starts differently each time, so it cannot be resumed, and the batches that were "
-            "read to learn its shapes may be lost. Make its __iter__ start afresh, and draw from torch's generator."
-        )
+        source = _sampled(loader, examples, Order(loader, seed, batch_size, key))
     if examples.channels_first is None:
         refuse_channels_first(source.known())
 
@@ -76,141 +60,162 @@ def torch_loader(examples: Examples, batch_size: int, seed: int, *, training: bo
     return Loader(source, plan, shuffle=shuffle, seed=seed)
 
 
-@dataclass(frozen=True)
-class _Order:
-    """What a loader's sampler or batch sampler gives in each epoch."""
+def _sampled(loader: Any, examples: Examples, order: Order) -> Source:
+    """A data set that is read at the indices that its sampler gives."""
+    reader, limit = Reader(loader, order.seed, examples.channels_first), examples.limit
+    if not (size := len(order.first[:limit] if limit else order.first)):
+        raise JComposerError(_EMPTY)
+    (first,) = reader.read([list(enumerate(order.first[: min(size, order.batch_size, _PROBED_EXAMPLES)]))], 0)
+    if not order.is_endless:
+        problem = "would take other examples of a shuffling DataLoader in each epoch. Use a Subset."
+        require(not limit or order.keeps(limit), "limit", problem)
+        return _Indexed(reader, size, order=order, first=first)
 
-    loader: Any
-    seed: int
-    batch_size: int
-    key: str  # the setting that `batch_size` came from
+    def read(epoch: int, start: int) -> Iterator[Any]:
+        whole, extra = divmod(start, order.batch_size)
+        jobs = itertools.islice(chunks(enumerate(order.endlessly(epoch)), order.batch_size), whole, None)
+        return _examples(reader.read(jobs, epoch), extra)
 
-    def indices(self, epoch: int) -> list[Any]:
-        batches = self.loader.batch_sampler
-        samplers: list[Any] = [batches, getattr(batches, "sampler", None)]
-        with contextlib.ExitStack() as stack:
-            for sampler in samplers:
-                if getattr(sampler, "num_replicas", 1) > 1:
-                    raise JComposerError("Remove the DistributedSampler: each process takes its share of a batch.")
-                if isinstance(own := getattr(sampler, "generator", None), torch.Generator):
-                    stack.callback(own.set_state, own.get_state())
-                    own.manual_seed(_mixed(self.seed, epoch, own.initial_seed()))
-                if hasattr(sampler, "set_epoch"):
-                    sampler.set_epoch(epoch)
-            stack.enter_context(_keeping_generators())
-            _seed(self.seed, epoch, "order")
-            if type(batches) is BatchSampler and batches.batch_size == self.batch_size:
-                return list(batches.sampler)  # with what drop_last would leave out, for batches of other sizes
-            batches = [list(batch) for batch in batches]
-        for index, batch in enumerate(batches):
-            if len(batch) > self.batch_size or (len(batch) < self.batch_size and index < len(batches) - 1):
-                raise _other_size(len(batch), self.batch_size, self.key)
-        return list(itertools.chain.from_iterable(batches))
+    return _Stream(read, limit, endless=limit is None, per_process=False, first=first)
+
+
+def _iterated(loader: Any, examples: Examples, seed: int, batch_size: int, key: str) -> Source:
+    """An `IterableDataset`, or a loader whose class has its own way to iterate."""
+    is_own, is_stream = _iterates_itself(loader), isinstance(loader.dataset, IterableDataset)
+    parts = [loader, *samplers_of(loader)] if is_own else []
+    size = None if is_stream or examples.limit else _claimed_size(loader, batch_size)
+
+    def start(epoch: int) -> Iterable[Any]:
+        if is_stream and hasattr(loader.dataset, "set_epoch"):
+            loader.dataset.set_epoch(epoch)
+        begin_epoch(parts, seed, epoch)
+        seed_generators(seed, epoch)
+        if is_own:
+            return loader
+        settings = {name: getattr(loader, name) for name in ("batch_size", "collate_fn", "drop_last")}
+        generator = torch.Generator().manual_seed(mixed(seed, epoch))
+        return DataLoader(loader.dataset, generator=generator, **settings, **workers_of(loader))
+
+    def batches(epoch: int) -> Iterator[Batch]:
+        for collated in seeded(lambda: start(epoch), generators_of(parts)):
+            batch = as_batch(collated, examples.channels_first, copy=is_own or loader.collate_fn is not default_collate)
+            if is_own and count_rows(batch) > batch_size:
+                raise other_size(count_rows(batch), batch_size, key)
+            yield batch
+
+    def read(epoch: int, start: int) -> Iterator[Any]:
+        return _examples(_counted(batches(epoch), size, loader) if size else batches(epoch), start)
+
+    first = _rows(_first_batch(loader, batches), slice(min(examples.limit or _PROBED_EXAMPLES, _PROBED_EXAMPLES)))
+    return _Stream(read, examples.limit or size, per_process=examples.per_process if is_stream else False, first=first)
+
+
+def _iterates_itself(loader: Any) -> bool:
+    ways = ("__iter__", "_get_iterator", "_index_sampler")
+    return any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in ways)
+
+
+def _claimed_size(loader: Any, batch_size: int) -> int | None:
+    """The examples in `len(loader)` batches. Only the sampler knows whether the last is short."""
+    if not (count := length_of(loader)):
+        return None
+    lengths = (length_of(sampler) or 0 for sampler in (*samplers_of(loader)[1:], loader.sampler))
+    return next((length for length in lengths if math.ceil(length / batch_size) == count), count * batch_size)
+
+
+def _counted(batches: Iterator[Batch], size: int, loader: Any) -> Iterator[Batch]:
+    """The run is planned for `size` examples an epoch, and asks for none beyond them."""
+    seen = 0
+    for batch in batches:
+        seen += count_rows(batch)
+        if seen > size or (seen == size and next(batches, None) is not None):
+            break
+        yield batch
+        if seen == size:
+            return
+    raise JComposerError(
+        f"{type(loader).__name__}.__iter__ gives {'more than' if seen >= size else f'{seen} of'} the {size} examples "
+        "that its length stands for. Correct its __len__, or pass Examples(loader, limit=...) with their number."
+    )
+
+
+def _first_batch(loader: Any, batches: Callable[[int], Iterator[Batch]]) -> Batch:
+    """Starts the loader twice, and refuses one that would lose examples or repeat them."""
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    if not (head := list(itertools.islice(batches(0), 1 + (is_stream and loader.num_workers > 1)))):
+        raise JComposerError(_EMPTY)
+    is_varied = len({fingerprint(example) for example in _examples(iter(head[:1]), 0)}) > 1
+    if len(head) == 2 and is_varied and fingerprint(head[0]) == fingerprint(head[1]):
+        raise JComposerError(
+            f"Each of the {loader.num_workers} workers gives the same examples of this IterableDataset. "
+            "Split them by torch.utils.data.get_worker_info() in its __iter__, or use one worker."
+        )
+    again = next(batches(0), None)
+    if again is None or fingerprint(again) != fingerprint(head[0]):
+        held = [loader.dataset, *(value for _, value in inspect.getmembers_static(loader.dataset))]
+        if again is None or (is_stream and any(isinstance(value, Iterator) for value in held)):
+            raise JComposerError(
+                f"This {type(loader.dataset).__name__} goes on where it was left, so examples would be lost. "
+                "Make its generator, or open its file, inside its __iter__."
+            )
+        warn(
+            f"This {type(loader.dataset if is_stream else loader).__name__} starts differently each time, so it "
+            "cannot be resumed exactly. Make its __iter__ start afresh, and draw from torch's generator."
+        )
+    return again
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Indexed(IndexedSource):
-    """Its rows are places in the sampler's order."""
+    """Its rows are places in the sampler's order, and its `data` is a `Reader`."""
 
-    order: _Order
-    channels_first: bool | None
+    order: Order
+    first: Batch
 
     def known(self) -> Batch:
-        return self._first
+        return self.first
 
-    @cached_property
-    def _first(self) -> Batch:
-        indices = self.order.indices(0)[: min(self.size or 0, self.order.batch_size, _PROBED_EXAMPLES)]
-        return _as_batch(self._fetcher(0)[list(enumerate(indices))], self.channels_first)
+    @property
+    def is_sampled(self) -> bool:
+        return True
 
     def fingerprint(self) -> str:
-        indices = np.frombuffer(str([np.asarray(index).tolist() for index in self.order.indices(0)]).encode(), np.uint8)
-        return f"{self.size} examples, {fingerprint([self.known(), indices])}"
+        indices = self.order.first if len(self.order.first) <= _MOST_HASHED_INDICES else ()
+        text = str([index if type(index) is int else np.asarray(index).tolist() for index in indices])
+        return f"{self.size} examples, {fingerprint([self.first, np.frombuffer(text.encode(), np.uint8)])}"
 
     def batches(self, groups: Sequence[np.ndarray], share: Callable[[int], slice], epoch: int) -> Iterator[Batch]:
-        indices = self.order.indices(epoch)
-        if len(indices) != len(self.order.indices(0)):
-            raise JComposerError(f"The sampler gives {len(indices)} examples in epoch {epoch}. Keep its length fixed.")
-        # A collate_fn may pad or mix across rows, so every process gives it the whole batch.
-        is_whole = self.data.collate_fn is not default_collate
+        indices, is_whole = self.order.indices(epoch), self.data.needs_whole_batches
         parts = (rows if is_whole else rows[share(len(rows))] for rows in groups)
-        jobs = [[(row, indices[row]) for row in rows.tolist()] for rows in parts]
-        loader = _like(self.data, self._fetcher(epoch), batch_size=None, sampler=jobs, collate_fn=_unchanged)
-        for rows, job, collated in zip(groups, jobs, loader, strict=True):
-            batch = _as_batch(collated, self.channels_first)
-            if count_rows(batch) != len(job):
-                raise JComposerError(f"collate_fn made {count_rows(batch)} rows of {len(job)} examples. Keep one each.")
-            yield _rows(batch, share(len(rows))) if is_whole else batch
-
-    def _fetcher(self, epoch: int) -> "_Fetcher":
-        return _Fetcher(self.data.dataset, self.data.collate_fn, self.order.seed, epoch)
-
-
-@dataclass(frozen=True)
-class _Fetcher:
-    """Runs in the loader's workers, if it has any."""
-
-    dataset: Any
-    collate: Callable[[list[Any]], Any]
-    seed: int
-    epoch: int
-
-    def __getitem__(self, job: list[tuple[int, Any]]) -> Any:
-        """`job` pairs each row of the epoch with its index. An index that is sampled twice draws anew."""
-        examples = []
-        with _keeping_generators():
-            for row, index in job:
-                _seed(self.seed, self.epoch, row)
-                examples.append(self.dataset[index])
-            return self.collate(examples)
+        for batch in self.data.read(([(row, indices[row]) for row in rows.tolist()] for rows in parts), epoch):
+            yield _rows(batch, share(count_rows(batch))) if is_whole else batch
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Stream(StreamSource):
-    seed: int
-    channels_first: bool | None
+    """Its `data` takes an epoch and a number of examples, and gives those that come after them."""
+
+    first: Batch
 
     def known(self) -> Batch:
-        return self._first
+        return self.first
 
-    @cached_property
-    def _first(self) -> Batch:
-        batch = next(self._batches(0), None)
-        if batch is None:
-            raise JComposerError("The data set is empty, or its DataLoader drops its only batch.")
-        return _rows(batch, slice(min(self.size or _PROBED_EXAMPLES, _PROBED_EXAMPLES)))
-
-    def examples(self, epoch: int) -> "_Replay":
-        return _Replay(_rows(batch, row) for batch in self._batches(epoch) for row in range(count_rows(batch)))
-
-    def _batches(self, epoch: int) -> Iterator[Batch]:
-        given = self.data
-        if hasattr(given.dataset, "set_epoch"):
-            given.dataset.set_epoch(epoch)
-        settings = {"batch_size": given.batch_size, "collate_fn": given.collate_fn, "drop_last": given.drop_last}
-        with _keeping_generators():
-            _seed(self.seed, epoch)
-            batches = iter(_like(given, given.dataset, _mixed(self.seed, epoch), **settings))
-            states = _states()
-        while True:
-            with _keeping_generators():
-                _restore(states)
-                collated, states = next(batches, None), _states()
-            if collated is None:
-                return
-            yield _as_batch(collated, self.channels_first)
+    def examples(self, epoch: int) -> "_Cursor":
+        return _Cursor(lambda start: self.data(epoch, start))
 
 
-class _Replay:
-    """An iterator whose state is its count of examples. It gets back there by reading them again."""
+class _Cursor:
+    """An iterator whose state is its count of examples."""
 
-    def __init__(self, examples: Iterator[Any]) -> None:
-        self._examples, self._count = examples, 0
+    def __init__(self, read: Callable[[int], Iterator[Any]]) -> None:
+        self._read, self._count = read, 0
+        self._examples: Iterator[Any] | None = None
 
-    def __iter__(self) -> "_Replay":
+    def __iter__(self) -> "_Cursor":
         return self
 
     def __next__(self) -> Any:
+        self._examples = self._examples or self._read(self._count)
         example = next(self._examples)
         self._count += 1
         return example
@@ -219,71 +224,15 @@ class _Replay:
         return self._count
 
     def set_state(self, count: int) -> None:
-        if sum(1 for _ in itertools.islice(self, count)) < count:
-            raise JComposerError(f"The stream ended before example {count}, where the run was saved. Has it changed?")
+        self._count, self._examples = count, None
 
 
-def _other_size(found: int, wanted: int, key: str) -> JComposerError:
-    return JComposerError(
-        f"The DataLoader makes a batch of {found}, but {key} is {wanted}. Make them equal; only the last may be short."
-    )
-
-
-def _like(given: Any, dataset: Any, seed: int = 0, **settings: Any) -> Any:
-    """A loader with the workers of the `given` one, and a generator of its own."""
-    workers = {name: getattr(given, name) for name in _WORKER_SETTINGS}
-    return DataLoader(dataset, generator=torch.Generator().manual_seed(seed), **workers, **settings)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
+def _examples(batches: Iterator[Batch], skipped: int) -> Iterator[Any]:
+    examples = (_rows(batch, row) for batch in batches for row in range(count_rows(batch)))
+    if sum(1 for _ in itertools.islice(examples, skipped)) < skipped:
+        raise JComposerError(f"The stream ended before example {skipped}, where the run was saved. Has it changed?")
+    return examples
 
 
 def _rows(batch: Batch, rows: slice | int) -> Batch:
     return jax.tree.map(lambda x: x[rows], batch)
-
-
-def _as_batch(collated: Any, channels_first: bool | None) -> Batch:
-    batch = checked(_as_numpy(collated))
-    return channels_last(batch) if channels_first else batch
-
-
-def _as_numpy(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        tensor = value.detach().cpu()
-        return tensor.view(torch.int16).numpy().view(jnp.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-    if isinstance(value, Mapping):
-        return {key: _as_numpy(entry) for key, entry in value.items()}
-    if isinstance(value, list | tuple):  # `default_collate` turns tuples into lists
-        return getattr(value, "_make", tuple)(map(_as_numpy, value))
-    return value
-
-
-def _mixed(*place: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(place).encode()).digest()[:8]) >> 1
-
-
-def _seed(*place: object) -> None:
-    seed = _mixed(*place)
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed >> 31)  # not the bits that torch takes, or the two would draw alike
-    random.seed(seed)
-
-
-def _states() -> tuple[Any, Any, Any]:
-    return torch.get_rng_state(), np.random.get_state(), random.getstate()
-
-
-def _restore(states: tuple[Any, Any, Any]) -> None:
-    torch.set_rng_state(states[0])
-    np.random.set_state(states[1])
-    random.setstate(states[2])
-
-
-@contextlib.contextmanager
-def _keeping_generators() -> Iterator[None]:
-    states = _states()
-    try:
-        yield
-    finally:
-        _restore(states)

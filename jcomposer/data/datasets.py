@@ -52,7 +52,10 @@ class Examples(Dataset):
         return super().loader(batch_size, seed, training=training)
 
     def read(self, train: bool) -> Source:
-        source = source_of(self.data, self.limit, per_process=self.per_process)
+        return self.source(0, training=train)
+
+    def source(self, seed: int, *, training: bool) -> Source:
+        source = source_of(self.data, self.limit, seed, per_process=self.per_process)
         problem = "is for streams. Give every process all of this data set: each reads only its share."
         require(isinstance(source, StreamSource) or not self.per_process, "per_process", problem)
         if self.channels_first:

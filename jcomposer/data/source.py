@@ -15,6 +15,7 @@ from ..core.fingerprint import fingerprint
 from ..core.paths import path_name
 from ..core.program import Prepare
 from .conventions import Conventions
+from .generators import keeping_generators, seed_generators
 
 __all__ = [
     "ArraySource",
@@ -32,6 +33,7 @@ __all__ = [
 
 _ENDLESS = 2**40  # Grain gives what repeats for ever the length sys.maxsize, and a shard of it a share of that
 _PROBED_EXAMPLES = 8
+_HASHED_BYTES = 2**28  # a fingerprint covers only some rows of a larger array
 
 
 class Extreme(NamedTuple):
@@ -141,6 +143,10 @@ class ArraySource(IndexedSource):
     def known(self) -> Batch:
         return self.data
 
+    @property
+    def is_sampled(self) -> bool:
+        return any(array.nbytes >= _HASHED_BYTES for array in jax.tree.leaves(self.data))
+
     def extremes(self) -> Sequence[Extreme]:
         if self.origin is None:  # a user's own arrays, which are all known
             return ()
@@ -180,6 +186,22 @@ class RecordSource(IndexedSource):
         return collate(examples)
 
 
+@dataclass(frozen=True, eq=False)
+class _OwnRecords(RecordSource):
+    """Anything with a length and an index. It may share one open file among its examples, so no threads read it."""
+
+    seed: int = 0
+    readers: ClassVar[int] = 0
+
+    def take(self, rows: np.ndarray, epoch: int) -> Batch:
+        examples = []
+        with keeping_generators():
+            for row in rows.tolist():
+                seed_generators(self.seed, epoch, row)
+                examples.append(self.data[row])
+        return collate(examples)
+
+
 class StreamSource(Source):
     """A `grain.IterDataset`, read in its own order."""
 
@@ -196,7 +218,7 @@ class StreamSource(Source):
         return iter(self.data)
 
 
-def source_of(data: Any, limit: int | None = None, **details: Any) -> Source:
+def source_of(data: Any, limit: int | None = None, seed: int = 0, **details: Any) -> Source:
     """The first `limit` examples of arrays, a Grain dataset, or anything with a length and an index."""
     if isinstance(data, Mapping | tuple) or hasattr(data, "__array__"):
         arrays = checked(jax.tree.map(lambda x: _as_array(x, limit), data, is_leaf=_is_list))
@@ -216,24 +238,27 @@ def source_of(data: Any, limit: int | None = None, **details: Any) -> Source:
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise JComposerError(
             f"A {type(data).__name__} cannot be resumed, so it is no data set. "
-            "Give a dict or tuple of arrays, or a Grain dataset."
+            "Give a dict or tuple of arrays or a Grain dataset, or yield its examples in a torch IterableDataset."
         )
     if not len(data):
         raise JComposerError("The data set is empty.")
-    records = data if isinstance(data, grain.MapDataset) else grain.MapDataset.source(data)
-    if _is_redrawn(records):
+    if not isinstance(data, grain.MapDataset):
+        return _OwnRecords(data, min(len(data), limit or len(data)), seed=seed, **details)
+    if _is_redrawn(data):
         raise JComposerError(
             "This Grain dataset is a slice of a shuffled one, so each epoch would draw other examples, held-out "
             "ones too. Fix the split with dataset.slice(slice(start, stop), wrap_around=True)."
         )
     if limit and limit < len(data):
-        records = records.slice(slice(limit), wrap_around=_is_shuffled(records))
-    return RecordSource(records.repeat(), len(records), **details)
+        data = data.slice(slice(limit), wrap_around=_is_shuffled(data))
+    return RecordSource(data.repeat(), len(data), **details)
 
 
 def collate(examples: list[Any]) -> Batch:
     if not examples:
         raise JComposerError("The data set is empty.")
+    if any(example is None for example in examples):
+        raise JComposerError("An example is None. Leave it out of the data set.")
     try:
         return checked(jax.tree.map(lambda *rows: np.stack(rows), *examples, is_leaf=_is_list))
     except ValueError as error:

@@ -127,7 +127,7 @@ def overlap_options() -> dict[str, Any]:
 
 def _unless_flagged(options: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Of each option that the user has not set, the first spelling that this XLA takes."""
-    flags, chosen = os.environ.get("XLA_FLAGS", ""), {}
+    flags, chosen = os.environ.get("XLA_FLAGS", ""), dict[str, Any]()
     for spellings in options:
         if not any(name in flags for name in spellings):
             chosen.update([option for option in spellings.items() if _is_known(*option)][:1])
