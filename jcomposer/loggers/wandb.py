@@ -8,12 +8,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..core.errors import JComposerError
 from .logger import Masks, Outcome, RunInfo
 from .media import safe_name
 from .tracker import Tracker
 
 __all__ = ["WandBLogger"]
 
+_MOST_IDS = 20
 _SETTINGS = {
     "silent": True,
     "console": "off",
@@ -70,7 +72,9 @@ class WandBLogger(Tracker):
             limits = {"init_timeout": 0.8 * self.timeout, "finish_timeout": 0.8 * self.timeout}
             arguments["settings"] = {**_SETTINGS, **limits, **settings}
         self._is_borrowed = wandb.run is not None and "reinit" not in arguments  # a script's own, as in a sweep
-        self._run = wandb.run if self._is_borrowed else wandb.init(**arguments)
+        self._run = (
+            wandb.run if self._is_borrowed else self._open(arguments, is_our_id=arguments["id"] == defaults["id"])
+        )
         if self._is_borrowed:
             run.note("Weights & Biases has a run open already, so this logs to it, and leaves it open.")
         self._is_online = not self._run.offline and not self._run.disabled
@@ -120,6 +124,16 @@ class WandBLogger(Tracker):
         except TimeoutError:
             self._info.note(f"To send the rest to Weights & Biases, run: wandb sync {self._run.settings.sync_dir}")
             raise
+
+    def _open(self, arguments: dict[str, Any], *, is_our_id: bool) -> Any:
+        """The id of a run that was deleted on the site is blocked, so every start derives the same ones from it."""
+        for suffix in ["", *(f"-{count}" for count in range(2, _MOST_IDS))]:
+            try:
+                return self._wandb.init(**arguments | {"id": f"{arguments['id']}{suffix}"})
+            except self._wandb.errors.CommError as error:
+                if not (is_our_id and "previously created and deleted" in str(error)):
+                    raise
+        raise JComposerError(f"Its run was deleted {_MOST_IDS - 1} times. Set WANDB_RUN_ID.")
 
     def _log(self, values: Mapping[str, Any], step: int) -> None:
         if step > self._held:

@@ -18,7 +18,8 @@ __all__ = ["PART", "Filesystem"]
 
 PART = 16 * 2**20  # bytes in one request
 
-_VERSION_KEYS = ("size", "ETag", "etag", "generation", "mtime")
+_USUAL_RATIO = 10  # of gzip; it only sets a deadline
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "created")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Filesystem(Remote):
     def size(self, path: str) -> int:
         return int(self._info(path)["size"])
 
+    def version(self, path: str) -> str | None:
+        info = self._info(path)
+        return next((f"{info['size']} bytes, {info[key]}" for key in _VERSION_KEYS if info.get(key)), None)
+
     def children(self, path: str) -> dict[str, int | None]:
         address = self._address(path)
         try:
@@ -60,6 +65,9 @@ class Filesystem(Remote):
     def fetch(self, path: str, sink: Sink) -> None:
         before = self._info(path)
         size = int(before["size"])
+        if before.get("contentEncoding") == "gzip":  # GCS lists it packed, and hands it over unpacked and whole
+            sink(self._call("cat_file", self._address(path), size=_USUAL_RATIO * size))
+            return
         if size <= PART:  # one request, which sees one version even of a file that is being replaced
             data = self._call("cat_file", self._address(path), size=size)
             if len(data) != size and len(data) != self.size(path):
@@ -78,7 +86,7 @@ class Filesystem(Remote):
         for data in in_order(lambda start: retrying(lambda: part(start), what), range(0, size, PART)):
             sink(data)
         after = self._info(path)
-        if any(before.get(key) != after.get(key) for key in _VERSION_KEYS):
+        if any(before.get(key) != after.get(key) for key in ("size", *_VERSION_KEYS)):
             raise ConnectionError("it was replaced during the transfer")
 
     def write(self, path: str, data: bytes, exclusive: bool) -> None:

@@ -150,9 +150,8 @@ def test_wandb_offline():
     assert [Path(note.local_path).read_text() for note in notes] == ["step 3", "step 7"]
 
 
-def test_wandb_online_resumes_and_gives_up_on_a_server_that_stalls():
-    """The service is a stand-in, which knows the run's last step from what it was sent."""
-    rows, is_up = [], threading.Event()
+def wandb_stand_in(rows, is_up, deleted=(), status=409):
+    """It knows the run's last step from the `rows` that it was sent."""
 
     @Request.application
     def service(request):
@@ -162,6 +161,9 @@ def test_wandb_online_resumes_and_gives_up_on_a_server_that_stalls():
             rows.extend(map(json.loads, body.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])))
             return Response("{}")
         run = {"id": "1", "name": body.get("variables", {}).get("name"), "displayName": "d", "config": "{}"}
+        if run["name"] in deleted and "upsertBucket" in body["query"]:
+            problem = f"run {run['name']} was previously created and deleted; try a new run id"
+            return Response(json.dumps({"errors": [{"message": problem}]}), status)
         run |= {"project": {"name": "p", "entity": {"name": "e"}}, "wandbConfig": '{"t": 1}', "summaryMetrics": "{}"}
         run |= {"historyLineCount": len(rows), "eventsLineCount": 0, "logLineCount": 0, "eventsTail": "[]"}
         run |= {"historyTail": json.dumps(list(map(json.dumps, rows[-1:])))}
@@ -170,7 +172,26 @@ def test_wandb_online_resumes_and_gives_up_on_a_server_that_stalls():
         return Response(json.dumps({"data": data | {"viewer": {"id": "1", "entity": "e", "username": "u"}}}))
 
     server = Server(service)
-    variables = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": "d" * 40}
+    return server, {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": "d" * 40}
+
+
+@pytest.mark.parametrize("status", [409, 410])
+def test_wandb_sends_the_whole_history_again_once_its_run_was_deleted(status):
+    rows, is_up, deleted = [], threading.Event(), []
+    server, variables = wandb_stand_in(rows, is_up, deleted, status)
+    logger = {"wandb": {"project": "p", "entity": "e", "init_kwargs": {"settings": WANDB_SETTINGS}, "timeout": 12}}
+    is_up.set()
+    train(logger, variables | {"PAUSE_AT": "3"}, callbacks=["tests.loggers.support:Ends"])
+    rows.clear(), deleted.append(run_id())
+    said = train(logger, variables, callbacks=["tests.loggers.support:Ends"])
+    server.stop()
+    assert said == [f"Weights & Biases: {server.url}/e/p/runs/{run_id()}-2"]
+    assert [(row["_step"], row[LOSS]) for row in rows] == record(LOSS)
+
+
+def test_wandb_online_resumes_and_gives_up_on_a_server_that_stalls():
+    rows, is_up = [], threading.Event()
+    server, variables = wandb_stand_in(rows, is_up)
     logger = {"wandb": {"project": "p", "entity": "e", "init_kwargs": {"settings": WANDB_SETTINGS}}}
     is_up.set()
     assert train(logger, variables | {"PAUSE_AT": "3"}, callbacks=["tests.loggers.support:Ends"]) == [

@@ -1,5 +1,6 @@
 """What every store promises."""
 
+import os
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,19 @@ def test_a_missing_file_is_missing(root, tmp_path):
             action()
     file.delete()
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_version_changes_with_the_file_alone(root, kind):
+    if kind in ("mlflow", "volume", "oci"):
+        pytest.skip("The store, or its stand-in, tells none.")
+    (file := root / "data").write(b"old")
+    before = file.version()
+    assert before == file.version()
+    if file.local:  # a disk's clock may tick more slowly than this test runs
+        os.utime(file.local, (0, 0))
+        before = file.version()
+    file.write(b"new")
+    assert file.version() != before
 
 
 def test_files_and_folders(root):

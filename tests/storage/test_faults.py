@@ -1,5 +1,7 @@
 import errno
+import gzip
 import itertools
+import json
 import os
 import threading
 import traceback
@@ -9,10 +11,11 @@ from pathlib import Path
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
+from werkzeug import Request, Response
 
 from jcomposer.storage import StorageError, filesystems, locate, retries, store
 from jcomposer.storage.retries import retrying
-from tests.stores import SECRET, Server, s3_server
+from tests.stores import SECRET, Server, s3_server, use_environment
 
 
 def failing(*errors):
@@ -218,3 +221,22 @@ def test_a_call_that_hangs_is_given_up(custom, monkeypatch):
     with pytest.raises(StorageError, match="no answer"):
         file.exists()
     release.set()
+
+
+@pytest.mark.parametrize("is_unpacked_by_the_server", [False, True])
+def test_an_object_that_gcs_keeps_gzipped_is_read_whole(is_unpacked_by_the_server, monkeypatch):
+    text = b"a line of text\n" * 600
+    packed = gzip.compress(text)
+
+    @Request.application
+    def service(request):
+        if request.args.get("alt") != "media":
+            return Response(json.dumps({"name": "a.txt", "size": str(len(packed)), "contentEncoding": "gzip"}))
+        return Response(text) if is_unpacked_by_the_server else Response(packed, headers={"Content-Encoding": "gzip"})
+
+    server = Server(service)
+    use_environment(monkeypatch, STORAGE_EMULATOR_HOST=server.url, GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")
+    monkeypatch.setattr(filesystems, "PART", 16)
+    pytest.importorskip("gcsfs")
+    assert locate("gs://bucket/a.txt", "path").read() == text
+    server.stop()
