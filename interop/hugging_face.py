@@ -45,7 +45,7 @@ def check_stock(subject: Subject, format: str) -> dict[str, Any]:
         kinds = "language models" + " and the ResNets that timm has" * (format == "hf")
         raise JComposerError(f"The format {format} is for the built-in {kinds}. Export to .safetensors.")
     stock = nnx.eval_shape(lambda: type(model)(**model.settings, rngs=nnx.Rngs(0)))  # type: ignore[attr-defined, call-arg]
-    shapes = {name: x.shape for name, x in split(stock)[1].params.items()}
+    shapes = {name: x.shape for group in split(stock)[1] for name, x in group.items()}
     theirs, ours = link_model(describe_layers(stock), shapes, Rules()), StateDict(subject, Rules()).links
     changed = [name for name in ours if name not in theirs or ours[name].shape != theirs[name].shape]
     if changed := changed or [path for path, layer in subject.layers.items() if layer.get("has_alibi")]:
