@@ -40,7 +40,7 @@ _SHARD_SIZE = 2**30  # values
 def check_stock(subject: Subject, format: str) -> dict[str, Any]:
     """The model's `config.json`, if it is one that transformers or timm has."""
     model = subject.outline_model()
-    resnet = resnet_config(model, subject.conventions) if format == "hf" else None
+    resnet = resnet_config(model, subject.served) if format == "hf" else None
     if (config := resnet or config_of(model, subject.conventions)) is None:
         kinds = "language models" + " and the ResNets that timm has" * (format == "hf")
         raise JComposerError(f"The format {format} is for the built-in {kinds}. Export to .safetensors.")
@@ -65,7 +65,7 @@ def write_model(state: StateDict, folder: Path, tokenizer: str | None) -> None:
     elif tokenizer:
         raise JComposerError("tokenizer has no meaning for a model of images. Leave it out.")
     is_renamed = config.get("model_type") == "resnet"
-    if is_renamed and (processor := to_transformers(state.subject.conventions)):
+    if is_renamed and (processor := to_transformers(state.subject.served)):
         write_settings(folder / "preprocessor_config.json", processor)
     if "id2label" in config and "multi_label" in (state.subject.config().get("task") or ()):
         config["problem_type"] = "multi_label_classification"

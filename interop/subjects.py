@@ -61,6 +61,13 @@ class Subject:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: like.shape for name, like in self.like.items()}
 
+    @property
+    def served(self) -> Conventions:
+        """Its conventions, with the size that its images had even where its data set did not crop them."""
+        sides = self.inputs.shape[1:-1] if self.inputs else ()
+        is_other = len(sides) == 2 and sides[0] == sides[1] != self.conventions.get("crop_size")
+        return {**self.conventions, "crop_size": sides[0], "crop_pct": 1} if is_other else self.conventions
+
     def check_hazards(self, rules: Rules) -> None:
         check_hazards(self.layers, self.shapes, rules, self.inputs.shape if self.inputs else ())
 

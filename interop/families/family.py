@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-__all__ = ["Found", "Unsupported", "refuse_unknown", "require_options"]
+__all__ = ["Found", "Unsupported", "refuse_unknown", "require_head", "require_options"]
 
 # Configs hold all manner of notes. A key with one of these words in it speaks of what the model computes.
 _OF_THE_FUNCTION = re.compile(
@@ -46,6 +46,11 @@ def require_options(config: Mapping[str, Any], options: Mapping[str, Any]) -> No
     for option, value in options.items():
         if config.get(option, value) not in (value, value is True or None):  # null reads as false
             raise Unsupported(f"has {option}: {config[option]!s:.80}")
+
+
+def require_head(config: Mapping[str, Any], outputs: int) -> None:
+    """A head that is kept must be read as its number of outputs suggests."""
+    require_options(config, {"problem_type": "regression" if outputs == 1 else "single_label_classification"})
 
 
 def refuse_unknown(config: Mapping[str, Any], known: Collection[str]) -> None:

@@ -11,7 +11,7 @@ __all__ = ["class_names", "classes_in", "label_maps"]
 
 
 def classes_in(config: Mapping[str, Any]) -> dict[str, int]:
-    """Numbers by name. Placeholders are left out, and so is a name for two classes, such as ImageNet's crane."""
+    """Numbers by name. Placeholders are left out, and a name for two classes, as ImageNet's crane, is numbered."""
     maps: list[Iterable[tuple[Any, Any]]] = []
     if "architecture" in config:  # timm's
         names = config.get("label_names") or config.get("pretrained_cfg", {}).get("label_names") or config.get("labels")
@@ -22,7 +22,7 @@ def classes_in(config: Mapping[str, Any]) -> dict[str, int]:
     for pairs in maps:  # many files keep placeholders in one of the two
         named = [(class_name(name), int(number)) for number, name in pairs if name != f"LABEL_{number}"]
         if counts := collections.Counter(name for name, _ in named):
-            return {name: number for name, number in named if counts[name] == 1}
+            return {name if counts[name] == 1 else f"{name} ({number})": number for name, number in named}
     return {}
 
 

@@ -10,7 +10,7 @@ from jcomposer.models import GPT2, Bert, BertClassification, Llama
 from jcomposer.storage.hub import full_name
 
 from ..formats.hub import fetch, read_settings
-from .family import Found, Unsupported, refuse_unknown, require_options
+from .family import Found, Unsupported, refuse_unknown, require_head, require_options
 from .labels import label_maps
 
 __all__ = ["FAMILIES", "arguments_for", "config_of", "find_language_model"]
@@ -149,8 +149,8 @@ def _bert(
     heads = [head for head in _BERT_HEADS if any(name.startswith(f"{head}.") for name in names)]
     classifies = architecture == "BertForSequenceClassification" and "classifier" in heads
     own = len(config.get("id2label") or range(config.get("num_labels", 2))) if classifies else None
-    if own:
-        require_options(config, {"problem_type": "regression" if own == 1 else "single_label_classification"})
+    if own and classes in (None, own):
+        require_head(config, own)
     if not (classes or own):
         if "cls.predictions" in heads:
             return Found("bert", arguments, unused=tuple(head for head in heads if head != "cls.predictions"))

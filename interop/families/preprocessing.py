@@ -56,7 +56,7 @@ def to_transformers(trained: Conventions) -> Settings:
     }
     if not (size := trained.get("crop_size")):
         return said | {"do_resize": False}
-    said["resample"], share = _FILTERS.index(trained["interpolation"]), _share(trained)
+    said["resample"], share = _FILTERS.index(trained.get("interpolation", "bilinear")), _share(trained)
     squashes, side = trained.get("crop_mode") == "squash", math.floor(size / share)
     if (squashes and share == 1) if size >= _SQUASHED_FROM else not squashes:
         return said | {"size": {"shortest_edge": size}, "crop_pct": share}

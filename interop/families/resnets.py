@@ -7,7 +7,7 @@ from typing import Any
 from jcomposer.data.conventions import Conventions
 from jcomposer.models.resnet import ResNet
 
-from .family import Found, Unsupported, refuse_unknown, require_options
+from .family import Found, Unsupported, refuse_unknown, require_head, require_options
 from .labels import class_names, label_maps
 from .preprocessing import to_timm
 
@@ -52,7 +52,10 @@ def find_resnet(config: Mapping[str, Any], tensors: Mapping[str, Any], num_class
         raise Unsupported("has no stem of 7x7")
     own = next((x.shape[0] for name, x in tensors.items() if name in ("fc.bias", "classifier.1.bias")), None)
     sizes = {"num_classes": num_classes or own, "in_channels": stem.shape[1]}
-    return Found(model, arguments | sizes, fresh=() if own and num_classes in (None, own) else ("fc",))
+    if not own or num_classes not in (None, own):
+        return Found(model, arguments | sizes, fresh=("fc",))
+    require_head(config, own)
+    return Found(model, arguments | sizes)
 
 
 def resnet_form(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

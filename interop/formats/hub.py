@@ -44,7 +44,7 @@ def read_settings(file: Path) -> dict[str, Any]:
     """One of a model's JSON files, which is empty if it is missing."""
     try:
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise JComposerError(f"{file} is not a JSON object: {error}. Mend it, or download it again.") from None
 
 

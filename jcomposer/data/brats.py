@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ..core.components import as_list
-from ..core.errors import JComposerError, require
+from ..core.errors import ConfigError, JComposerError, require
 from ..core.fingerprint import fingerprint
 from ..core.validation import expand_path
 from ..storage.disk import cache_folder
@@ -78,7 +78,7 @@ class BraTS(Dataset):
         super().__post_init__()
 
     def read(self, train: bool) -> Source:
-        return _source(Tiles(self._volumes(train), self.patch_size))
+        return _source(Tiles(self._volumes(train), self.patch_size), is_held_out=not train)
 
     def source(self, seed: int, *, training: bool) -> Source:
         if not training:
@@ -121,7 +121,10 @@ class BraTS(Dataset):
         return Volume(image, label, self.classes or scan.classes, name=files[0])
 
 
+@dataclass(frozen=True, eq=False)
 class _VolumeSource(RecordSource):
+    is_held_out: bool = False
+
     def extremes(self) -> Sequence[Extreme]:
         volume = max(self.data.volumes, key=lambda volume: np.flatnonzero(volume.counts)[-1])
         batch = self.take(np.arange(1), epoch=0)
@@ -140,13 +143,19 @@ class _VolumeSource(RecordSource):
     def is_sampled(self) -> bool:
         return False
 
+    def check_held_out(self, other: Source) -> None:
+        trained = {volume.name.resolve() for volume in self.data.volumes}
+        for volume in other.data.volumes if isinstance(other, _VolumeSource) and other.is_held_out else ():
+            if volume.name.resolve() in trained:
+                fix = "Set hold_out: true on both data sets, or split: train to score it on purpose."
+                raise ConfigError(f"has {volume.name}, which is also trained on. {fix}", ("val_dataset",))
 
-def _source(examples: Patches | Tiles) -> Source:
+
+def _source(examples: Patches | Tiles, *, is_held_out: bool = False) -> Source:
     volumes = examples.volumes
     facts = {"in_channels": volumes[0].channels, "num_classes": max(len(volume.counts) for volume in volumes)}
-    return _VolumeSource(
-        examples, len(examples), facts=facts, origin=os.path.commonpath([volume.name for volume in volumes])
-    )
+    origin = os.path.commonpath([volume.name for volume in volumes])
+    return _VolumeSource(examples, len(examples), facts=facts, origin=origin, is_held_out=is_held_out)
 
 
 def _first_fold(count: int) -> set[int]:

@@ -85,10 +85,7 @@ class ImageSource(IndexedSource):
         return {**super().conventions(training=training), "classes": classes}
 
     def check_held_out(self, other: Source) -> None:
-        if not isinstance(other, ImageSource):
-            return
-        may_overlap = {pack.where for pack in self.data.packs} & {pack.where for pack in other.data.packs}
-        if other.is_held_out and may_overlap and not set(other.data.paths()).isdisjoint(self.data.paths()):
+        if isinstance(other, ImageSource) and other.is_held_out and self.data.overlaps(other.data):
             raise ConfigError(f"has images that are also trained on. {HOW_TO_HOLD_OUT}", ("val_dataset",))
 
 

@@ -68,6 +68,18 @@ class Listing:
     def paths(self) -> Iterator[str]:
         return map(self.path, range(len(self)))
 
+    def overlaps(self, other: "Listing") -> bool:
+        """Whether both have one file, be it through a link to its folder."""
+        own, theirs = ([os.path.realpath(pack.where) for pack in each.packs] for each in (self, other))
+        if not (shared := {*own} & {*theirs}):
+            return False
+
+        def files(listing: Listing, homes: list[str]) -> Iterator[tuple[str, str]]:
+            rows = np.flatnonzero(np.array([home in shared for home in homes])[listing.rows[:, 0]])
+            return ((homes[listing.rows[row, 0]], listing.name(row)) for row in rows)
+
+        return not set(files(other, theirs)).isdisjoint(files(self, own))
+
     def fingerprint(self) -> str:
         """Of every file's name and label, and of the content of a few. It stays the same when the set moves."""
         digest = hashlib.sha256(np.ascontiguousarray(self.rows).data)

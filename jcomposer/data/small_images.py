@@ -12,6 +12,7 @@ from ..core.batch import Batch
 from ..core.errors import ConfigError, require, warn
 from ..core.validation import expand_path
 from .cifar import read_cifar10
+from .conventions import Conventions
 from .dataset import Dataset
 from .digits import read_digits
 from .images import ImagePipeline, check_normalization
@@ -37,6 +38,9 @@ class _Images(ArraySource):
             mirrored = (rows + epoch) % 2 == 1
             batch["image"][mirrored] = batch["image"][mirrored, :, ::-1]
         return batch
+
+    def conventions(self, *, training: bool) -> Conventions:
+        return {**super().conventions(training=training), "crop_size": self.data["image"].shape[1], "crop_pct": 1}
 
     def check_held_out(self, other: Source) -> None:
         if not isinstance(other, _Images) or other.origin != self.origin:

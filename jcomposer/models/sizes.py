@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from ..core.errors import require
 
-__all__ = ["MOST_LAYERS", "MOST_UNITS", "check_size", "check_widths"]
+__all__ = ["MOST_LAYERS", "MOST_UNITS", "MOST_WIDTH", "check_size", "check_widths"]
 
-MOST_LAYERS = 2048
+MOST_LAYERS = 1280
 MOST_UNITS = 2**24  # along any axis
+MOST_WIDTH = 2**16  # of a transformer, of one of its heads, or of an image in channels
 
 
 def check_size(size: int, name: str, most: int = MOST_UNITS) -> None:

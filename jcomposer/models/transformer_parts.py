@@ -8,11 +8,14 @@ from flax import nnx
 from flax.core import FrozenDict
 
 from ..core.errors import require
-from .sizes import MOST_LAYERS, MOST_UNITS, check_size
+from .sizes import MOST_LAYERS, MOST_UNITS, MOST_WIDTH, check_size
 
 __all__ = ["Settings", "embedding", "linear", "record_settings"]
 
 Settings = SimpleNamespace
+
+_MOST = dict.fromkeys(("n_layer", "num_hidden_layers"), MOST_LAYERS)
+_MOST |= dict.fromkeys(("n_embd", "hidden_size", "head_dim", "in_channels"), MOST_WIDTH)
 
 
 def record_settings(model: Any, arguments: Mapping[str, Any]) -> Settings:
@@ -22,7 +25,7 @@ def record_settings(model: Any, arguments: Mapping[str, Any]) -> Settings:
         if value is not None and name.endswith("dropout"):
             require(0 <= value < 1, name, "must be at least 0 and below 1.")
         elif type(value) is int and not name.endswith(("coef", "theta")):
-            check_size(value, name, MOST_LAYERS if name.endswith(("layer", "layers")) else MOST_UNITS)
+            check_size(value, name, _MOST.get(name, MOST_UNITS))
     model.settings = nnx.static(FrozenDict(settings))
     return Settings(**settings)
 

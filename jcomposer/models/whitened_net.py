@@ -13,7 +13,7 @@ from ..core.errors import JComposerError, require
 from ..core.variables import Frozen
 from ..layers import BatchNorm, MaxPool
 from .parts import Parts, in_turn
-from .sizes import check_size, check_widths
+from .sizes import MOST_WIDTH, check_size, check_widths
 
 __all__ = ["WhitenedNet"]
 
@@ -39,6 +39,7 @@ class WhitenedNet(nnx.Module):
         check_widths(widths, "widths", fewest=1)
         require(stem_stride in (1, 2), "stem_stride", "must be 1 or 2.")
         check_size(num_classes, "num_classes")
+        check_size(in_channels, "in_channels", MOST_WIDTH)
         parts, patterns = Parts(rngs, conv_init=_identity_first), _cosines(in_channels)
         norm = functools.partial(BatchNorm, momentum=0.6, use_scale=False, rngs=rngs)
         width = patterns.shape[-1]

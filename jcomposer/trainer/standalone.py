@@ -1,8 +1,10 @@
 """`jcomposer eval`: the evaluators' results for a checkpoint or a pretrained model, with no run around them."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from ..core.interop import interop
 from ..core.step import Step
 from ..core.timeline import Timeline
 from ..core.variables import Variables
+from ..data.datasets import DATASETS, as_dataset
 from ..parallel import initialize, make_layout
 from ..parallel.mesh import devices_of
 from ..storage import Location
@@ -76,7 +79,9 @@ def evaluate_with(source: Source, overrides: Iterable[tuple[str, Any]], *, allow
     seed: Any = layout.distribute(np.uint32(config.seed))
     results: dict[str, float] = {}
     trained = checkpoint.manifest.conventions if checkpoint else hub.conventions
-    for examiner in [examiner_for(each, config, step.program, world, trained) for each in config.val_dataset]:
+    has_new_data = any(path.startswith(_NAME_THE_DATA) for path, _ in overrides)
+    seen = _trained_on(checkpoint.manifest.config, config) if checkpoint and has_new_data else None
+    for examiner in [examiner_for(each, config, step.program, world, trained, seen) for each in config.val_dataset]:
         results |= examiner(variables, seed)
     return results
 
@@ -107,6 +112,21 @@ def _config(checkpoint: Checkpoint | None, hub: Any, overrides: list[tuple[str, 
     if settings & {"datadir", "files"} and not settings & {"val_fraction", "val_dataset"}:
         _warn_of_fractions(config)
     return config
+
+
+def _trained_on(saved: Mapping[str, Any], config: Config) -> Any:
+    """The run's training data, where an evaluator takes a part of the same local files."""
+
+    def place(dataset: Any) -> Any:
+        return getattr(dataset, "datadir", None) or getattr(dataset, "files", None)
+
+    for name, args in saved["train_dataset"].items() if isinstance(saved["train_dataset"], dict) else ():
+        if DATASETS.built_in(name) and "val_fraction" in args:
+            with contextlib.suppress(JComposerError), warnings.catch_warnings(action="ignore"):  # it may be gone
+                own = as_dataset({name: args}).for_model(saved.get("tokenizer"), masked=False)
+                if "://" not in str(files := place(own)) and files in [place(x.dataset) for x in config.val_dataset]:
+                    return own.source(saved["seed"], training=True)
+    return None
 
 
 def _warn_of_fractions(config: Config) -> None:

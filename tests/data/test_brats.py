@@ -212,7 +212,7 @@ def test_the_unet_recipe_learns_and_its_dice_is_that_of_whole_volumes():
         "unet",
         model={"unet": {"widths": [4, 4]}},
         train_dataset=brats(patches_per_volume=40),
-        val_dataset=brats(),
+        val_dataset=brats(split="train"),
         batch_size=4,
         eval_batch_size=4,  # across the volumes' ends, and with a rest that the devices do not divide
         max_duration="2ep",
@@ -245,3 +245,17 @@ def test_no_array_is_left_out_for_its_letter_case():
     for side in "xy":
         Path(f"case1_{side}.npy").rename(f"case1_{side.upper()}.NPY")
     assert brats().read(True).size == 2
+
+
+def test_a_volume_that_is_trained_on_is_not_held_out():
+    random_pairs((2, 4, 4), (2, 4, 4))
+    brats(hold_out=True).read(True).check_held_out(brats(hold_out=True).read(False))
+    with pytest.raises(JComposerError, match=r"case\d_x.npy, which is also trained on"):
+        brats().read(True).check_held_out(brats(hold_out=True).read(False))
+
+
+def test_the_checksum_follows_the_voxels():
+    image, label = random_pairs((2, 4, 4), (2, 4, 4))[1]
+    before = brats().read(True).checksum()
+    save_pair("case1", -image, label)
+    assert brats().read(True).checksum() != before

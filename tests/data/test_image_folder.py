@@ -264,7 +264,10 @@ def test_a_bad_layout(root, change, train, message):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"crop_size": 0}, {"resize_size": 100}, {"mean": [124, 116, 104]}, {"std": [1]}, {"val_fraction": 1}],
+    [
+        *({"crop_size": 0}, {"crop_size": 22_400_224}, {"resize_size": 100}, {"crop_pct": 95}),
+        *({"mean": [124, 116, 104]}, {"std": [1]}, {"val_fraction": 1}),
+    ],
     ids=lambda setting: next(iter(setting)),
 )
 def test_a_bad_setting(root, setting):
@@ -285,3 +288,36 @@ def test_a_run_resumes_with_the_same_losses(root):
 def test_a_class_index_may_hold_its_numbers_as_text(root):
     index = write(Path("label2id.json"), b'{"bus": "2", "car": "1", "train": "0"}')
     assert ImageFolder(root, class_index=index).read(False).data.labels.tolist() == [2, 2, 1, 1, 0, 0]
+
+
+def test_the_checksum_follows_every_file_s_content_but_not_the_place(root):
+    def checksum(folder=root):
+        return ImageFolder(folder).read(True).checksum()
+
+    seen = [checksum()]
+    assert checksum(shutil.copytree(root, "moved")) == seen[0]
+    for seed in range(2):  # of one size
+        write(root / "train/car/1.png", encoded(noise(seed=seed), "BMP"))
+        seen.append(checksum())
+    assert len(set(seen)) == 3
+
+
+def test_a_link_to_the_training_folder_is_not_held_out(root):
+    shutil.rmtree(root / "val")
+    (root / "val").symlink_to("train")
+    with pytest.raises(JComposerError, match="also trained on"):
+        ImageFolder(root).read(True).check_held_out(ImageFolder(root).read(False))
+
+
+@pytest.mark.parametrize(("ink", "ground"), [(0, "white"), (255, "black")])
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_a_shape_that_lies_in_alpha_alone_shows(mode, ink, ground):
+    image = Image.new("RGBA", (16, 16), (ink,) * 3)
+    image.putalpha(noise().convert("1").convert("L"))
+    expected = Image.alpha_composite(Image.new("RGBA", (16, 16), ground), image).convert("RGB")
+    np.testing.assert_array_equal(single(encoded(image.convert(mode))), expected)
+
+
+def test_an_alpha_of_zero_throughout_is_unused():
+    (image := noise()).putalpha(0)
+    np.testing.assert_array_equal(single(encoded(image)), noise())

@@ -197,3 +197,11 @@ def test_a_compressed_shard_is_never_passed_over():
     Path("train-1.tar.gz").rename("train-1.tar")
     with pytest.raises(JComposerError, match=r"train-1\.tar is compressed"):
         ImageFolder(".").read(True)
+
+
+@pytest.mark.parametrize("pack", [web_dataset, array_records])
+def test_the_checksum_follows_a_replaced_image(root, pack):
+    before = ImageFolder(pack(root)).read(True).checksum()
+    shutil.rmtree("shards")
+    (root / "train/car/1.png").write_bytes(PNG)
+    assert ImageFolder(pack(root)).read(True).checksum() != before

@@ -183,3 +183,21 @@ def test_bf16_weights_convert_and_safetensors_needs_no_torch(monkeypatch):
             interop.export(model, "model.pt")
     assert "not verified: PyTorch is not installed" in str(written)
     assert safetensors.torch.load_file(written.path)["weight"].equal(expected)
+
+
+def test_a_dense_layer_on_flattened_images_is_exported_only_with_their_channels():
+    class Flat(nnx.Module):
+        def __init__(self):
+            self.head = nnx.Linear(4 * 4 * 3, 4, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.head(x.reshape(len(x), -1))
+
+    own = {"model": Flat(), "train_dataset": images(8, size=4), "max_duration": "1ba"}
+    with pytest.raises(JComposerError, match="export_for_inference: 'head' seems to read flattened"):
+        jcomposer.Trainer(tiny(**own, callbacks=["export_for_inference"]))
+    result, x = trained("run", **own), np.random.default_rng(0).random((2, 4, 4, 3), "f")
+    with pytest.raises(JComposerError, match="flatten={'head'"):
+        interop.export("run", "model.pt")
+    weight, bias = torch.load(interop.export("run", "model.pt", flatten={"head": 3})).values()
+    assert_close((torch.tensor(nchw(x)).flatten(1) @ weight.T + bias).numpy(), result.model(x))

@@ -220,3 +220,16 @@ def test_composer_s_raw_kernel_goes_only_into_a_standardized_convolution():
     with pytest.raises(JComposerError, match="add weight_standardization"):
         interop.from_torch(model, state)
     assert interop.from_torch(functional.apply_weight_standardization(model), state).kernel[...].min() == 1
+
+
+def test_an_import_is_compared_with_its_module_or_says_that_it_is_not():
+    """Flax's SAME pads one side at a stride of 2, where PyTorch pads both."""
+    theirs, sample = nn.Conv2d(4, 6, 3, 2, 1), noise(2, 8, 8, 4)
+    right, wrong = (drawn(conv(nnx.Conv, (3, 3), strides=2, padding=padding)) for padding in (1, "SAME"))
+    interop.from_torch(right, theirs, sample=sample)
+    with pytest.raises(interop.MismatchError, match="padding"):
+        interop.from_torch(wrong, theirs, sample=sample)
+    with pytest.warns(JComposerWarning, match="not verified.*sample="):
+        interop.from_torch(right, theirs)
+    with pytest.raises(JComposerError, match="'head' seems to read flattened feature maps"):
+        interop.from_torch(drawn(Flattening), sequential().state_dict(), rename={"^conv": "0", "^head": "3"})

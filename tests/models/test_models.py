@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jcomposer import JComposerError
 from jcomposer.models import GPT2, MLP, MODELS
 
 
@@ -50,3 +51,12 @@ def test_norm_and_bias_initializers():
 def test_gpt2_scales_its_output_projections_down_with_depth():
     mlp = GPT2(2, 2, 128, 8, 8, rngs=nnx.Rngs(0)).transformer.h[0].mlp
     np.testing.assert_allclose([mlp.c_fc.kernel[...].std(), mlp.c_proj.kernel[...].std()], [0.02, 0.01], rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("gpt2", "n_layer"), ("bert", "hidden_size"), ("llama", "head_dim"), ("resnet18", "num_classes")],
+)
+def test_an_absurd_size_is_refused_before_anything_is_built(name, key):
+    with pytest.raises(JComposerError, match=f"{key}: is 120,000,000, and must be at most"):
+        MODELS.parse({name: {key: 120_000_000}}).given(rngs=nnx.Rngs(0)).build()

@@ -113,3 +113,16 @@ def test_a_pretrained_model_tells_when_the_classes_cannot_be_its_own(root):
     assert jcomposer.evaluate("hf", val_dataset=numbered, datadir=root)
     with pytest.warns(JComposerWarning, match=r"trained on images with mean \[0.0, 0.0, 0.0\]"):
         planned(folder(root, mean=[0.5] * 3), model=model)
+
+
+def test_a_class_without_training_images_keeps_its_number(root):
+    copy, index = shutil.copytree(root, "copy"), {"bus": 2, "car": 0, "train": 1}
+    shutil.rmtree("copy/train/bus")
+    run = planned(folder(copy, class_index=index), val_dataset=bare(copy))
+    assert run.eval() == run.eval(folder(copy, class_index=index))
+
+
+def test_a_later_evaluation_cannot_hold_out_what_was_trained_on(trainer, root):
+    with pytest.raises(JComposerError, match="has images that are also trained on"):
+        jcomposer.evaluate(trainer.run_dir, val_dataset=folder(root, val_fraction=0.5))
+    assert jcomposer.evaluate(trainer.run_dir, val_dataset=folder(root, split="train"))

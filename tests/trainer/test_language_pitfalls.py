@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jcomposer
@@ -58,3 +59,16 @@ def test_two_tables_or_two_runs_do_not_share_a_file():
     jcomposer.train(tiny(run_name="a/b", save_interval="1dur"))
     with pytest.raises(JComposerError, match="has the same folder as the run 'a/b'"):
         jcomposer.train(tiny(run_name="a_b"))
+
+
+@pytest.mark.parametrize("model", ["bert", "llama"])
+def test_tags_are_not_taken_for_tokens_to_predict(model):
+    rows = padded_tokens(8) | {"labels": np.tile(np.arange(12) % 3, (8, 1))}
+    with pytest.raises(JComposerError, match="train_dataset: has labels that look like a tag for each token"):
+        planned(model={model: SIZES}, train_dataset=rows)
+
+
+def test_labels_are_not_shifted_twice():
+    ids = padded_tokens(8)["input_ids"]
+    with pytest.raises(JComposerError, match="the task would shift them again"):
+        planned(train_dataset={"input_ids": ids[:, :-1], "labels": ids[:, 1:]})

@@ -139,3 +139,11 @@ def test_an_export_notices_that_the_file_has_changed(trainer):
             interop.export(trainer.run_dir, "hf", format="hf", verify=False)
     finally:
         shutil.copytree("kept", own, dirs_exist_ok=True, copy_function=shutil.copy)
+
+
+def test_loaded_weights_are_not_fed_bytes_unasked(exported):
+    start = {"load_path": shutil.copy(f"{exported}/model.safetensors", "weights.safetensors")}
+    with pytest.raises(JComposerError, match="tokenizer: Text would be read as bytes.* 512 tokens"):
+        planned(text(), **start)
+    planned(text("bytes"), **start)
+    assert planned(text(), load_path=f"{exported}/model.safetensors").eval(text(exported, seed=1))
