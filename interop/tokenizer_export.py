@@ -33,6 +33,7 @@ def write_tokenizer(subject: Subject, folder: Path, name: str | None, size: int)
         warn(f"{problem}, so some ids mean something else.")
     tokenizer.save(folder)
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": tokenizer.pad_id}
-    if tokenizer.stop_ids:
-        write_settings(folder / "generation_config.json", ids | {"eos_token_id": sorted(tokenizer.stop_ids)})
+    if stops := sorted(tokenizer.reply_stop_ids):
+        own = {key: x for key, x in tokenizer.generation_config.items() if not key.startswith(("_", "transformers_"))}
+        write_settings(folder / "generation_config.json", own | ids | {"eos_token_id": stops})
     return ids

@@ -36,27 +36,41 @@ class Cache:
         return self.given or cache_folder("shards")
 
     def files(self, shards: Sequence[Location]) -> list[Path]:
-        """Where each can be read. A remote one is fetched, unless there is a copy of its address and size."""
+        """Where each can be read. A remote one is fetched, unless its store tells that a copy is still current."""
         remote = [shard for shard in shards if not shard.local]
         with reading(self.folder):
             sizes = dict(zip(remote, in_order(Location.size, remote, width=16), strict=True))
-            paths = {shard: shard.local or self._path("shard", shard.digest, sizes[shard]) for shard in shards}
-            if missing := [shard for shard in remote if not paths[shard].exists()]:
+            versions = dict(zip(remote, in_order(Location.version, remote, width=16), strict=True))
+            paths = {
+                shard: shard.local or self._path("shard", shard.digest, sizes[shard], versions[shard])
+                for shard in shards
+            }
+
+            def missing() -> dict[Location, Path]:
+                return {shard: paths[shard] for shard in remote if not (versions[shard] and paths[shard].exists())}
+
+            if missing():
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with _alone(self.folder / ".lock"):  # another process may be fetching the same ones
-                    self._fetch({shard: paths[shard] for shard in missing if not paths[shard].exists()}, sizes)
+                    self._fetch(missing(), sizes)
         return [paths[shard] for shard in shards]
 
     def index(self, file: Path, build: Callable[[], Any]) -> Any:
         """What `build` finds in `file`, which is kept as JSON until the file changes."""
         status = file.stat()
-        path = self._path("json", str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns, _INDEX_FORMAT)
+        return self.remembered(
+            [str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns, _INDEX_FORMAT], build
+        )
+
+    def remembered(self, key: list[Any], build: Callable[[], Any]) -> Any:
+        """What `build` returns, which is kept as JSON."""
+        path = self._path("json", *key)
         with contextlib.suppress(OSError, ValueError):
             return json.loads(path.read_bytes())
-        index = build()
+        built = build()
         with contextlib.suppress(OSError), replacing(path) as out:  # without a cache, each start only takes longer
-            out.write(json.dumps(index).encode())
-        return index
+            out.write(json.dumps(built).encode())
+        return built
 
     def entry(self, key: list[Any], build: Callable[[Path], None]) -> Path:
         """A folder that `build` fills once, while other processes wait. It appears whole, or not at all."""

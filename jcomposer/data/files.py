@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..core.errors import JComposerError
-from .limits import check_size
+from .limits import check_size, check_unpacking
 
 __all__ = [
     "REPLACE_IT",
@@ -80,8 +80,10 @@ def gunzip(raw: bytes, name: str) -> bytes:
     with reading(name), gzip.open(io.BytesIO(raw)) as stream:
         if len(content := stream.read(_USUAL_SIZE)) < _USUAL_SIZE:
             return content
+        del content
         while stream.read(2**20):  # only to measure it
             check_size(stream.tell(), f"Unpacked, {name}")
+            check_unpacking(stream.tell(), len(raw), name)
         stream.seek(0)
         return stream.read()
 

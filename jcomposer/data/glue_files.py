@@ -11,6 +11,7 @@ import numpy as np
 from ..core.errors import JComposerError, printable
 from .files import File
 from .header import find_header
+from .limits import check_length, check_rows
 from .search import Search, SplitFiles
 from .text import decode_text
 
@@ -53,6 +54,7 @@ def read_glue(datadir: Path, name: str, split: str, limit: int | None = None) ->
     """The first `limit` examples of a task's `<split>.tsv`."""
     task = GLUE_TASKS[name]
     path, content = _find(datadir, task, f"{split}.tsv")
+    check_rows(max(content.count(b"\n"), content.count(b"\r")), path)
     rows = _rows(decode_text(content, str(path)).split("\n"), str(path), task)
     header = list(map(_tidy, rows[0][1])) if rows else []
     if task.unnamed and task.texts[0] not in header:
@@ -77,6 +79,7 @@ def read_glue(datadir: Path, name: str, split: str, limit: int | None = None) ->
                 f"{path}, line {number}: found {len(fields)} columns, and {task.folder} has {len(header)} here. "
                 "Look for a lost or a stray tab or line break."
             )
+        check_length(sum(map(len, fields)), f"{path}, line {number},")
         for column, place in zip(texts, places, strict=False):
             column.append(fields[place])
         if not any(column[-1].strip() for column in texts):
@@ -93,7 +96,7 @@ def _rows(lines: list[str], name: str, task: GlueTask) -> list[tuple[int, list[s
         return []
     start, separator = header
     rows = [(number, line) for number, line in enumerate(lines[start - 1 :], start) if line.strip(f" {separator}")]
-    if separator == "\t" and not _is_quoted([line for _, line in rows if '"' in line]):
+    if separator == "\t" and not _is_quoted([line for _, line in rows]):
         return [(number, line.split("\t")) for number, line in rows]
 
     def fields(number: int, line: str) -> list[str]:
@@ -109,8 +112,13 @@ def _rows(lines: list[str], name: str, task: GlueTask) -> list[tuple[int, list[s
 
 def _is_quoted(lines: list[str]) -> bool:
     """Whether a spreadsheet or pandas has saved them: quotes stand only around fields, and not just around speech."""
-    is_regular = all(_FIELD.fullmatch(field) for line in lines for field in line.split("\t"))
-    return is_regular and any('""' in line or all(f.startswith('"') for f in line.split("\t") if f) for line in lines)
+    quoting = [line.split("\t") for line in lines if '"' in line]
+    if not quoting or not all(_FIELD.fullmatch(field) for fields in quoting for field in fields):
+        return False
+    if any(any('""' in f for f in fields) or all(f.startswith('"') for f in fields if f) for fields in quoting):
+        return True
+    # Excel quotes each cell that has a comma, and no other.
+    return all(field.startswith('"') == ("," in field) for line in lines for field in line.split("\t"))
 
 
 def _find(datadir: Path, task: GlueTask, name: str) -> File:

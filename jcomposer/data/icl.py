@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -142,9 +143,10 @@ class ICL(Dataset):
             return ((f"dataset_uri[{index}]", row) for index, row in enumerate(self.dataset_uri))
         file = locate(self.dataset_uri, "dataset_uri")
         unit = getattr(format_of(file.name), "unit", "line")
-        if not (rows := list(read_rows(file, names_a_task))):
+        rows = read_rows(file, names_a_task)
+        if (first := next(rows, None)) is None:
             raise JComposerError(f"{file} has no rows. Put some in it.")
-        return ((f"{file}, {unit} {number}", row) for number, row in rows)
+        return ((f"{file}, {unit} {number}", row) for number, row in itertools.chain([first], rows))
 
     def _with_shots(self, questions: list[Question]) -> Iterator[tuple[Question, list[Question]]]:
         """Shots are other rows of the same category. They are drawn row by row, so `limit` changes no prompt."""

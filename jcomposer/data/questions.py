@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..core.errors import JComposerError, printable
+from .language.messages import is_missing
+from .limits import check_length, check_rows
 
 __all__ = ["Question", "TaskType", "names_a_task", "read_questions"]
 
@@ -47,6 +49,7 @@ def read_questions(
     """`rows` come with their places. Without a `kind`, the first one's fields tell it."""
     questions = []
     for place, row in rows:
+        check_rows(len(questions) + 1, "The in-context-learning task")
         fields = _Fields(place, row)
         kind = kind or fields.kind()
         category = fields.text("category") if categories else None
@@ -86,7 +89,7 @@ class _Fields:
         self._place = place
         if not isinstance(row, Mapping):
             raise self.error(f"is {row!r:.40}, but a row is an object with named fields")
-        self._row = {str(name).strip().lower(): value for name, value in row.items() if value is not None}
+        self._row = {str(name).strip().lower(): value for name, value in row.items() if not is_missing(value)}
 
     def error(self, problem: str) -> JComposerError:
         return JComposerError(printable(f"{self._place}: the row {problem}."))
@@ -123,7 +126,8 @@ class _Fields:
         return self._row.get(name, default)
 
     def _as_text(self, name: str, value: Any, *, empty: bool, strip: bool = True) -> str:
-        text = str(value) if type(value) in (int, float) else value
+        text = str(value) if type(value) in (int, float) and not is_missing(value) else value
         if not isinstance(text, str) or not (empty or text.strip()):
             raise self.error(f"has {value!r:.40} in '{name}'. Put text there")
+        check_length(len(text), f"{self._place}: '{name}'")
         return text.strip() if strip else text

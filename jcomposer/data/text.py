@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..core.errors import JComposerError
+from ..core.errors import JComposerError, printable
 from ..core.text import decode
 from .files import gunzip, is_stray, list_folder, reading
-from .limits import check_size
+from .limits import check_size, check_unpacking
 
-__all__ = ["TextFile", "any_suffix_case", "decode_text", "find_files", "import_arrow", "read_text"]
+__all__ = ["TextFile", "any_suffix_case", "decode_text", "find_files", "import_arrow", "read_text", "subfolder_error"]
 
 _UNPACKERS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
@@ -37,12 +37,13 @@ class TextFile(NamedTuple):
     @contextlib.contextmanager
     def open(self) -> Iterator[Callable[[int], bytes]]:
         """Yields a function that reads it, decompressed. Its first bytes tell how, since suffixes lie."""
-        done = 0
+        done = given = 0
 
         def read(count: int) -> bytes:
-            nonlocal done
+            nonlocal done, given
             data, before, done = stream.read(count), done, file.tell()
             self.advance(done - before)
+            check_unpacking(given := given + len(data), done, self.name)
             return data
 
         with reading(self.name), self.path.open("rb") as file:
@@ -112,7 +113,9 @@ def find_files(path: Path) -> list[Path]:
     with reading(path):
         if path.is_dir():
             found = [entry for entry in list_folder(path) if not entry.is_dir()]
-            problem = f"{path} holds no files. For those in its subfolders, use {path / '**' / '*'}."
+            problem = f"{path} holds no files. Put some in it, or check the path."
+            if below := next((entry for entry in list_folder(path) if _holds_files(entry)), None):
+                raise subfolder_error(path, below.name)
         elif path.exists():
             return [path]
         elif re.search(r"[*?[]", str(path)):
@@ -124,10 +127,20 @@ def find_files(path: Path) -> list[Path]:
     return found
 
 
+def subfolder_error(folder: object, name: str) -> JComposerError:
+    """It may hold more of the text, or what was set aside."""
+    fix = f"Name {folder}/**/* to read every subfolder too, or {folder}/* to leave them out."
+    return JComposerError(printable(f"{folder} has files in the subfolder {name}. {fix}"))
+
+
 def any_suffix_case(pattern: str) -> str:
     """A glob by which `*.txt` finds `A.TXT` too."""
     suffix = "".join(re.findall(r"(?:\.\w+)+$", pattern))
     return pattern.removesuffix(suffix) + re.sub("[a-z]", lambda c: f"[{c[0]}{c[0].upper()}]", suffix.lower())
+
+
+def _holds_files(path: Path) -> bool:
+    return path.is_dir() and any(not entry.is_dir() or _holds_files(entry) for entry in list_folder(path))
 
 
 def _glob(pattern: Path) -> list[Path]:

@@ -1,5 +1,6 @@
-"""Text to ids and back: bytes, or a Hugging Face tokenizer run by the `tokenizers` library."""
+"""Text to ids and back: bytes, or a Hugging Face tokenizer as transformers builds it."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -11,13 +12,16 @@ from typing import Any
 from ..core.errors import JComposerError, printable
 from ..storage.disk import replacing
 from . import tokenizer_files
-from .chat_template import render
+from .auto_tokenizer import GENERIC, Parts, Template, read_parts
 
-__all__ = ["Tokenizer", "load_tokenizer"]
+__all__ = ["MARK", "Tokenizer", "load_tokenizer"]
 
 Ids = list[list[int]]
 
+MARK = "\ue000\ue001"  # finds a message in a chat's text. It is of private use, so no template or filter knows it
+
 _PROBE = "It's 12345 Cafés,\n\n  日本"  # shows how text is normalised and split; checkpoints depend on it
+_LEAD = 64  # the characters of a prompt that can bear on how the text after it is split
 
 
 class Tokenizer:
@@ -29,9 +33,9 @@ class Tokenizer:
         frame: The ids that `encode` puts before a text, and those it puts after.
     """
 
-    def __init__(self, name: str, parts: tokenizer_files.Parts) -> None:
+    def __init__(self, name: str, parts: Parts) -> None:
         self.name, self._parts = name, parts
-        self.roles, self.chat_template = parts.roles, parts.chat_template
+        self.roles, self.chat_template = parts.roles, parts.config.get("chat_template")
         self.bos_id, self.eos_id, self.pad_id, self.mask_id = (
             self._id_of(self.roles[role]) if role in self.roles else None
             for role in ("bos_token", "eos_token", "pad_token", "mask_token")
@@ -47,12 +51,12 @@ class Tokenizer:
 
     @functools.cached_property
     def special_ids(self) -> frozenset[int]:
-        return frozenset(id for id, token in self._parts.backend.get_added_tokens_decoder().items() if token.special)
+        return frozenset(id for id, token in self._backend.get_added_tokens_decoder().items() if token.special)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        content = [self._definition(), sorted(self.roles.items()), self.chat_template]
-        content += ["split_special_tokens"] * getattr(self._parts.backend, "encode_special_tokens", False)
+        content = [self._parts.definition, sorted(self.roles.items()), self.chat_template]
+        content += ["split_special_tokens"] if self._parts.config.get("split_special_tokens") else []
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
 
     @functools.cached_property
@@ -67,18 +71,52 @@ class Tokenizer:
 
     @functools.cached_property
     def frame(self) -> tuple[list[int], list[int]]:
-        encoding = self._parts.backend.encode("a")
+        encoding = self._backend.encode("a")
         inner = [place for place, added in enumerate(encoding.special_tokens_mask) if not added] or [len(encoding)]
         return encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :]
 
+    @functools.cached_property
+    def adds_space(self) -> bool:
+        """Whether it takes a text to start with a space, as SentencePiece's do."""
+        once, twice = self.encode(["a", "a a"], special=False)
+        return twice == 2 * once
+
+    @functools.cached_property
+    def reply_stop_ids(self) -> tuple[int, ...]:
+        """The `stop_ids`, and the token with which the chat template ends a reply. A base model's lack that one."""
+        with contextlib.suppress(JComposerError):
+            chat = self.render_chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}])
+            after = self.encode([chat.partition(MARK)[2]], special=False)[0]
+            return tuple(dict.fromkeys([*self.stop_ids, *[id for id in after if id in self.special_ids][:1]]))
+        return self.stop_ids
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        """That of the model whose files it came with."""
+        return self._parts.generation or {}
+
     def encode(self, texts: Sequence[str], *, special: bool = True) -> Ids:
         """Each text's ids, whole. With `special` they stand in the `frame`, such as BERT's [CLS] and [SEP]."""
-        encodings = self._parts.backend.encode_batch_fast(_valid(texts), add_special_tokens=special)
+        encodings = self._backend.encode_batch_fast(_valid(texts), add_special_tokens=special)
         return [encoding.ids for encoding in encodings]
+
+    def encode_after(self, prompts: Sequence[str], texts: Sequence[str]) -> Ids:
+        """The ids with which each text goes on from the ids of its prompt, with nothing between them."""
+        if not self.adds_space:
+            return self.encode(texts, special=False)
+
+        def continued(prompt: str, text: str) -> list[int]:
+            for lead in prompt, "\n":  # the second serves where a token would span the join
+                before, whole = self.encode([lead, lead + text], special=False)
+                if whole[: len(before)] == before:
+                    return whole[len(before) :]
+            return self.encode([text], special=False)[0]
+
+        return [continued(prompt[-_LEAD:], text) for prompt, text in zip(prompts, texts, strict=True)]
 
     def encode_pairs(self, firsts: Sequence[str], seconds: Sequence[str] | None, max_length: int) -> tuple[Ids, Ids]:
         """Ids and type ids, with special tokens. What is too long loses the end of its longer text first."""
-        backend = self._parts.backend
+        backend = self._backend
         room = self._room(max_length, backend.num_special_tokens_to_add(seconds is not None))
         sides = [
             backend.encode_batch_fast(_valid(texts), add_special_tokens=False)
@@ -93,44 +131,63 @@ class Tokenizer:
 
     def offsets(self, text: str) -> tuple[list[int], list[int]]:
         """The ids of `text` without the frame, and the character at which each one ends."""
-        encoding = self._parts.backend.encode(_valid([text])[0], add_special_tokens=False)
+        encoding = self._backend.encode(_valid([text])[0], add_special_tokens=False)
         return encoding.ids, [stop for _, stop in encoding.offsets]
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
-        return self._parts.backend.decode([int(id) for id in ids], skip_special_tokens=not special)
+        return self._backend.decode([int(id) for id in ids], skip_special_tokens=not special)
 
     def render_chat(
-        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = False, tools: Any = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = False,
+        tools: Any = None,
+        **variables: Any,
     ) -> str:
         """The text holds its own special tokens, so encode it with `special=False`."""
         if self.chat_template is None:
             raise JComposerError(printable(f"The tokenizer {self.name} has no chat template. Use a chat model's."))
-        given = {"add_generation_prompt": add_generation_prompt, "tools": tools}
-        return render(self.chat_template, self.name, messages, **given, **self.roles)
+        try:
+            return self._template(
+                list(map(dict, messages)), tools, add_generation_prompt=add_generation_prompt, **variables
+            )
+        except Exception as error:  # a template can raise whatever Python can
+            raise JComposerError(printable(f"The chat template of {self.name} fails: {str(error)[:200]}")) from None
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the files from which transformers makes this same tokenizer."""
-        # The generic class takes tokenizer.json as it is. A model's own would rebuild it in its own way.
-        config = self._parts.settings | self.roles | {"tokenizer_class": "PreTrainedTokenizerFast"}
-        config["model_input_names"] = ["input_ids", *["token_type_ids"] * ("cls_token" in self.roles), "attention_mask"]
-        if self.chat_template is not None:
-            config["chat_template"] = self.chat_template
-        files = {"tokenizer.json": self._definition(), "tokenizer_config.json": json.dumps(config, indent=2)}
+        inputs = ["input_ids", *(["token_type_ids"] if "cls_token" in self.roles else []), "attention_mask"]
+        config = {key: value for key, value in self._parts.config.items() if value or key != "chat_template"}
+        config |= {"model_input_names": inputs} if config["tokenizer_class"] == GENERIC else {}
+        files = {
+            "tokenizer.json": self._parts.original or self._parts.definition,
+            "tokenizer_config.json": json.dumps(config, indent=2),
+        }
         for name, text in files.items():
             with replacing(Path(folder, name)) as out:
                 out.write(text.encode())
 
-    def _id_of(self, token: str) -> int:
-        return self._parts.backend.token_to_id(token)
+    @functools.cached_property
+    def _backend(self) -> Any:
+        import tokenizers
 
-    def _definition(self) -> str:
-        return self._parts.backend.to_str()
+        backend = tokenizers.Tokenizer.from_str(self._parts.definition)
+        backend.encode_special_tokens = bool(self._parts.config.get("split_special_tokens"))
+        return backend
+
+    @functools.cached_property
+    def _template(self) -> Template:
+        return Template(self._backend, self._parts)
+
+    def _id_of(self, token: str) -> int:
+        return self._backend.token_to_id(token)
 
     def _vocabulary(self) -> dict[str, int]:
-        return self._parts.backend.get_vocab()
+        return self._backend.get_vocab()
 
     def _appended(self) -> dict[str, int]:
-        backend = self._parts.backend
+        backend = self._backend
         return {backend.id_to_token(id): id for id in sorted(self.special_ids) if backend.model.id_to_token(id) is None}
 
     def _room(self, max_length: int, added: int) -> int:
@@ -147,7 +204,8 @@ class _Bytes(Tokenizer):
 
     def __init__(self) -> None:
         roles = {"pad_token": "<|pad|>", "mask_token": "<|mask|>", "eos_token": "<|end|>"}
-        super().__init__("bytes", tokenizer_files.Parts(None, roles, {"split_special_tokens": True}))
+        config = roles | {"tokenizer_class": GENERIC, "split_special_tokens": True}
+        super().__init__("bytes", Parts(json.dumps(tokenizer_files.byte_definition()), roles, config))
         self.frame = [], []
 
     def encode(self, texts: Sequence[str], *, special: bool = True) -> Ids:
@@ -176,9 +234,6 @@ class _Bytes(Tokenizer):
     def _id_of(self, token: str) -> int:
         return tokenizer_files.BYTE_TOKENS[token]
 
-    def _definition(self) -> str:
-        return json.dumps(tokenizer_files.byte_definition())
-
     def _vocabulary(self) -> dict[str, int]:
         return tokenizer_files.byte_definition()["model"]["vocab"]
 
@@ -194,7 +249,7 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
 
 @functools.lru_cache(maxsize=8)
 def _load(name: str, stamp: object) -> Tokenizer:
-    return _Bytes() if name == "bytes" else Tokenizer(name, tokenizer_files.read_parts(name))
+    return _Bytes() if name == "bytes" else Tokenizer(name, read_parts(name))
 
 
 def _valid(texts: Sequence[str]) -> list[str]:

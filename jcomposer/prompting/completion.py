@@ -31,7 +31,7 @@ def complete(
     seed: int = 0,
     **generate_kwargs: Any,
 ) -> list[str]:
-    """The new text after each prompt, up to the tokenizer's end of text.
+    """The new text after each prompt, up to the tokenizer's end of text, or the end of a chat's turn.
 
     Args:
         model: A causal language model in eval mode.
@@ -39,6 +39,9 @@ def complete(
         chat: Whether each prompt is a user's message, to be put in the tokenizer's chat template.
         **generate_kwargs: `max_new_tokens`, `temperature`, `top_k`, `top_p`, `do_sample` and `eos_token_id`.
     """
+    is_stored = isinstance(model, str | os.PathLike) or hasattr(model, "run_dir")
+    fix = "Pass jcomposer.load_model(run), or jcomposer.interop.from_pretrained(name) for one on the hub."
+    require(not is_stored, "model", f"must be the model itself, and not a run, a path or a name. {fix}")
     require(batch_size >= 1, "batch_size", "must be 1 or more.")
     encoder = Encoder(tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer), Limits.of(model))
     completions = Completions(encoder, prompts, Decoding.of(generate_kwargs), chat=chat)
@@ -111,7 +114,8 @@ class Completions:
             messages = ([{"role": "user", "content": prompt}] for prompt in prompts)
             prompts = [tokenizer.render_chat(each, add_generation_prompt=True) for each in messages]
         self._prompts = encoder.prompts(prompts, [new] * len(prompts), framed=not chat)
-        self._stops = tokenizer.stop_ids if decoding.eos_token_id is None else tuple(as_list(decoding.eos_token_id))
+        stops = tokenizer.reply_stop_ids if chat else tokenizer.stop_ids
+        self._stops = stops if decoding.eos_token_id is None else tuple(as_list(decoding.eos_token_id))
         self._is_reply = chat
         self.decoding = dataclasses.replace(decoding, eos_token_id=self._stops)
         self.buckets = Buckets(self._prompts, length and length - new, left=True, number=range(len(prompts)))

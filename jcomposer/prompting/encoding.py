@@ -54,8 +54,11 @@ class Encoder:
 
     def continuations(self, texts: Sequence[str]) -> list[np.ndarray]:
         """As they follow another word. SentencePiece's tokenizers supply the space themselves."""
-        once, twice = self.tokenizer.encode(["a", "a a"], special=False)
-        return self.encode([" " * (twice != 2 * once) + text for text in texts])
+        return self.encode([text if self.tokenizer.adds_space else f" {text}" for text in texts])
+
+    def after(self, prompts: Sequence[str], texts: Sequence[str]) -> list[np.ndarray]:
+        """As they follow their prompts, with no space between."""
+        return list(map(self._checked, self.tokenizer.encode_after(prompts, texts)))
 
     def prompts(self, texts: Sequence[str], reserved: Sequence[int], *, framed: bool = True) -> list[np.ndarray]:
         """Each cut from the left until `reserved` more tokens fit. If `framed`, after the tokenizer's opening ones."""

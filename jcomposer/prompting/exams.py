@@ -61,7 +61,7 @@ class Exam:
         self._options = [np.array([numbers[option] for option in question.options]) for question in questions]
         self._golds = np.array([rows[each.gold] for rows, each in zip(self._options, questions, strict=True)])
 
-        endings = self._endings(encoder, [ending for _, ending in places])
+        endings = self._endings(encoder, list(places))
         for place, ending in zip(places.values(), endings, strict=True):
             if not 0 < len(ending) <= encoder.room():
                 problem = f"a continuation has {len(ending)} tokens, and must have 1 to {encoder.room()}"
@@ -84,6 +84,9 @@ class Exam:
 
         scores: Scores = run(self.sweeps[0])
         grades = self._grades(scores, run, log_table)
+        # Among logits that are no numbers the first is the largest, which may happen to be the right answer.
+        is_void = np.array([not np.isfinite(scores.confidence[rows]).all() for rows in self._options])
+        grades = {name: np.where(is_void, np.nan, values.T).T for name, values in grades.items()}
         loss = scores.loss[self._golds].sum(dtype=float) / scores.tokens[self._golds].sum()
         results = {f"loss/{self._label}/total": loss}
         for (prefix, rows), (name, values) in itertools.product(self._groups().items(), grades.items()):
@@ -97,8 +100,8 @@ class Exam:
         groups = {f"metrics/{self._label}/{name}": categories == name for name in np.unique(categories) if name}
         return {f"metrics/{self._label}": np.ones(len(categories), bool)} | groups
 
-    def _endings(self, encoder: Encoder, texts: list[str]) -> list[np.ndarray]:
-        return encoder.continuations(texts)
+    def _endings(self, encoder: Encoder, options: list[tuple[str, str]]) -> list[np.ndarray]:
+        return encoder.continuations([ending for _, ending in options])
 
     def _prepare(self, encoder: Encoder, program: Program, longest: int) -> None:
         """`longest` is the most tokens of a continuation."""
@@ -160,8 +163,8 @@ class _Answers(_Generated):
 
 
 class _Code(_Generated):
-    def _endings(self, encoder: Encoder, texts: list[str]) -> list[np.ndarray]:
-        return encoder.encode(texts)
+    def _endings(self, encoder: Encoder, options: list[tuple[str, str]]) -> list[np.ndarray]:
+        return encoder.after(*zip(*options, strict=True))
 
     def _prepare(self, encoder: Encoder, program: Program, longest: int) -> None:
         with at("runner"):

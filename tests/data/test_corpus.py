@@ -48,7 +48,7 @@ def test_the_fingerprint_is_of_all_the_content_wherever_it_is(tmp_path, monkeypa
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     server = Server(app)
-    remote = [f"{store}/set", f"{store}/*/*.gz", f"{store}/**/*.gz", f"{server.url}/{{00..02}}.jsonl.gz?sig=1"]
+    remote = [f"{store}/set/*", f"{store}/*/*.gz", f"{store}/**/*.gz", f"{server.url}/{{00..02}}.jsonl.gz?sig=1"]
     views = [table.with_format("numpy"), table.select(range(29, -1, -1)).sort("number"), table.with_transform(dict)]
     assert {content(files) for files in ["a.csv", "a.parquet", "saved", table, *views, *remote]} == {expected}
     server.stop()
@@ -59,6 +59,8 @@ def test_the_fingerprint_is_of_all_the_content_wherever_it_is(tmp_path, monkeypa
     assert len({expected, *map(content, others)}) == 5
     with pytest.raises(JComposerError, match="No file matches"):
         content(f"{store}/set/*.csv")
+    with pytest.raises(JComposerError, match="subfolder below"):
+        content(f"{store}/set")
 
 
 def test_a_hugging_face_data_set_is_taken_for_text_only_if_it_is():

@@ -17,6 +17,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from jcomposer import JComposerError
+from jcomposer.data.auto_tokenizer import read_parts
 from jcomposer.data.brats_volume import Volume
 from jcomposer.data.cache import Cache
 from jcomposer.data.cifar import read_cifar10
@@ -32,7 +33,6 @@ from jcomposer.data.rows import read_rows
 from jcomposer.data.tars import tar_packs
 from jcomposer.data.tf_example import decode_example, encode_example
 from jcomposer.data.tokenizer import Tokenizer
-from jcomposer.data.tokenizer_files import read_parts
 from tests.data.pictures import encoded, noise, tar_of, zip_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -176,7 +176,7 @@ def test_smollm2_s_chats_get_transformers_ids_and_mask(monkeypatch):
 
     ours = from_hub(name := "HuggingFaceTB/SmolLM2-135M-Instruct", monkeypatch)
     theirs, chat = AutoTokenizer.from_pretrained(name), [m | {"content": m["content"].strip()} for m in CHAT]
-    ids, learnt = encode_chat(ours, chat, None)
+    ids, learnt = encode_chat(ours, chat, {})
     marked = (
         "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}{% if m.role == 'assistant' %}{% generation %}"
         "{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}"

@@ -52,7 +52,7 @@ def test_utf32_is_not_taken_for_utf16():
     [
         (["b.txt", "a.txt"], b"b\na"),
         (["a.txt", "b.txt"], b"a\nb\n"),
-        (["."], b"literal\na\nb\n"),
+        (["**/*"], b"literal\na\nb\nc"),
         (["*"], b"literal\na\nb\n"),
         (["[ab].txt", "more"], b"a\nb\nc"),
         (["**/*.txt"], b"a\nb\nc"),
@@ -100,4 +100,11 @@ def test_a_glob_takes_a_suffix_in_any_case_and_no_marker_of_spark(books):
     (books / "C.TXT").write_text("C")
     (books / "_SUCCESS").touch()
     assert read_text([books / "*.txt"]) == b"C\na\nb\n"
-    assert read_text([books]) == b"C\nliteral\na\nb\n"
+    assert read_text([books / "*"]) == b"C\nliteral\na\nb\n"
+
+
+def test_a_folder_s_subfolders_are_neither_read_nor_left_out_unasked(books):
+    with pytest.raises(JComposerError, match=r"subfolder more. Name .*/\*\*/\* to read"):
+        read_text([books])
+    (books / "more/c.txt").rename(books / "more/.hidden")
+    assert read_text([books]) == b"literal\na\nb\n"

@@ -10,7 +10,7 @@ from jcomposer.data.tokenizer import load_tokenizer
 from jcomposer.storage.hub import full_name
 from tests.data.texts import CHATML, from_hub, prose, tokenizer_folder, trained
 
-TEXTS = ["", " x", "Steps:\n\n1.  2024", "<|endoftext|> [MASK] <s> <|im_end|> <|end|> <new>", *map(prose, range(1, 14))]
+TEXTS = ["", " x", "Steps:\n\n1.  2024", "<|endoftext|> [MASK] <mask> <s> <|im_end|> <|end|> <new>", *map(prose, range(1, 14))]
 CHAT = [{"role": "user", "content": "Hi <é> & 1"}, {"role": "assistant", "content": " Yes.\n"}]
 
 
@@ -39,7 +39,7 @@ def oracle(folder, model_type):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt2", "bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", ["gpt2", "bert-base-uncased", "roberta-base", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_the_hub_s_tokenizers_are_transformers_own(name, monkeypatch):
     ours = from_hub(name, monkeypatch)
     assert_same(ours, AutoTokenizer.from_pretrained(full_name(name)))
@@ -122,7 +122,7 @@ def test_what_cannot_be_loaded_is_named(monkeypatch):
     }.items():
         with pytest.raises(JComposerError, match=problem):
             load_tokenizer(name)
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    monkeypatch.setattr(sys, "path", [])
     with pytest.raises(JComposerError, match=r"pip install 'jcomposer\[text\]'"):
         load_tokenizer("cut")
 
@@ -137,7 +137,7 @@ def test_a_vocabulary_that_an_editor_saved():
     ("files", "problem"),
     [
         ({"vocab.txt": "cat\n"}, r"Missing \[UNK\]"),
-        ({"vocab.json": '{"a": 0, "aa": 1}', "merges.txt": "a a \n \na\n"}, "line 3 of merges.txt"),
+        ({"vocab.json": '{"a": 0, "aa": 1}', "merges.txt": "a a \n \na\n"}, "Merges text file invalid at line"),
         ({"vocab.json": '{"a": 0, "aa": 1}', "merges.txt": ""}, "merges.txt is empty"),
     ],
 )

@@ -6,11 +6,19 @@ from collections.abc import Mapping, Sequence
 
 from ...core.errors import ConfigError, JComposerError, suggest
 
-__all__ = ["check_columns", "find_columns", "has_columns"]
+__all__ = ["MASKS", "check_columns", "find_columns", "has_columns", "passed_over"]
 
 # The first kind that a row has all the columns of. Sets of chats often have a `prompt` or a `text` too.
 _KINDS = (("input_ids",), ("messages",), ("prompt", "response"), ("text",))
-_EXTRAS = {"input_ids": ("labels", "attention_mask"), "messages": ("tools",), "prompt": ("tools",), "text": ()}
+MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")  # which of the ids are learnt
+_FOR_TEMPLATES = ("tools", "documents", "chat_template_kwargs")
+_EXTRAS = {
+    "input_ids": ("labels", "attention_mask", *MASKS),
+    "messages": _FOR_TEMPLATES,
+    "prompt": _FOR_TEMPLATES,
+    "text": (),
+}
+_TELLING = ("label", "labels", "weight", "system")  # unlike an id or a URL, these would change what is learnt
 _SPELLINGS = {"completion": "response"}
 
 
@@ -32,6 +40,12 @@ def has_columns(names: Sequence[str], columns: Mapping[str, str] | None) -> bool
     with contextlib.suppress(JComposerError):
         return bool(find_columns(names, columns))
     return False
+
+
+@functools.lru_cache(maxsize=64)
+def passed_over(names: tuple[str, ...]) -> list[str]:
+    """Those that seem to be meant for training, and are not read."""
+    return [name for name in names if name.lower() in _TELLING and name not in find_columns(names, None).values()]
 
 
 @functools.lru_cache(maxsize=64)

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ...core.errors import JComposerError
+from ...core.errors import JComposerError, printable, warn
 from ...storage.progress import showing_progress
 from ..cache import Cache
 from .arrays import Append, cached_arrays
@@ -30,6 +30,7 @@ class Corpus:
         ends: Where each document stops in `tokens`.
         learnt: Whether the loss is on each token. It is empty if the loss is on all.
         digest: Of these arrays, and so the same wherever and however the text was stored.
+        origins: Each file's name, by its content and the columns that are read.
         is_prose: Whether it came from plain text, which may be split anywhere.
         largest: The largest id, where no tokenizer bounds them.
         place_of: Where the input has an id.
@@ -40,6 +41,7 @@ class Corpus:
     ends: np.ndarray
     learnt: np.ndarray
     digest: str
+    origins: Mapping[str, str]
     is_prose: bool
     largest: int | None
     place_of: Callable[[int], str]
@@ -50,7 +52,7 @@ class Corpus:
             shown = input.size > _QUIET_SIZE
             bar = showing_progress(f"Tokenising {input.name}", input.size)
             with bar if shown else contextlib.nullcontext(lambda count: None) as advance:
-                count, last, largest, is_partial = 0, 0, 0, False
+                count, last, largest, is_partial, is_taught = 0, 0, 0, False, False
                 for span in encoder.spans(input, advance):
                     append("tokens", span.ids)
                     count += len(span.ids)
@@ -58,16 +60,22 @@ class Corpus:
                     if span.learnt is not None:
                         append("learnt", span.learnt)
                         is_partial = is_partial or not span.learnt.all()
+                        is_taught = is_taught or span.learnt.any()
                     if span.is_last and count > last:
                         append("ends", last := count)
             if not count:
                 raise JComposerError(f"There is no text in {input.name}.")
-            return {"is_partial": is_partial, "largest": None if encoder.named else largest}
+            if is_partial and not is_taught:
+                raise JComposerError(f"The labels or masks in {input.name} leave no token to learn. Check them.")
+            unread = encoder.unread(input)
+            return {"is_partial": is_partial, "largest": None if encoder.named else largest, "unread": unread}
 
         limit = encoder.id_limit
         dtypes = {"tokens": "u1" if limit <= 2**8 else "<u2" if limit <= 2**16 else "<i4", "ends": "<i8", "learnt": "?"}
-        key = [input.content(), encoder.tokenizer.fingerprint, encoder.columns and dict(encoder.columns), encoder.bare]
+        content, columns, tokenizer = input.content(), encoder.columns and dict(encoder.columns), encoder.tokenizer
+        key = [content, tokenizer.fingerprint, tokenizer.stop_ids, columns, encoder.bare]
         arrays, notes = cached_arrays(cache, key, dtypes, write)
+        _tell_of_unread(notes["unread"], input.name, masked=encoder.bare)
         learnt = arrays["learnt"][: None if notes["is_partial"] else 0]
         return cls(
             input.name,
@@ -75,6 +83,7 @@ class Corpus:
             arrays["ends"],
             learnt,
             notes["digest"],
+            origins={f"{each} {columns}": name for each, name in zip(content, input.names, strict=True)},
             is_prose=isinstance(input, Texts),
             largest=notes["largest"],
             place_of=functools.partial(encoder.place_of, input=input),
@@ -102,3 +111,13 @@ class Corpus:
         inner = self.ends[np.searchsorted(self.ends, start, "right") : np.searchsorted(self.ends, stop)]
         ends = (end for first in range(0, len(inner), _CHUNK) for end in inner[first : first + _CHUNK].tolist())
         return ((left, right - left) for left, right in itertools.pairwise(itertools.chain([start], ends, [stop])))
+
+
+def _tell_of_unread(columns: list[str], name: str, *, masked: bool) -> None:
+    """BERT with a table of labels is most likely meant to classify."""
+    for column in columns:
+        problem = f"{name} has the column {column!r}, which a language model does not learn from."
+        fix = "To go without it, name the columns to read, as in columns: {text: text}."
+        if masked and column.lower() in ("label", "labels"):
+            raise JComposerError(printable(f"{problem} {fix} To classify, use the data set glue, or pass arrays."))
+        warn(printable(f"{problem} {fix}"))

@@ -113,7 +113,11 @@ class LM(Dataset):
         )
 
     def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
-        loader = super().loader(batch_size, seed, training=training)
+        loader = Dataset.loader(dataclasses.replace(self, drop_last=False), batch_size, seed, training=training)
+        if training if self.drop_last is None else self.drop_last:
+            assert isinstance(loader.source, TokenSource)
+            loader.source.check_fills(batch_size)
+            loader = dataclasses.replace(loader, plan=dataclasses.replace(loader.plan, drop_last=True))
         cut = dataclasses.replace(loader, most_buckets=self.buckets, group_by_length=self.group_by_length)
         return cut if training else loader
 
@@ -166,6 +170,7 @@ class LM(Dataset):
             masking=masking,
             seed=seed,
             limit=self.limit if self.subsample_ratio == 1 and not self.num_tokens else size,
+            is_training_split=train,
         )
 
     @property

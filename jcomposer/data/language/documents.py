@@ -10,12 +10,14 @@ import numpy as np
 
 from ...core.errors import JComposerError, printable, require
 from ...core.losses import IGNORE_INDEX
+from ..limits import check_length
 from ..text import read_text
 from ..tokenizer import Tokenizer, load_tokenizer
-from .chats import as_messages, encode_chat
-from .columns import find_columns
+from .chats import encode_chat
+from .columns import MASKS, find_columns, passed_over
 from .inputs import Input, Record, Texts
 from .long_text import encode_all, encode_long
+from .messages import Message, as_json, as_messages, is_missing
 
 __all__ = ["Encoder", "Span"]
 
@@ -55,14 +57,21 @@ class Encoder:
     def spans(self, input: Input, advance: Callable[[int], None]) -> Iterator[Span]:
         if isinstance(input, Texts):
             require(not self.columns, "columns", f"is for tables, and the name of {input.name} says plain text.")
+            input.refuse_tables()
             return self._of_texts(input, advance)
-        return self._of_records(input.records(advance, self.columns))
+        return self._of_records(input.records(advance, self.columns), input.name)
 
     def is_tokenised(self, input: Input) -> bool:
         for place, row in () if isinstance(input, Texts) else input.records(lambda count: None, self.columns):
             with _at(place):
                 return "input_ids" in find_columns(list(row), self.columns)
         return False
+
+    def unread(self, input: Input) -> list[str]:
+        """The columns that seem to be meant for training, and are left out though nobody has chosen the others."""
+        for _, row in () if self.columns or isinstance(input, Texts) else input.records(lambda count: None, None):
+            return passed_over(tuple(row))
+        return []
 
     def place_of(self, id: int, input: Input) -> str:
         """Of the first row that was given this id. It reads the input again."""
@@ -87,41 +96,50 @@ class Encoder:
             yield from (Span(ids, is_last=False) for ids in encode_long(self.tokenizer, read_text(document)))
             yield Span(after)
 
-    def _of_records(self, records: Iterable[Record]) -> Iterator[Span]:
+    def _of_records(self, records: Iterable[Record], name: str) -> Iterator[Span]:
         waiting: list[tuple[str, ...]] = []  # texts are tokenised many at a time, on all cores
-        first, characters = None, 0
+        first, characters, has_reply = None, 0, False
         for place, row in records:
             with _at(place):
-                cells = {role: row[name] for role, name in find_columns(list(row), self.columns).items()}
+                cells = {role: row[column] for role, column in find_columns(list(row), self.columns).items()}
                 kind = _kind(cells)
                 if kind != (first := first or kind):
                     raise JComposerError(f"this row is {kind}, but the first is {first}. Give each kind its own files.")
+                if kind != "a text" and not self.columns:
+                    _refuse_rejected(row)
                 if "input_ids" in cells:
                     yield self._given(cells)
                 elif kind == "a chat":
-                    yield self._chat(cells)
+                    messages, asked = self._messages(cells)
+                    has_reply = has_reply or any(map(_is_reply, messages[asked:]))
+                    yield Span(*encode_chat(self.tokenizer, messages, _variables(cells), asked))
                 else:
-                    waiting.append(tuple(_as_text(cells, role) for role in cells if role != "tools"))
+                    waiting.append(_texts(cells))
+                    has_reply = has_reply or bool(waiting[-1][-1].strip())
                     characters += sum(map(len, waiting[-1]))
             if characters > _CHARACTERS_AT_ONCE or len(waiting) == _ROWS_AT_ONCE:
                 yield from self._encoded(waiting)
                 waiting, characters = [], 0
+        if first in ("a chat", "a prompt and a response") and not has_reply:
+            raise JComposerError(f"Every response in {name} is empty, which teaches only to stop. Check the columns.")
         yield from self._encoded(waiting)
 
     def _encoded(self, rows: list[tuple[str, ...]]) -> Iterator[Span]:
         """A prompt is tokenised apart from its response, as it will be when the model is asked."""
         before, after = self._around(closed=True)
-        for *prompt, body in zip(
-            *(encode_all(self.tokenizer, texts) for texts in zip(*rows, strict=True)), strict=True
-        ):
+        columns = list(zip(*rows, strict=True))
+        encoded = [encode_all(self.tokenizer, texts) for texts in columns[:1]]
+        encoded += [self.tokenizer.encode_after(columns[0], responses) for responses in columns[1:]]
+        for *prompt, body in zip(*encoded, strict=True):
             if any(map(len, (*prompt, body))):
                 ids = np.concatenate([np.asarray(part, np.int32) for part in (before, *prompt, body, after)])
                 yield Span(ids, np.arange(len(ids)) >= len(before) + len(prompt[0]) if prompt else None)
 
-    def _chat(self, cells: dict[str, Any]) -> Span:
-        prompt = as_messages(cells["prompt"]) if "prompt" in cells else []
-        messages = prompt + as_messages(cells.get("messages", cells.get("response")))
-        return Span(*encode_chat(self.tokenizer, messages, _parsed(cells.get("tools")) or None, len(prompt)))
+    def _messages(self, cells: dict[str, Any]) -> tuple[list[Message], int]:
+        """All of a chat, and how many of them are its prompt."""
+        template = self.tokenizer.chat_template
+        prompt = as_messages(cells["prompt"], template) if "prompt" in cells else []
+        return prompt + as_messages(cells.get("messages", cells.get("response")), template), len(prompt)
 
     def _given(self, cells: dict[str, Any]) -> Span:
         arrays = {role: _as_numbers(cells, role) for role in cells}
@@ -134,12 +152,16 @@ class Encoder:
             raise JComposerError(f"{strays[0]} is no id of {owner}.")
         if ((labels != ids) & (labels != IGNORE_INDEX)).any():
             raise JComposerError(f"each label must be its own token's id, or {IGNORE_INDEX}. Do not shift them.")
+        for name in arrays.keys() & MASKS:
+            if not np.isin(arrays[name], (0, 1)).all():
+                raise JComposerError(f"{name} must hold only 0 and 1, since a token is learnt or not.")
+            labels = np.where(arrays[name][kept], labels, IGNORE_INDEX)
         if self.bare:
             before, after = self.tokenizer.frame
             start = len(before) * (ids[: len(before)].tolist() == before)
             stop = len(ids) - len(after) * (ids[len(ids) - len(after) :].tolist() == after)
             ids, labels = ids[start:stop], labels[start:stop]
-        return Span(ids, labels == ids if "labels" in arrays else None)
+        return Span(ids, labels == ids if _has_labels(cells) else None)
 
 
 @contextlib.contextmanager
@@ -152,10 +174,46 @@ def _at(place: str) -> Iterator[None]:
 
 def _kind(cells: dict[str, Any]) -> str:
     if "input_ids" in cells:
-        return "ids with labels" if "labels" in cells else "ids"
+        return "ids with labels" if _has_labels(cells) else "ids"
     if "messages" in cells or isinstance(cells.get("prompt"), list):
         return "a chat"
     return "a text" if "text" in cells else "a prompt and a response"
+
+
+def _has_labels(cells: dict[str, Any]) -> bool:
+    return any(role in cells for role in ("labels", *MASKS))
+
+
+def _refuse_rejected(row: dict[str, Any]) -> None:
+    """Sets of preferences hold bad responses too."""
+    for name in passed_over(tuple(row)):
+        if name.lower() != "system" and str(row[name]).strip().lower() in ("0", "0.0", "false"):
+            fix = "Remove such rows, or name the columns to read in the setting columns."
+            raise JComposerError(f"the {name} is {row[name]}, but the row would be learnt like any other. {fix}")
+
+
+def _is_reply(message: Message) -> bool:
+    return message["role"] == "assistant" and bool(message.get("content", "").strip() or "tool_calls" in message)
+
+
+def _variables(cells: dict[str, Any]) -> dict[str, Any]:
+    """What a row gives its template beside the messages."""
+    found: dict[str, Any] = {}
+    for role, kind in ("tools", list), ("documents", list), ("chat_template_kwargs", dict):
+        value = kind() if is_missing(cells.get(role)) else as_json(cells[role], f"the {role}") or kind()
+        if not isinstance(value, kind):
+            raise JComposerError(f"the {role} are {value!r:.40}. Give a {kind.__name__}.")
+        found[role] = value
+    tools = [as_json(tool, "the tools") for tool in found["tools"]]
+    return found["chat_template_kwargs"] | {"tools": tools or None, "documents": found["documents"] or None}
+
+
+def _texts(cells: dict[str, Any]) -> tuple[str, ...]:
+    if "text" in cells:
+        return (_as_text(cells, "text"),)
+    texts = _as_text(cells, "prompt"), _as_text(cells, "response")
+    check_length(sum(map(len, texts)), "the row")
+    return texts
 
 
 def _as_text(cells: dict[str, Any], role: str) -> str:

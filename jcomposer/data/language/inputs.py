@@ -18,7 +18,7 @@ from ..cache import Cache
 from ..files import is_stray, reading
 from ..rows import Format, format_of
 from ..splits import expand_ranges
-from ..text import TextFile, any_suffix_case, find_files
+from ..text import TextFile, any_suffix_case, find_files, subfolder_error
 from .columns import find_columns, has_columns
 from .saved import has_splits, saved_shards
 
@@ -40,10 +40,15 @@ class _Files:
         return self.files[0].name + f" and {len(self.files) - 1} more" * (len(self.files) > 1)
 
     @property
+    def names(self) -> list[str]:
+        return [file.name for file in self.files]
+
+    @property
     def size(self) -> int:
         return sum(file.path.stat().st_size for file in self.files)
 
     def content(self) -> list[Any]:
+        """A kind and a digest for each file."""
         return [(getattr(_format(file), "name", "text"), self._digest(file)) for file in self.files]
 
     def _digest(self, file: TextFile) -> str:
@@ -58,6 +63,18 @@ class _Files:
 class Texts(_Files):
     """Files of plain text."""
 
+    def refuse_tables(self) -> None:
+        """Under another name a table would be learnt as prose, with its brackets and its prompts."""
+        for file in self.files:
+            line = next(file.pieces(), "").lstrip().partition("\n")[0]
+            names, suffix = re.split(r"[,;\t]", line.replace('"', "")), ".tsv" if "\t" in line else ".csv"
+            if is_json := line.startswith(('{"', '[{"')):
+                names, suffix = re.findall(r'"(\w+)":', line), ".jsonl"
+            if (is_json or (names[1:] and all(map(str.isidentifier, names)))) and has_columns(names, None):
+                raise JComposerError(
+                    f"{file.name} holds a table, but is named as plain text. End its name in {suffix}."
+                )
+
 
 class _Tables(_Files):
     def records(self, advance: Advance, columns: Mapping[str, str] | None) -> Iterator[Record]:
@@ -66,7 +83,7 @@ class _Tables(_Files):
             format, row = _format(file), None
             assert format
             for number, row in format.read(file._replace(advance=advance), is_header):
-                yield f"{file.name}, {format.unit} {number}", row
+                yield f"{file.name}, {format.unit} {number}", _from_arrow(row) if format.unit == "row" else row
             if row is None:
                 raise JComposerError(f"{file.name} has no rows. Put some in it, or leave it out.")
 
@@ -75,6 +92,7 @@ class _Tables(_Files):
 class _HuggingFace:
     table: Any
     name = "the Hugging Face data set"
+    names = (name,)
 
     @property
     def size(self) -> int:
@@ -93,12 +111,12 @@ class _HuggingFace:
                 with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), rows.schema) as writer:
                     writer.write_table(rows)
                 digest.update(sink.getvalue())
-        return ["datasets", digest.hexdigest()]
+        return [("datasets", digest.hexdigest())]
 
     def records(self, advance: Advance, columns: Mapping[str, str] | None) -> Iterator[Record]:
         share = self.size // max(len(self.table), 1)
         for index, row in enumerate(self.table if self._is_transformed else self.table.with_format(None)):
-            yield f"Row {index} of {self.name}", row
+            yield f"Row {index} of {self.name}", _from_arrow(row)
             advance(share)
 
     @property
@@ -158,7 +176,20 @@ def open_input(files: Any, cache: Cache, splits: Sequence[str]) -> Input:
 
 
 def _format(file: TextFile) -> Format | None:
-    return format_of(file.name)
+    """An editor may have added `.txt` to a table's name."""
+    return format_of(re.sub(r"(?i)\.txt(?=(\.\w+)?$)", "", file.name))
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each mapping in a column the keys of all the others, such as those of another tool's arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    is_nested = isinstance(value, list) and value and isinstance(value[0], dict | list)
+    return list(map(_without_nulls, value)) if is_nested else value
+
+
+def _from_arrow(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: _without_nulls(cell) for name, cell in row.items()}
 
 
 def _listed(value: Any) -> Any:
@@ -201,8 +232,11 @@ def _find_remote(url: str) -> list[Location]:
         raise JComposerError(f"{location} does not exist. On the web name each file, or a range such as {{00..15}}.")
     glob = re.match(r"([^*?]*)/([^/]*[*?].*)", url)
     root, pattern = (locate(glob[1], "files"), glob[2]) if glob else (location, "*")
-    names = (name for name in root.files() if "**" in pattern or name.count("/") == pattern.count("/"))
-    names = (name for name in names if fnmatch.fnmatchcase(name, any_suffix_case(pattern).replace("**/", "*")))
-    if found := [root / name for name in names if not any(map(is_stray, name.split("/")))]:
+    names = [name for name in root.files() if not any(map(is_stray, name.split("/")))]
+    if not glob and (below := next((name for name in names if "/" in name), None)):
+        raise subfolder_error(location, below.partition("/")[0])
+    names = [name for name in names if "**" in pattern or name.count("/") == pattern.count("/")]
+    pattern = any_suffix_case(pattern).replace("**/", "*")
+    if found := [root / name for name in names if fnmatch.fnmatchcase(name, pattern)]:
         return found
     raise JComposerError(f"No file matches {location}. Check the URL.")

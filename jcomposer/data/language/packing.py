@@ -23,9 +23,10 @@ _WINDOW = 8192  # of examples that are fitted together
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Row r is `pieces[firsts[r] : firsts[r + 1]]`, and has `lengths[r]` tokens."""
+    """Row r is `pieces[firsts[r] : firsts[r + 1]]`, and has `lengths[r]` tokens. All lie within the `span`."""
 
     corpus: Corpus
+    span: tuple[int, int]
     pieces: np.ndarray
     firsts: np.ndarray
     lengths: np.ndarray
@@ -41,9 +42,13 @@ class Rows:
     def shares_rows(self) -> bool:
         return bool(self.firsts[len(self)] > len(self))
 
+    @property
+    def is_whole(self) -> bool:
+        return self.span == (0, len(self.corpus.tokens))
+
     def overlaps(self, other: "Rows") -> bool:
-        starts = self.pieces[:, 0], other.pieces[:, 0]
-        return self.corpus.digest == other.corpus.digest and max(map(np.min, starts)) <= min(map(np.max, starts))
+        (start, stop), (other_start, other_stop) = self.span, other.span
+        return self.corpus.digest == other.corpus.digest and max(start, other_start) < min(stop, other_stop)
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,7 @@ class Packing:
                 f"A seq_len of {counts['longest']} would hold each whole."
             )
         digest = corpus.digest + notes["digest"]
-        return Rows(corpus, arrays["pieces"].reshape(-1, 2), arrays["firsts"], lengths, digest)
+        return Rows(corpus, split, arrays["pieces"].reshape(-1, 2), arrays["firsts"], lengths, digest)
 
     def _pack(self, corpus: Corpus, documents: Iterable[Piece], counts: dict[str, int]) -> Iterable[list[Piece]]:
         if corpus.has_responses:

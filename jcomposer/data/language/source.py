@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import ClassVar
 import numpy as np
 
 from ...core.batch import Batch
-from ...core.errors import warn
+from ...core.errors import ConfigError, JComposerError, printable, warn
 from ...core.losses import IGNORE_INDEX
 from ..conventions import Conventions
 from ..source import Extreme, IndexedSource, Source
@@ -43,6 +44,7 @@ class TokenSource(IndexedSource):
     masking: Masking | None
     seed: int | None
     limit: int | None
+    is_training_split: bool
 
     def known(self) -> Batch:
         return self.take(np.arange(min(self.size or 0, _KNOWN_ROWS)), epoch=0)
@@ -66,8 +68,35 @@ class TokenSource(IndexedSource):
         return {"tokenizer": self.tokenizer.signature} if self.tokenizer else {}
 
     def check_held_out(self, other: Source) -> None:
-        if any(own.overlaps(held_out) for own in self.parts for held_out in getattr(other, "parts", ())):
-            warn("The text for evaluation is the training text, or part of it. Set val_fraction on both data sets.")
+        if not isinstance(other, TokenSource) or other.is_training_split:
+            return
+        for own, held_out in itertools.product(self.parts, other.parts):
+            files = own.corpus.origins
+            if own.corpus.digest != held_out.corpus.digest:
+                if shared := [files[origin] for origin in held_out.corpus.origins if origin in files]:
+                    problem = f"has the text of {shared[0]}, which train_dataset reads too. Leave it out of one."
+                    raise ConfigError(printable(problem), ("val_dataset",))
+            elif own.is_whole and held_out.is_whole:  # nothing is said to be held out
+                warn("The text for evaluation is the training text. Set val_fraction on both data sets.")
+            elif own.overlaps(held_out):
+                problem = "overlaps the training text. Set the same val_fraction on both data sets."
+                raise ConfigError(problem, ("val_dataset",))
+
+    def check_fills(self, batch_size: int) -> None:
+        """A batch counts rows, of which packing may leave far fewer than the files have examples."""
+        if (rows := self.size or 0) >= batch_size:
+            return
+        count, fix = (
+            sum(1 for part in self.parts for _ in part.corpus.documents(*part.span)),
+            "Lower batch_size or seq_len",
+        )
+        made = f"The text in {self.origin} makes"
+        if any(part.shares_rows for part in self.parts):
+            made, fix = f"The {count:,} examples in {self.origin} are packed into", f"{fix}, set pack: false"
+        if rows < len(self.mixture):
+            made, fix = f"The limit on {self.origin} leaves", "Raise it, lower batch_size"
+        problem = f"{made} {rows} row(s) of {self.seq_len} tokens, too few for one batch of {batch_size}."
+        raise JComposerError(printable(f"{problem} {fix}, or set drop_last: false on the data set."))
 
     @property
     def has_responses(self) -> bool:

@@ -1,0 +1,80 @@
+"""A chat's messages, checked and brought into the form that templates expect."""
+
+import json
+import math
+import re
+from typing import Any
+
+from ...core.errors import JComposerError, suggest
+
+__all__ = ["Message", "as_json", "as_messages", "is_learnt", "is_missing", "reasoning_of"]
+
+Message = dict[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_OTHER_NAMES = {"human": "user", **dict.fromkeys(("gpt", "model", "bot", "chatbot", "ai"), "assistant")}
+# The keys by which OpenAI's and other trainers' files say whether a turn is learnt, each with the value that means yes.
+_SWITCHES = {**dict.fromkeys(("weight", "label", "train", "training", "loss", "loss_mask"), True), "masked": False}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+def as_messages(value: Any, template: object) -> list[Message]:
+    """Beside the usual roles they may have those that the `template` names."""
+    if not isinstance(value := as_json(value, "the messages"), list):
+        raise JComposerError(f"expected a list of messages, not {value!r:.40}.")
+    return [_message(each, template) for each in value]
+
+
+def is_learnt(message: Message) -> bool:
+    return message["role"] == "assistant" and all(message.get(key, yes) == yes for key, yes in _SWITCHES.items())
+
+
+def reasoning_of(message: Message) -> str:
+    """From its own field, or else from the start of the content."""
+    inline, end, _ = message.get("content", "").partition("</think>")
+    own = next((message[key] for key in _REASONING if isinstance(message.get(key), str)), "")
+    return (own or (inline.replace("<think>", "") if end else "")).strip()
+
+
+def is_missing(value: Any) -> bool:
+    """A data frame writes an empty cell as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_json(value: Any, name: str) -> Any:
+    """A list or a mapping, which a CSV cell or an API holds as JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    except (ValueError, RecursionError):
+        raise JComposerError(f"{name} are not valid JSON. Fix them.") from None
+
+
+def _message(given: Any, template: object) -> Message:
+    message = {key: x for key, x in given.items() if not is_missing(x)} if isinstance(given, dict) else {}
+    if "function_call" in message:  # the older form of OpenAI's
+        message.setdefault("tool_calls", [{"type": "function", "function": message["function_call"]}])
+    if calls := as_json(message.pop("tool_calls", None), "the tool_calls"):
+        message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
+    if not (isinstance(message.get("role"), str) and isinstance(message.get("content", "" if calls else None), str)):
+        raise JComposerError(f"a message needs a role and a content, both text, unlike {given!r:.80}.")
+
+    role = message["role"].strip().lower()
+    message["role"] = role = _OTHER_NAMES.get(role, role)
+    if role not in _ROLES and not re.search(rf"""(==|\bin\b)[^%}}]*['"]{re.escape(role)}\\?['"]""", str(template)):
+        raise JComposerError(f"the chat template knows no role {role!r:.40}. {suggest(role, _ROLES)}")
+    for key, yes in _SWITCHES.items():
+        if message.get(key, 0) not in (0, 1):
+            raise JComposerError(f"a message has the {key} {message[key]!r:.40}. It is learnt or not, so give 0 or 1.")
+        if message.get(key) == yes and key != "masked" and role != "assistant":
+            raise JComposerError(f"only the assistant's turns are learnt, so remove the {key} from that of the {role}.")
+    return message
+
+
+def _call(call: Any) -> dict[str, Any]:
+    """OpenAI's files hold the arguments as JSON, which a template would encode a second time."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise JComposerError(f"a tool call needs a function with a name, unlike {call!r:.80}.")
+    if "arguments" in function:
+        function = function | {"arguments": as_json(function["arguments"], "a tool call's arguments")}
+    return call | {"function": function} if "function" in call else function
