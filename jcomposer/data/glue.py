@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -13,6 +13,7 @@ from ..core.batch import Batch
 from ..core.errors import ConfigError, at, require, warn
 from ..core.fingerprint import fingerprint
 from ..core.validation import expand_path
+from .class_index import read_class_index
 from .conventions import Conventions
 from .dataset import Dataset
 from .glue_files import GLUE_TASKS, Table, read_glue
@@ -25,6 +26,9 @@ __all__ = ["GLUE"]
 
 _ENCODED_AT_ONCE = 4096
 _PROBED_ROWS = 8
+# What the files call 0 and 1, as the hub's models name it.
+_NAMES = {"cola": ("unacceptable", "acceptable"), "sst2": ("negative", "positive")}
+_NAMES |= {"mrpc": ("not_equivalent", "equivalent"), "qqp": ("not_duplicate", "duplicate")}
 
 Split = Literal[
     "train",
@@ -49,6 +53,7 @@ class GLUE(Dataset):
             and `_mismatched`.
         buckets: The most lengths that batches are padded to. Each is one compile.
         group_by_length: Whether shuffled training batches hold examples of one bucket.
+        class_index: Numbers by the names of its classes. By default the model's, or else GLUE's own.
     """
 
     task: Literal["cola", "sst2", "mrpc", "qqp", "stsb", "mnli", "qnli", "rte"]
@@ -59,6 +64,7 @@ class GLUE(Dataset):
     split: Split | None = None  # type: ignore[assignment]
     buckets: int = 4
     group_by_length: bool = True
+    class_index: Mapping[str, int] | None = None
 
     renamed: ClassVar[dict[str, str]] = {"tokenizer_name": "tokenizer"}
 
@@ -73,6 +79,9 @@ class GLUE(Dataset):
     def for_model(self, tokenizer: str | None, masked: bool) -> "GLUE":
         return dataclasses.replace(self, tokenizer=self.tokenizer or tokenizer)
 
+    def class_names(self, training: bool) -> Sequence[str]:
+        return _NAMES.get(self.task) or GLUE_TASKS[self.task].classes
+
     def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
         loader = super().loader(batch_size, seed, training=training)
         require(not training or "label" in loader.source.data, "split", f"{self.split} has no labels to train on.")
@@ -86,17 +95,30 @@ class GLUE(Dataset):
         with at("tokenizer"):
             tokenizer = load_tokenizer(self.tokenizer)
         arrays = _encoded(table, tokenizer, self.max_seq_length)
+        if (classes := self._classes()) and "label" in arrays:
+            arrays["label"] = np.array([*classes.values()], arrays["label"].dtype)[arrays["label"]]
         longest = int(np.diff(arrays["starts"]).max())
+        count = 1 + max((self.class_index or classes).values(), default=0)
         return _Sentences(
             arrays,
             len(table.texts[0]),
-            facts={"num_classes": len(GLUE_TASKS[self.task].classes) or 1, "vocab_size": tokenizer.vocab_size},
+            facts={"num_classes": count, "vocab_size": tokenizer.vocab_size},
             origin=str(table.path),
             lines=np.array(table.lines),
             task=self.task,
+            classes=classes,
             tokenizer=tokenizer,
             length=min(max(longest + -longest % 8, 8), self.max_seq_length),
         )
+
+    def _classes(self) -> dict[str, int]:
+        names = self.class_names(training=True)
+        if self.class_index is None:
+            return {name: number for number, name in enumerate(names)}
+        index = read_class_index(self.class_index)
+        require(names, "class_index", f"has no meaning for {self.task}, whose labels are scores.")
+        require(index.keys() >= {*names}, "class_index", f"must number each of {', '.join(names)}.")
+        return {name: index[name] for name in names}
 
     def _held_out(self) -> str:
         kind, _, genres = (self.split or "").partition("_")
@@ -120,6 +142,7 @@ def _encoded(table: Table, tokenizer: Tokenizer, max_length: int) -> dict[str, n
 class _Sentences(IndexedSource):
     lines: np.ndarray
     task: str
+    classes: Mapping[str, int]
     tokenizer: Tokenizer
     length: int
 
@@ -149,7 +172,7 @@ class _Sentences(IndexedSource):
         return batch | {"label": self.data["label"][rows]} if "label" in self.data else batch
 
     def conventions(self, *, training: bool) -> Conventions:
-        return {"tokenizer": self.tokenizer.signature}
+        return {"tokenizer": self.tokenizer.signature} | ({"classes": self.classes} if self.classes else {})
 
     def check_held_out(self, other: Source) -> None:
         if isinstance(other, _Sentences) and other.task != self.task:

@@ -49,6 +49,15 @@ def test_the_original_layouts(task):
     assert batch_of(task, training=True)[1] == {"num_classes": count, "vocab_size": 256}
 
 
+def test_labels_take_the_numbers_that_the_model_has_for_them():
+    write("mnli", "dev_matched")
+    trained = {"classes": {"CONTRADICTION": 0, "NEUTRAL": 1, "ENTAILMENT": 2}}
+    source = GLUE("mnli", "glue", "bytes").following(trained, training=False).read(False)
+    assert source.known()["label"].tolist() == [2, 1, 0]
+    with pytest.raises(JComposerError, match="class_index: must number each of entailment, neutral"):
+        batch_of("mnli", class_index={"entailment": 0})
+
+
 @pytest.mark.parametrize(
     ("task", "split", "rows", "total"),
     [
