@@ -47,7 +47,7 @@ def read_questions(
     rows: Iterable[tuple[str, Any]], kind: TaskType | None, *, categories: bool, cot_delimiter: str
 ) -> tuple[TaskType, list[Question]]:
     """`rows` come with their places. Without a `kind`, the first one's fields tell it."""
-    questions = []
+    questions: list[Question] = []
     for place, row in rows:
         check_rows(len(questions) + 1, "The in-context-learning task")
         fields = _Fields(place, row)

@@ -10,7 +10,13 @@ from jcomposer.data.tokenizer import load_tokenizer
 from jcomposer.storage.hub import full_name
 from tests.data.texts import CHATML, from_hub, prose, tokenizer_folder, trained
 
-TEXTS = ["", " x", "Steps:\n\n1.  2024", "<|endoftext|> [MASK] <mask> <s> <|im_end|> <|end|> <new>", *map(prose, range(1, 14))]
+TEXTS = [
+    "",
+    " x",
+    "Steps:\n\n1.  2024",
+    "<|endoftext|> [MASK] <mask> <s> <|im_end|> <|end|> <new>",
+    *map(prose, range(1, 14)),
+]
 CHAT = [{"role": "user", "content": "Hi <é> & 1"}, {"role": "assistant", "content": " Yes.\n"}]
 
 

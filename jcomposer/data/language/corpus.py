@@ -60,7 +60,7 @@ class Corpus:
                     if span.learnt is not None:
                         append("learnt", span.learnt)
                         is_partial = is_partial or not span.learnt.all()
-                        is_taught = is_taught or span.learnt.any()
+                        is_taught = is_taught or bool(span.learnt.any())
                     if span.is_last and count > last:
                         append("ends", last := count)
             if not count:
