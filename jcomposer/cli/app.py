@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import json
 import os
 import re
@@ -206,6 +207,9 @@ def main(args: Sequence[str] | None = None) -> None:
     """Exits with 0 for a finished job, 2 for bad input, 1 for a run that failed, 128 + a signal."""
     gc.set_threshold(50_000)  # imports and tracing make many objects that last, which each collection would walk
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # or a name that its encoding lacks would fail a finished job
+        sys.stdout.reconfigure(errors="backslashreplace")
+    words = [word.removesuffix("\r") for word in (sys.argv[1:] if args is None else args)]  # a script saved on Windows
     with warnings.catch_warnings():
         default = warnings.showwarning
 
@@ -217,7 +221,7 @@ def main(args: Sequence[str] | None = None) -> None:
 
         warnings.showwarning = show  # type: ignore[assignment]
         try:
-            app(as_typer_reads(sys.argv[1:] if args is None else args, _options()), prog_name="jcomposer")
+            app(as_typer_reads(words, _options()), prog_name="jcomposer")
         except JComposerError as error:
             from ..storage.credentials import redact
 

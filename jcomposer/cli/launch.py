@@ -44,7 +44,15 @@ def launch(
     ],
     nproc: Annotated[
         int | None,
-        _option("nproc", "-n", envvar="LOCAL_WORLD_SIZE", min=1, metavar="N", help="Processes here; else one a GPU."),
+        _option(
+            "nproc",
+            "-n",
+            envvar="LOCAL_WORLD_SIZE",
+            min=1,
+            max=1024,
+            metavar="N",
+            help="Processes here; else one a GPU.",
+        ),
     ] = None,
     world_size: Annotated[int | None, _variable("world_size", "Processes on all nodes.", min=1)] = None,
     base_rank: Annotated[int | None, _variable("base_rank", "The first rank on this node.", min=0)] = None,

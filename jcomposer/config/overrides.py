@@ -31,6 +31,8 @@ def parse_override(text: str) -> tuple[str, Any]:
     path, equals, value = text.partition("=")
     if not equals or not all(path.split(".")):
         raise ConfigError(f"'{text}' is not an override. Write key.path=value, such as optimizer.lr=0.1.")
+    if not value.strip():  # it would fall back to a default, as if no seed or checkpoint had been asked for
+        raise ConfigError(f"'{text}' has no value. Is a shell variable not set? To clear the key, write {path}=null.")
     if path.rpartition(".")[2] in _TEXT_KEYS and value != "null":
         return path, value
     try:

@@ -3,6 +3,8 @@
 import dataclasses
 import importlib
 import inspect
+import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +15,9 @@ from .errors import ConfigError, at, suggest
 from .validation import PYTHON_OBJECT, arguments_of, plain, plain_arguments, validate_arguments
 
 __all__ = ["Component", "Registry", "as_list", "import_named"]
+
+_SUFFIXES = "csv|tsv|txt|jsonl?|parquet|arrow|np[yz]|xlsx?|gz|zst|zip|tar|pth?|bin|ckpt|pkl|h5|onnx|safetensors"
+_LOCATION = re.compile(rf"[/\\*~]|^[^:]*\.({_SUFFIXES})$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,16 @@ class Component:
 
 @dataclass(frozen=True)
 class Registry:
-    """The built-in components of one kind. A factory's `renamed` maps old argument names to new ones."""
+    """The built-in components of one kind. A factory's `renamed` maps old argument names to new ones.
+
+    Attributes:
+        for_locations: What to tell a user who gives a `PATH` in place of a name.
+    """
 
     kind: str
     entries: Mapping[str, Callable[..., Any]]
     aliases: Mapping[str, str] = field(default_factory=dict)
+    for_locations: str = ""
 
     def canonical(self, name: str | None) -> str | None:
         """One spelling for a name's cases and aliases."""
@@ -116,19 +126,32 @@ class Registry:
     def _find(self, name: str) -> Any:
         if name.startswith(PYTHON_OBJECT):
             raise ConfigError(f"this {self.kind} was {name}, which a file cannot hold. Pass it from Python.")
-        if ":" in name:
+        if ":" in name and not _is_location(name):
             with at(name):
                 return import_named(name)
         if (factory := self.built_in(name)) is None:
-            hint = suggest(name, self.entries)
-            if "," in name:
-                hint = "List several as [a, b]" + (
-                    ", or with spaces after --methods." if self.kind == "method" else "."
-                )
-            elif "." in name:
-                hint = f"For your own, write {':'.join(name.rsplit('.', 1))}."
-            raise ConfigError(f"is not a known {self.kind}. {hint}", (name,))
+            raise ConfigError(f"is not a known {self.kind}. {self._hint(name)}", (name,))
         return factory
+
+    def _hint(self, name: str) -> str:
+        if name.endswith(".py"):
+            return f"For your own, write {_module_of(name)}:attribute."
+        if self.for_locations and (_is_location(name) or os.path.lexists(name)):
+            return self.for_locations.replace("PATH", name)
+        if "," in name:
+            return "List several as [a, b]" + (", or with spaces after --methods." if self.kind == "method" else ".")
+        if "." in name and all(map(str.isidentifier, name.split("."))):
+            return f"For your own, write {':'.join(name.rsplit('.', 1))}."
+        return suggest(name, self.entries)
+
+
+def _is_location(name: str) -> bool:
+    """A path, a URL or a name on the hub."""
+    return ".py:" not in name and bool(_LOCATION.search(name))
+
+
+def _module_of(file: str) -> str:
+    return ".".join(re.findall(r"[^./\\]+", file.removesuffix(".py")))
 
 
 def as_list(specs: Any) -> list[Any]:
@@ -140,6 +163,8 @@ def as_list(specs: Any) -> list[Any]:
 
 def import_named(name: str) -> Any:
     module_name, _, attribute = name.partition(":")
+    if module_name.endswith(".py"):
+        raise ConfigError(f"names a file. Name its module, as in {_module_of(module_name)}:{attribute}.")
     if not all(part.isidentifier() for part in [*module_name.split("."), attribute]):
         raise ConfigError("is not an import string. Write it as package.module:attribute.")
     if (here := str(Path.cwd())) not in sys.path:

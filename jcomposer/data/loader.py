@@ -25,6 +25,7 @@ from .streams import Reading, StreamReader
 __all__ = ["Item", "Loader", "prefetch"]
 
 _SURVEYED_ROWS = 2**18
+_MOST_ROWS = 2**26  # in a batch
 
 
 class Item(NamedTuple):
@@ -63,6 +64,10 @@ class Loader:
     def __post_init__(self) -> None:
         if self.plan.samples_per_epoch == 0:
             raise self._too_small(self.source.size)
+        if (rows := min(self.plan.size, self.source.size or self.plan.size)) > _MOST_ROWS:
+            raise JComposerError(
+                f"A batch may have {_MOST_ROWS:,} examples, not {rows:,}. Lower batch_size or eval_batch_size."
+            )
 
     def spread(self, layout: Layout, world: World) -> "Loader":
         """For one of the processes of a run. They must have the same examples, or each its part of a stream."""

@@ -73,6 +73,7 @@ def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, mo
         world: Whose devices confirm each size with a trial. With none, the compiler's word is taken.
         more_than: A number of microbatches that has run out of memory.
     """
+    _check_batch(plan, budget)
     automatic = is_automatic(plan.config)
     if not automatic and plan.config.memory_limit is None:
         return plan
@@ -98,6 +99,14 @@ def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, mo
     return dataclasses.replace(
         plan, step=step, examiners=examiners, manifest=dataclasses.replace(plan.manifest, microbatches=count)
     )
+
+
+def _check_batch(plan: Plan, budget: int | None) -> None:
+    """A batch goes to the devices whole, however many microbatches it is then split into."""
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(plan.loader.sample()))
+    if budget and (share := size // plan.step.program.layout.mesh.size) > budget:
+        problem = f"takes {format_bytes(share)} on each device for the batch alone, and {format_bytes(budget)} fit."
+        raise ConfigError(f"{problem} Lower it, or make the examples smaller.", ("batch_size",))
 
 
 def _fit_examiner(
@@ -127,7 +136,9 @@ def _fit_examiner(
 def _counts(rows: int, layout: Layout) -> list[int]:
     """The ways to split a batch, each into a smaller size. On a mesh, an uneven one would move rows between devices."""
     share = math.ceil(rows / layout.batch_shards)
-    counts = sorted({math.ceil(share / size) for size in range(1, share + 1)})
+    few = range(1, math.isqrt(share) + 2)  # a count or its size is among these
+    sizes = {*few, *(math.ceil(share / count) for count in few)}
+    counts = sorted({math.ceil(share / size) for size in sizes})
     return [count for count in counts if layout.batch_shards == 1 or share % count == 0]
 
 

@@ -84,6 +84,11 @@ def test_bad_input_exits_2_with_a_short_message(command, args):
     assert len(err) < 400
 
 
+def test_a_script_from_windows_and_a_narrow_encoding_change_nothing():
+    words = ["-m", "jcomposer", "config", "digits", "run_name=café\r"]
+    assert "run_name: caf\\xe9\n" in finish(python(*words, variables={"PYTHONIOENCODING": "ascii"}))
+
+
 def test_list(command):
     assert json.loads(command("list", "methods", "--json")[1])["mixup"]["defaults"]["alpha"] == 0.2
     assert all(name in command("list")[1] for name in ("resnet20_cifar10", "decoupled_adamw", "recipes: bert_base"))

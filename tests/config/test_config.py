@@ -86,6 +86,10 @@ def overridden(*texts):
             "job.yaml:4: schedulers.0.step.step_size:",
         ),
         ("digits", "missing.module:Data", "job.yaml:2: train_dataset.missing.module:Data: there is no module"),
+        ("digits", "my.data.Photos", "For your own, write my.data:Photos."),
+        ("digits", "my/data.py", "For your own, write my.data:attribute."),
+        ("digits", "data.py:Photos", "names a file. Name its module, as in data:Photos."),
+        ("[8]", "[1,024]", "job.yaml:1: a comma before 024 makes two numbers of one."),
         ("  sgd", "\tsgd", "job.yaml:6: found a tab."),
         ("[8]", "&a [*a]", "holds itself"),
         ("[8]", "!!python/object/apply:os.getcwd []", "job.yaml:1: could not determine a constructor"),
@@ -97,6 +101,23 @@ def test_errors_name_file_line_key_and_fix_before_anything_compiles_or_is_writte
     assert message in str(raised.value)
     assert not compiles
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("text", ["seed=", "load_path=", "val_dataset= "])
+def test_an_override_from_an_unset_shell_variable_is_refused(text):
+    with pytest.raises(JComposerError, match="has no value"):
+        parse_override(text)
+
+
+@pytest.mark.parametrize(
+    ("shape", "batch_size", "message"),
+    [([8], 10**10, "A batch may have 67,108,864 examples"), ([2**20], 2**24, "batch_size: takes .* batch alone")],
+)
+def test_an_absurd_batch_is_refused_before_anything_compiles(shape, batch_size, message):
+    data = {"synthetic": {"shape": shape, "num_samples": 10**12, "sample_pool_size": 1}}
+    with counting_compiles() as compiles, pytest.raises(JComposerError, match=message):
+        jcomposer.train(file(), train_dataset=data, batch_size=batch_size, methods=[], max_duration="1ba")
+    assert not compiles
 
 
 def test_errors_in_several_keys_come_together():
@@ -198,6 +219,9 @@ def test_json_reads_like_yaml(indent):
     ("content", "message"),
     [
         (b"#" * 2**21, "over 1 MiB"),
+        (b"run_name: [&a " + b"x" * 10_000 + b", *a" * 500 + b"]", "4,194,304 characters"),
+        (b'// mine\n{"model": "mlp"}', "job.yaml:1: found a comment with //"),
+        (b'{"save_folder": "s3://b",\n"seed": 1 /* mine */\n}', "job.yaml:2: found a comment with /"),
         (gzip.compress(b"seed: 1"), "is compressed"),
         (b"seed: " + b"[" * 60 + b"]" * 60, "nested over 50 deep"),
         long(b"seed: " + b"[" * 100_000, "nested over 50 deep"),
