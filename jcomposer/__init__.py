@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from .core.method import Context, Method, Stage
     from .core.metrics import Metric
     from .core.state import TrainState
-    from .core.step import Step, make_step
+    from .core.step import Step
     from .core.task import Task
     from .core.time import Time
     from .core.timeline import Timeline
     from .loggers import Logger
+    from .methods.step import make_step
     from .trainer import Result, Trainer, evaluate, load_model, train
 
 __version__ = "0.1.0"
@@ -57,11 +58,12 @@ _HOMES = {
     "core.method": ["Context", "Method", "Stage"],
     "core.metrics": ["Metric"],
     "core.state": ["TrainState"],
-    "core.step": ["Step", "make_step"],
+    "core.step": ["Step"],
     "core.task": ["Task"],
     "core.time": ["Time"],
     "core.timeline": ["Timeline"],
     "loggers": ["Logger"],
+    "methods.step": ["make_step"],
     "trainer": ["Result", "Trainer", "evaluate", "load_model", "train"],
 }
 _MODULES = (

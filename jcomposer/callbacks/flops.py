@@ -13,6 +13,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from ..core.batch import Batch, count_rows
 from ..core.errors import JComposerError
 from ..core.method import Context
+from ..core.modes import pass_mode, set_mode
 from ..core.modules import extend
 from ..core.program import Program
 from ..core.state import TrainState
@@ -71,7 +72,8 @@ def _after_methods(program: Program, state: TrainState, batch: Batch, phase: Any
 def _plain_loss(program: Program, model: nnx.Module, batch: Batch) -> jax.Array:
     task: Any = program.job.task
     task = dataclasses.replace(task, chunks=1) if hasattr(task, "chunks") else task
-    model.train()
+    set_mode(model, train=True)
+    pass_mode(model, train=True)
     for _, layer in list(nnx.iter_modules(model)):
         if isinstance(layer, MixtureOfExperts):
             extend(layer, _WithoutSpareSeats)

@@ -9,6 +9,7 @@ import numpy as np
 from ..core.batch import Batch, Key, find_input, find_target
 from ..core.errors import ConfigError, at, require
 from ..core.job import Job
+from ..core.modes import set_mode
 from ..core.task import Blend, Weighted
 from ..core.time import Time
 from ..core.variables import Arrays
@@ -43,7 +44,7 @@ class ImageVisualizer(Monitor):
     def measure(self, seen: Seen) -> Arrays:
         def predict(batch: Batch) -> jax.Array:
             model = seen.forward()[0]
-            model.eval()
+            set_mode(model, train=False)
             return seen.job.task.outputs(model, batch)
 
         return self._pictures(seen.job, jax.tree.map(lambda x: x[: self._count], seen.batch), predict)

@@ -49,6 +49,7 @@ class Manifest:
     # How far it has come.
     clock: dict[str, Any] = field(default_factory=dict)
     cursor: Any = None
+    reads: dict[str, Any] | None = None  # checksums of the batches, where the data is known only as it is read
     stopped: bool = False  # a callback finished the run here
     callbacks: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float | None] = field(default_factory=dict)  # the latest of each

@@ -93,7 +93,7 @@ class Assembly:
         self.missing.remove(piece)
         for own in set(self._regions.values()):
             if own == piece.region:
-                self._shards[own] = data
+                self._shards[own] = data.astype(self._data.dtype, copy=False)
             elif shared := _overlap(piece.region, own):
                 self._shard(own)[_within(shared, own)] = data[_within(shared, piece.region)]
 

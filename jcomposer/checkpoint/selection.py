@@ -1,5 +1,6 @@
-"""Which of a checkpoint's arrays a run takes. Nothing is cast, and nothing is left out without a word."""
+"""Which of a checkpoint's arrays a run takes. Nothing is rounded, and nothing is left out without a word."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +36,9 @@ class Selection:
         saved = {name: like for name, like in saved.items() if name not in ignored}
         needed = {name: signature(like) for name, like in wanted.items() if name not in ignored}
         different = {
-            n: f"{n} ({saved[n]} there, {like} here)" for n, like in needed.items() if saved.get(n, like) != like
+            n: f"{n} ({saved[n]} there, {like} here)"
+            for n, like in needed.items()
+            if not _fits(saved.get(n, like), like)
         }
         problems = {
             "Missing from it": {name: name for name in needed if name not in saved},
@@ -71,6 +74,11 @@ class Selection:
                 raise ConfigError(f"'{glob}' matches no array. {suggest(glob, layers)}", ("load_ignore_keys",))
             ignored |= found
         return ignored
+
+
+def _fits(saved: str, wanted: str) -> bool:
+    """16 bits widen to 32 without loss."""
+    return wanted in (saved, re.sub(r"^b?float16", "float32", saved))
 
 
 def _listed(problems: Mapping[str, Collection[str]], most: int = 6) -> list[str]:

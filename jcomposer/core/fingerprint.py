@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -30,4 +30,12 @@ def fingerprint_program(function: Callable[..., Any], *shapes: Any) -> str:
     """Of what `function` computes, with the constants that it closes over. Other versions of JAX may differ."""
     program = jax.make_jaxpr(function)(*shapes)
     text = re.sub(r"0x[0-9a-f]+| at [^\s\]]+:\d+", "", str(program))  # addresses and line numbers
-    return fingerprint([np.frombuffer(text.encode(), np.uint8), *program.consts])
+    return fingerprint([np.frombuffer(text.encode(), np.uint8), *_constants(program)])
+
+
+def _constants(program: Any) -> Iterator[Any]:
+    """A jitted function inside it keeps its own."""
+    yield from getattr(program, "consts", ())
+    for equation in getattr(program, "eqns", ()):
+        for inner in jax.tree.leaves(equation.params):
+            yield from _constants(inner)

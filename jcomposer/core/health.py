@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from .state import TrainState
 from .variables import Arrays
 
-__all__ = ["Diagnosis", "Verdict", "diagnose", "guard", "judge"]
+__all__ = ["Diagnosis", "Verdict", "are_finite", "diagnose", "guard", "judge"]
 
 
 class Verdict(NamedTuple):
@@ -30,7 +30,7 @@ class Diagnosis:
 
 
 def judge(state: TrainState, loss: jax.Array, grads: Arrays) -> Verdict:
-    is_finite = _finite([loss, *grads.values()]).all()
+    is_finite = are_finite([loss, *grads.values()]).all()
     is_bad = ~is_finite
     if state.loss_scale is not None:  # a smaller scale cures an overflow
         is_bad &= ~jnp.isfinite(loss) | (state.loss_scale.scale < 1)
@@ -40,9 +40,9 @@ def judge(state: TrainState, loss: jax.Array, grads: Arrays) -> Verdict:
 def diagnose(verdict: Verdict, losses: Arrays, grads: Arrays) -> Diagnosis:
     """Names the first of these that is not finite: a part of the loss, its total, a gradient."""
     keys = sorted((key for key in losses if key.startswith("loss/train/")), key="loss/train/total".__eq__)
-    parts = ~_finite([losses[key] for key in keys])
+    parts = ~are_finite([losses[key] for key in keys])
     parts &= parts[-1]  # one that the total leaves out does no harm
-    first = jnp.argmax(jnp.concatenate([parts, ~_finite(list(grads.values())), jnp.ones(1, bool)]))
+    first = jnp.argmax(jnp.concatenate([parts, ~are_finite(list(grads.values())), jnp.ones(1, bool)]))
     faults = [f"{name} was not finite" for name in [*keys, *(f"the gradient of {name}" for name in grads)]]
     return Diagnosis(jnp.where(verdict.is_bad, first + 1, 0), (*faults, "the gradient's norm spiked"))
 
@@ -59,7 +59,7 @@ def guard(old: TrainState, new: TrainState, verdict: Verdict) -> TrainState:
     )
 
 
-def _finite(arrays: list[jax.Array]) -> jax.Array:
+def are_finite(arrays: list[jax.Array]) -> jax.Array:
     # A sum is finite only if its terms are, and is the cheapest pass over the gradients.
     # The sums are not added up: XLA would copy that chain into every array's update, and compile in quadratic time.
     return jnp.isfinite(jnp.stack([jnp.sum(x, dtype=jnp.float32) for x in arrays]))

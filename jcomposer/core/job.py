@@ -10,11 +10,13 @@ from flax import nnx
 
 from .batch import Batch
 from .errors import ConfigError
+from .gradients import without_gradient
+from .modes import InEval, pass_mode
 from .precision import Precision
-from .task import Task
+from .task import Task, weighted_sums
 from .timeline import Timeline
 from .tracing import trace_layers
-from .variables import Skeleton, Variables
+from .variables import Arrays, Skeleton, Variables
 
 __all__ = ["Job"]
 
@@ -28,6 +30,7 @@ class Job:
     Attributes:
         normalization: The channels' mean and standard deviation, where a built-in data set says that its
             images are `(values in [0, 1] - mean) / std`.
+        in_eval: The layers that were in eval mode when the model was given.
     """
 
     task: Task
@@ -38,6 +41,7 @@ class Job:
     microbatches: int = 1
     precision: Precision = "fp32"
     normalization: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    in_eval: InEval = InEval()
 
     @property
     def batch(self) -> Batch:
@@ -69,6 +73,17 @@ class Job:
 
         return jax.make_jaxpr(loss)(self.variables, self.batch).jaxpr
 
+    @functools.cached_property
+    def eval_parts(self) -> tuple[str, ...]:
+        """The paths of the layers that stay in eval mode while the rest trains."""
+
+        def loss(params: Arrays, buffers: Arrays, batch: Batch) -> jax.Array:
+            losses = self._loss(self.skeleton.merge(Variables(params, buffers), jax.random.key(0)), batch)
+            return weighted_sums(losses, self.task.loss_weights(batch))["total"]
+
+        fixed = without_gradient(loss, *self.variables, self.batch) if self.in_eval.loaded else ()
+        return self.in_eval.staying(self.variables.params, fixed)
+
     def inspect(self, look: Callable[[nnx.Module], T]) -> T:
         """`look(model)`, for a model whose variables have shapes but no values."""
         seen = []
@@ -76,4 +91,5 @@ class Job:
         return seen[0]
 
     def _loss(self, model: Any, batch: Batch) -> Any:
+        pass_mode(model, train=True)
         return self.task.losses(model, batch, jax.random.key(0))

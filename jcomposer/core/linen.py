@@ -2,26 +2,17 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 from flax import linen, nnx, traverse_util
 
-from .errors import ConfigError, warn
+from .errors import ConfigError
+from .modes import MODES, mode_arguments
 from .random import named_key
 
 __all__ = ["LinenModel"]
-
-# Linen has no modes. These are the usual names of the argument that stands in for one, with its value in training.
-_MODE_ARGUMENTS = {
-    "train": True,
-    "training": True,
-    "is_train": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-}
 
 
 class _Settings(NamedTuple):
@@ -63,16 +54,15 @@ class LinenModel(Scope):
         return model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        flags, keys = self._flags(len(args)), self._keys()
+        keys = self._keys()
         if self.linen_paths is None:
-            self._hold(*self._initialize(*args, **kwargs))
-            taken = inspect.signature(type(self.linen_module).__call__).parameters.values()
-            if not flags and (any(isinstance(x.default, bool) for x in taken) or "batch_stats" in self.variables()):
-                warn("The Linen module cannot be told whether it is training. Give __call__ an argument `train`.")
-        kwargs = {name: value != self.deterministic for name, value in flags.items()} | kwargs
+            variables, layers = self._initialize(*args, **kwargs)
+            self._refuse_unknown_mode(layers.values(), *args, *kwargs.values())
+            self._hold(variables, layers)
+        module, flags = self._in_mode(len(args), train=not self.deterministic)
         variables = self.variables()
         mutable = [] if self.deterministic else [name for name in variables if name != "params"]
-        outputs, updated = self.linen_module.apply(variables, *args, rngs=keys, mutable=mutable, **kwargs)
+        outputs, updated = module.apply(variables, *args, rngs=keys, mutable=mutable, **flags | kwargs)
         for path, value in traverse_util.flatten_dict(dict(updated)).items():
             if path in (self.linen_paths or ()):
                 self._variable(path).set_value(value)
@@ -82,10 +72,28 @@ class LinenModel(Scope):
         """As `module.apply` takes them."""
         return traverse_util.unflatten_dict({path: self._variable(path).get_value() for path in self.linen_paths or ()})
 
-    def _flags(self, given: int) -> dict[str, Any]:
-        """The module's arguments for its mode, apart from the first `given`, with their values in training."""
-        taken = list(inspect.signature(type(self.linen_module).__call__).parameters)[1 + given :]
-        return {name: value for name, value in _MODE_ARGUMENTS.items() if name in taken}
+    def _in_mode(self, given: int, *, train: bool) -> tuple[Any, dict[str, Any]]:
+        """Linen has no modes. A field stands in for one, or else an argument beyond the first `given`."""
+        module: Any = self.linen_module
+        fields = {name: x == train for name, x in MODES.items() if isinstance(getattr(module, name, None), bool)}
+        flags = mode_arguments(type(module).__call__, given, train=train)
+        return module.clone(**fields) if fields else module, {n: x for n, x in flags.items() if n not in fields}
+
+    def _refuse_unknown_mode(self, layers: Iterable[Any], *arguments: Any) -> None:
+        """Without a mode, its dropout and batch norm are wrong either in training or in evaluation."""
+        module, flags = self._in_mode(0, train=True)
+        if flags or module is not self.linen_module or any(isinstance(x, bool) for x in arguments):
+            return
+        defaults = (each.default for each in inspect.signature(type(module).__call__).parameters.values())
+        has_switch = any(isinstance(x, bool) for x in defaults)
+        for layer in layers:
+            drops = getattr(layer, "rate", 0) or getattr(layer, "dropout_rate", 0)
+            can_drop = drops and hasattr(layer, "deterministic") and (has_switch or not layer.deterministic)
+            if can_drop or isinstance(layer, linen.BatchNorm):
+                raise ConfigError(
+                    f"the Linen module has a {type(layer).__name__}, and cannot be told whether it is training. "
+                    "Give it a field or an argument of __call__ that is called train or deterministic."
+                )
 
     def _keys(self) -> dict[str, jax.Array]:
         key = self.linen_rngs()
@@ -99,8 +107,9 @@ class LinenModel(Scope):
             layers[context.module.path] = context.module
             return call(*args, **kwargs)
 
+        module, flags = self._in_mode(len(args), train=True)
         with linen.intercept_methods(note):
-            return self.linen_module.init(self._keys(), *args, **self._flags(len(args)) | kwargs), layers
+            return module.init(self._keys(), *args, **flags | kwargs), layers
 
     def _hold(self, variables: Mapping[str, Any], layers: Mapping[tuple[str, ...], Any]) -> None:
         flat = traverse_util.flatten_dict(dict(linen.unbox(variables)))

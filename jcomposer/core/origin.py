@@ -14,6 +14,7 @@ from .errors import ConfigError, at
 from .job import Job
 from .linen import LinenModel
 from .method import Method
+from .modes import InEval
 from .modules import tensor_plan_of
 from .random import named_key
 from .task import Task
@@ -49,9 +50,9 @@ class Origin:
         skeleton, given = split(model) if isinstance(model, nnx.Module) else (None, None)
         traced: list[tuple[Job, Job, dict[str, str]]] = []
 
-        def describe(built: nnx.Module) -> Job:
+        def describe(built: nnx.Module, in_eval: InEval) -> Job:
             skeleton, variables = split(built)
-            return Job(task, timeline, skeleton, shapes_of(variables), sample, **facts)
+            return Job(task, timeline, skeleton, shapes_of(_widened(variables)), sample, in_eval=in_eval, **facts)
 
         @jax.jit  # so that one trace serves for the shapes and, later, for the values
         def make(given: Variables | None, seed: jax.Array, stock: Variables | None) -> Variables:
@@ -59,9 +60,9 @@ class Origin:
             built = skeleton.merge(given, key) if skeleton and given else _build(model, key, task, sample)
             if stock:
                 bones, own = split(built)
-                typed = jax.tree.map(lambda new, old: new.astype(old.dtype), own.replaced(stock), own)
+                typed = jax.tree.map(lambda new, old: new.astype(old.dtype), own.replaced(stock), _widened(own))
                 built = bones.merge(typed, key)
-            job = before = describe(built)
+            job = before = describe(built, InEval.of(built))
             for method in methods:
                 if method.overrides("rewrite"):
                     with at("methods", method.name):
@@ -70,9 +71,9 @@ class Origin:
                                 f"cannot rewrite a Linen module. Use {method.by_hand} in it, or an nnx model."
                             )
                         built = method.rewrite(built, named_key(key, method.name), job)
-                        job = describe(built)
+                        job = describe(built, before.in_eval)
             traced.append((job, before, tensor_plan_of(built)))
-            return split(built)[1]
+            return _widened(split(built)[1])
 
         jax.eval_shape(make, shapes_of(given), jax.ShapeDtypeStruct((), jnp.uint32), None)
         job, stock, tensor_plan = traced[0]
@@ -88,9 +89,16 @@ def _build(factory: Any, key: jax.Array, task: Task, sample: Batch | None) -> nn
             model = LinenModel(model, nnx.Rngs(key))
             model.eval()  # so that this call only creates the variables
             task.losses(model, jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), sample), key)
+            model.train()
         if not isinstance(model, nnx.Module):
             raise ConfigError(f"expected a Flax module, not a {type(model).__name__}.")
     return model
+
+
+def _widened(variables: Variables) -> Variables:
+    """Next to 1, bfloat16 rounds away any update below 0.002. So what trains is kept in 32 bits at least."""
+    params = {name: x.astype(jnp.promote_types(x.dtype, jnp.float32)) for name, x in variables.params.items()}
+    return variables._replace(params=params)
 
 
 def shapes_of(tree: Any) -> Any:

@@ -18,11 +18,13 @@ from .blocks import Blocks
 from .convolutions import guard_convolutions, refuse_unguarded
 from .errors import ConfigError, JComposerError
 from .fast_paths import use_fast_paths
+from .gradients import noting_gradients
 from .health import Diagnosis, diagnose, guard, judge
 from .job import Job
 from .layout import Layout, Sharded
 from .method import Context, Gradient, Method
 from .microbatches import Forward, accumulate
+from .modes import pass_mode, set_mode
 from .precision import compute_in
 from .probe import Probe, Reading, Seen, take_reading
 from .random import named_key
@@ -72,7 +74,8 @@ class Program:
         layout, skeleton = self.layout, self.job.skeleton
         weights = skeleton.weights(variables)
         model = skeleton.merge(self.blocks.gather_rest(variables, weights, layout), named_key(key, "model"), step)
-        (model.train if train else model.eval)()
+        set_mode(model, train=train, eval_parts=self.job.eval_parts if train else ())
+        pass_mode(model, train=train)
         compute_in(model, self.job.precision)
         if self.fast_paths:
             use_fast_paths(model, layout)
@@ -122,12 +125,24 @@ class Program:
         batch = self.layout.split_rows(_through(hooks, "batch", batch))
 
         trainable = _through(hooks, "trainable", frozenset(state.params))
-        gradient = _through(hooks, "gradient", self._gradient(hooks, state, whole, batch, key))
-        forward, grads = gradient({name: p for name, p in state.params.items() if name in trainable})
+        reached: set[str] = set()
+        gradient = _through(hooks, "gradient", self._gradient(hooks, state, whole, batch, key, reached))
 
-        loss, grads = forward.metrics["loss/train/total"], self.blocks.unstacked(grads)
+        def differentiate(params: Arrays) -> tuple[Forward, Arrays]:
+            """As in PyTorch, a parameter that the loss does not reach has no gradient, so nothing decays it."""
+            forward, grads = gradient({name: p for name, p in params.items() if name in trainable})
+            grads = self.blocks.unstacked(grads)
+            return forward, {name: grad for name, grad in grads.items() if name in reached or not reached}
+
+        def objective(params: Arrays) -> tuple[jax.Array, Arrays]:
+            forward, grads = differentiate(params)
+            return forward.metrics["loss/train/total"], grads
+
+        forward, grads = differentiate(state.params)
+        loss = forward.metrics["loss/train/total"]
         with jax.named_scope("optimizer"):
-            updated = apply_gradients(self.optimizer, state, loss, grads).replace(buffers=forward.buffers)
+            updated = apply_gradients(self.optimizer, state, loss, grads, objective)
+        updated = updated.replace(buffers=forward.buffers)
         rates = _applied_rates(updated.opt_state)
         if state.loss_scale is not None:
             rates["loss_scale"] = state.loss_scale.scale
@@ -136,7 +151,8 @@ class Program:
             batch,
             grads,
             before=state,
-            after=lambda: apply_gradients(self.optimizer, state, loss, grads),  # anew, so the real one works in place
+            # Anew, so that the real update works in place.
+            after=lambda: apply_gradients(self.optimizer, state, loss, grads, objective),
             forward=lambda: self._first_forward(whole, batch, key, state.step),
         )
         readings = [take_reading(probe, seen) for probe in self.probes]
@@ -158,8 +174,10 @@ class Program:
         model = dataclasses.replace(self, blocks=Blocks()).private_model(variables, key, step, train=True)
         return model, self.layout.split_inputs(rows), named_key(key, "loss")
 
-    def _gradient(self, hooks: Hooks, state: TrainState, whole: Variables, batch: Batch, key: jax.Array) -> Gradient:
-        """The gradient of the batch's weighted mean loss, however it is split."""
+    def _gradient(
+        self, hooks: Hooks, state: TrainState, whole: Variables, batch: Batch, key: jax.Array, reached: set[str]
+    ) -> Gradient:
+        """The gradient of the batch's weighted mean loss, however it is split. It notes the parameters `reached`."""
         task, rows = self.job.task, count_rows(batch)
         weight = task.loss_weights(batch).sum()
         weight = jnp.where(weight == 0, 1.0, weight)  # every label may be ignored
@@ -169,6 +187,7 @@ class Program:
             own_key = jax.random.fold_in(key, index)
             logged: Arrays = {}
             own_hooks = [(m, _for_microbatch(context, index, logged)) for m, context in hooks]
+            params = noting_gradients(params, reached)
             variables, frozen = whole.replaced(Variables(params, buffers)), state.params.keys() - params.keys()
             model = self.private_model(variables, own_key, state.step, train=True, frozen=frozen)
             sums = self._loss_sums(own_hooks, model, microbatch, named_key(own_key, "loss"))

@@ -1,4 +1,4 @@
-"""`make_step`: the whole compiled step, for a loop of one's own and for the trainer alike."""
+"""The whole compiled step, for a loop of one's own and for the trainer alike."""
 
 import dataclasses
 import functools
@@ -17,7 +17,8 @@ from .errors import ConfigError, at, require, warn
 from .flight import InFlight
 from .job import Job
 from .layout import Layout
-from .method import Method, Stage, arrange, plan_timeline
+from .method import Method, Stage, arrange
+from .modes import set_mode
 from .origin import ModelSource, Origin, shapes_of
 from .precision import LossScale, follows_precision, resolve_precision
 from .probe import Probe, Reading
@@ -25,48 +26,15 @@ from .program import Findings, Phase, Prepare, Program
 from .state import TrainState
 from .statistics import measure_statistics
 from .task import Task
-from .time import Time
 from .timeline import Timeline
 from .update import averaged_params, is_schedule_free
 from .variables import Arrays, Variables, copy_of
 
-__all__ = ["Step", "make_step"]
+__all__ = ["Step"]
 
 
 _SAMPLED_STEPS = 2000
 _UNOPTIMIZED = "jax_disable_most_optimizations"
-
-
-def make_step(
-    model: ModelSource,
-    task: Task,
-    optimizer: optax.GradientTransformation,
-    methods: Iterable[Method] = (),
-    *,
-    max_duration: Time | str | int | None = None,
-    batches_per_epoch: int | None = None,
-    batch_size: int | None = None,
-    seed: int = 17,
-    **options: Any,
-) -> tuple["Step", TrainState]:
-    """A training step with `methods` in it, and the state to start from: `state, metrics = step(state, batch)`.
-
-    Args:
-        model: An `nnx.Module`, which is left as it is; or a function from `nnx.Rngs` to one, whose weights
-            are then created already sharded; or a Linen module, with a `sample`.
-        task: The loss, and how to call the model.
-        optimizer: Any Optax transformation. It sees the parameters as a flat dict by dotted path.
-        methods: Speed-up methods, in any order.
-        max_duration: The length of the run, which methods that follow progress need.
-        batches_per_epoch: Needed for times given in epochs.
-        batch_size: Needed for times given in samples, and for a batch-size warm-up.
-        seed: The source of all randomness.
-        **options: Those of `Step`, such as `microbatches`, `precision` and `layout`.
-    """
-    methods = list(methods)
-    timeline = plan_timeline(Timeline.of(batch_size, batches_per_epoch).lasting(max_duration), methods)
-    step = Step(model, task, optimizer, methods, timeline, **options)
-    return step, step.init(seed)
 
 
 class Step:
@@ -234,7 +202,7 @@ class Step:
         variables = copy_of(self.eval_variables(state))
         with jax.transfer_guard("allow"):
             model = self.program.job.skeleton.merge(variables, jax.random.key(int(state.seed)))
-        model.eval()
+        set_mode(model, train=False)
         return model
 
     @functools.cached_property

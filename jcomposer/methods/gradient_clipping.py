@@ -13,6 +13,7 @@ from ..core.errors import require, require_within
 from ..core.job import Job
 from ..core.method import Method, Stage
 from ..core.paths import path_name
+from ..core.update import taking_any_extras
 
 __all__ = ["GradientClipping", "apply_gradient_clipping"]
 
@@ -70,7 +71,7 @@ class GradientClipping(Method):
         require(self.clipping_threshold > 0, "clipping_threshold", "must be above 0.")
 
     def optimizer(self, optimizer: optax.GradientTransformation, job: Job) -> optax.GradientTransformation:
-        inner = optax.with_extra_args_support(optimizer)
+        inner = taking_any_extras(optimizer)
 
         def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
             clipped = apply_gradient_clipping(grads, self.clipping_type, self.clipping_threshold, params=params)

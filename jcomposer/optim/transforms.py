@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ..core.update import taking_any_extras
+
 __all__ = ["damped_trace", "scale_by_amsgrad", "scale_by_radam", "scheduled"]
 
 
@@ -32,7 +34,7 @@ def scheduled(inner: optax.GradientTransformation, schedule: optax.Schedule, lea
 
     Pass `step=` to `update` to follow a clock that also advances on skipped updates.
     """
-    inner = optax.with_extra_args_support(inner)
+    inner = taking_any_extras(inner)
 
     def init(params: optax.Params) -> ScheduledState:
         rate = None if learning_rate is None else jnp.float32(learning_rate)

@@ -13,7 +13,7 @@ from ..config import Config
 from ..config.defaults import with_defaults
 from ..core.batch_plan import BatchPlan
 from ..core.clock import Clock
-from ..core.errors import ConfigError, JComposerError, require, warn
+from ..core.errors import ConfigError, JComposerError, require
 from ..core.fingerprint import fingerprint
 from ..core.paths import matches
 from ..core.time import Time
@@ -22,14 +22,16 @@ from ..core.variables import Variables
 from ..data.loader import Loader
 from ..optim.scheduling import plan_schedule
 from ..parallel import World
-from ..storage import Location
-from .foreign import trace_of
+from ..storage import Location, locate
+from .foreign import trace_of, trace_of_checkpoint
 
 __all__ = [
     "Continuation",
     "check_same_everywhere",
+    "has_other_held_out",
     "identity_of",
     "start_of",
+    "steering_callbacks",
     "without_tuning",
 ]
 
@@ -44,9 +46,12 @@ _HOW_TO_GO_ON = ("allow_changes", "autoresume", "replan")
 # The parts that `code_fingerprints` tells apart, and the keys that allow each to change.
 _CODE = {
     "model or loss": ("model", "task"),
+    "first weights": ("model",),
     "optimizer": ("optimizer",),
-    "schedule or method": ("schedulers", "methods"),
+    "schedule": ("schedulers", "methods"),
+    "method": ("methods",),
 }
+_LOADING = ("load_weights_only", "load_ignore_keys")
 
 # The arrays that may come, go or change shape with a setting.
 _ARRAYS = {"optimizer": ["opt_state"], "schedulers": ["opt_state"], "methods": ["methods"], "precision": ["loss_scale"]}
@@ -55,6 +60,7 @@ _ARRAYS = {"optimizer": ["opt_state"], "schedulers": ["opt_state"], "methods": [
 def identity_of(written: Mapping[str, Any], model: Any, loader: Loader, precision: str) -> dict[str, Any]:
     """What decides the course of the training, apart from its length."""
     order = {"shuffle": loader.shuffle, "drop_last": loader.plan.drop_last, "content": loader.content}
+    order |= {"checksum": checksum} if (checksum := loader.source.checksum()) else {}
     methods: list[Any] = [{spec: {}} if isinstance(spec, str) else spec for spec in written["methods"]]
     return {key: written[key] for key in _SETTINGS} | {
         "model": model,
@@ -87,12 +93,21 @@ class Continuation:
 
     @classmethod
     def of(
-        cls, checkpoint: Checkpoint, config: Config, identity: Mapping[str, Any], planned: Timeline, *, is_own: bool
+        cls,
+        checkpoint: Checkpoint,
+        config: Config,
+        identity: Mapping[str, Any],
+        planned: Timeline,
+        steering: list[Any],
+        *,
+        is_own: bool,
     ) -> "Continuation":
         """Of another run's checkpoint, only the clock and the place in the data must keep their meaning."""
         manifest, keys = checkpoint.manifest, {*identity} if is_own else {"batch_size", "train_dataset", "precision"}
         keys = {*keys, "seed"} if manifest.clock["batch_in_epoch"] and identity["train_dataset"]["shuffle"] else keys
         earlier, current = _identity_today(manifest), _through_json(identity)
+        if "checksum" in current["train_dataset"]:  # not every run has stored one
+            earlier["train_dataset"].setdefault("checksum", current["train_dataset"]["checksum"])
         changes = {
             path: line
             for key in identity
@@ -111,6 +126,7 @@ class Continuation:
         timeline, ending = _continued_timeline(checkpoint, planned, config) if is_own else (planned, planned)
         batches = _steady(planned.batches) if is_resized else timeline.batches
         stopped = is_own and manifest.stopped and manifest.config["max_duration"] == str(config.max_duration)
+        stopped = stopped and not _stops_otherwise(manifest, steering)
         return cls(
             str(checkpoint.source), changes, clock, cursor, stopped, timeline, batches, ending.planned_steps, manifest
         )
@@ -127,18 +143,18 @@ class Continuation:
     def check_code(self, manifest: Manifest, code: Mapping[str, str], config: Config) -> None:
         """Where the settings are the same, the user's own code may still have changed."""
         changed = {path.partition(".")[0] for path in self.changes}
+        is_unchanged = not changed and self.timeline == Timeline.from_dict(manifest.timeline)
         is_comparable = {
             "model or loss": not changed & {"model", "task", "batch_size", "train_dataset", "precision"},
             "optimizer": not changed & {"model", "optimizer", "methods"},
-            "schedule or method": not changed and self.timeline == Timeline.from_dict(manifest.timeline),
         }
         for name, digest in code.items():
-            if is_comparable[part := name.partition(";")[0]] and manifest.identity["code"].get(name, digest) != digest:
+            part = name.partition(";")[0]
+            if is_comparable.get(part, is_unchanged) and manifest.identity["code"].get(name, digest) != digest:
                 key, line = _CODE[part][0], f"code: the {part} from Python now computes something else"
                 if not any(matches(other, config.allow_changes) for other in _CODE[part]):
                     _refuse(self.source, {key: line}, config)
-                self.changes[key] = line
-                is_comparable["schedule or method"] = False
+                self.changes[key], is_unchanged = line, False
 
     def describe(self, saved: Manifest, now: Manifest) -> list[str]:
         """Every setting that differs from the run's own checkpoint, the harmless ones too."""
@@ -146,9 +162,13 @@ class Continuation:
         earlier = current | {key: with_defaults(key, value) for key, value in saved.config.items()}
         keys = (key for key in current if key not in {*now.identity, "run_name", *_HOW_TO_GO_ON} - {"val_dataset"})
         harmless = [line for key in keys for _, line in _differences(key, earlier[key], current[key])]
-        if saved.identity["val_dataset"][1] != now.identity["val_dataset"][1]:
+        if has_other_held_out(saved, now.identity):
             harmless.append("val_dataset: other examples, so keep_best compares only the scores from here on")
         return [*self.changes.values(), *harmless, *(line for _, line in _differences("devices", saved.mesh, now.mesh))]
+
+
+def steering_callbacks(written: Mapping[str, Any], config: Config) -> list[Any]:
+    return [spec for spec, callback in zip(written["callbacks"], config.callbacks, strict=True) if callback.steers]
 
 
 def without_tuning(datasets: Any) -> Any:
@@ -158,29 +178,44 @@ def without_tuning(datasets: Any) -> Any:
     return list(map(without_tuning, datasets)) if isinstance(datasets, list) else datasets
 
 
+def has_other_held_out(saved: Manifest, identity: Mapping[str, Any]) -> bool:
+    """Not every run has stored the checksums that follow the fingerprints."""
+    return any(
+        old != new for old, new in zip(saved.identity["val_dataset"][1:], identity["val_dataset"][1:], strict=False)
+    )
+
+
 def start_of(
     given: Variables | None,
     load_path: Location | str | None,
+    folder: str | None,
     own: Checkpoint | None,
-    *,
-    finished: bool,
+    config: Config,
 ) -> dict[str, Any]:
-    """Where the run's first weights come from. A run that has begun keeps its own, and says if they differ."""
-    source = None
+    """Where the first weights come from: a model, `load_path`, or a pretrained model's `folder`.
+
+    A run that has begun keeps its own, and is refused if it would now start from others.
+    """
+    source, path = None, load_path and str(load_path)
     with contextlib.suppress(JComposerError):  # it may be gone by now
-        source = trace_of(load_path) if load_path else None
+        source = trace_of(load_path) if load_path else trace_of(locate(folder, "model")) if folder else None
     weights = fingerprint(given) if given and not load_path else None
-    path = load_path and str(load_path)
     if own is None:
         return {"id": secrets.token_hex(6), "weights": weights, "load_path": path, "source": source}
-    saved = own.manifest.start
-    if path and path != saved["load_path"]:
-        warn("load_path is not used, since this run has a checkpoint of its own. Pass --restart to start from it.")
-    elif (source and source != saved["source"]) or (weights and saved["weights"] not in (None, weights)):
-        problem = f"{own.source} started from other weights than {path or 'the model'} holds now."
-        if finished:
-            raise JComposerError(f"{problem} {_ADVICE}")
-        warn(f"{problem} It goes on from its own.")
+    saved, changes = own.manifest.start, {}
+    if source == trace_of_checkpoint(own):  # load_path names the very place that it goes on from
+        return saved
+    if (source != saved["source"]) if source and saved["source"] else (path != saved["load_path"]):
+        key, then = "load_path" if path or saved["load_path"] else "model", saved["load_path"]
+        changes[key] = f"{key}: it started from other weights than {path or folder or 'the model'} holds now"
+        changes[key] += f", from {then}" if then and then != path else ""
+    elif weights and saved["weights"] not in (None, weights):
+        changes["model"] = "model: it started from other weights than the model holds now"
+    elif path:
+        changes = dict(
+            line for key in _LOADING for line in _differences(key, own.manifest.config[key], getattr(config, key))
+        )
+    _refuse(own.source, changes, config)
     return saved
 
 
@@ -194,6 +229,13 @@ def check_same_everywhere(world: World, identity: Mapping[str, Any], start: dict
         problem = f"Process {world.rank} has another job than process 0. Give all one config, and seed your model."
         raise JComposerError("\n".join([problem, *lines[:_MOST_LINES]]))
     return start
+
+
+def _stops_otherwise(saved: Manifest, steering: list[Any]) -> bool:
+    """Whether a callback that can stop the run has other settings than when it ended."""
+    earlier, now = _through_json([with_defaults("callbacks", saved.config["callbacks"]), steering])
+    names = [list(spec) for spec in earlier if isinstance(spec, dict)]
+    return any(isinstance(spec, dict) and list(spec) in names and spec not in earlier for spec in now)
 
 
 def _data_settings(dataset: Any) -> dict[str, Any]:

@@ -1,37 +1,48 @@
 """Mistakes that show only when the model, the task and the data are traced together."""
 
 import contextlib
+import dataclasses
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from ..checkpoint.pieces import signature
 from ..core.batch import Batch, count_rows
+from ..core.calling import arguments_by_name
 from ..core.errors import ConfigError, JComposerError, warn
 from ..core.job import Job
 from ..core.layout import Layout
 from ..core.method import Method
+from ..core.modes import pass_mode
 from ..core.paths import path_name
 from ..core.step import Step
-from ..core.task import Task
+from ..core.task import Task, weighted_sums
+from ..core.variables import Variables
 from ..data.loader import Loader
 from ..data.source import ArraySource, Source
 from ..methods import Alibi, SeqLengthWarmup
 from ..models.language import context_length
 
 __all__ = [
+    "couples_rows",
     "explaining_mismatches",
+    "refuse_pairs",
     "refuse_table",
+    "refuse_unused_weights",
     "trace_phases",
     "warn_of_lengths",
-    "warn_of_pairs",
     "warn_of_unsplit_inputs",
 ]
 
 _LIBRARIES = {"jcomposer", "jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names}
+
+_WEIGHT_COLUMNS = re.compile(r"((sample|example|loss)_)?weights?|loss_mask")
 
 
 @contextlib.contextmanager
@@ -57,12 +68,47 @@ def explaining_mismatches(key: str, batch: Batch) -> Iterator[None]:
 
 def refuse_table(key: str, source: Source, task: Task) -> None:
     """Of a table's columns, a plain task would show the model one at most."""
-    is_plain = type(task).__module__.startswith("jcomposer.") and not (task.loss or task.predict or task.weights)
     columns = source.data.values() if isinstance(source, ArraySource) and isinstance(source.data, Mapping) else ()
     is_table = len(columns) > 2 and all(getattr(column, "ndim", 0) == 1 for column in columns)
-    if is_plain and is_table and task.input_key is None:
+    if _is_plain(task) and is_table and task.input_key is None:
         fix = "Pass a pair, as in (frame[features], frame[target]), or set the task's input_key."
         raise ConfigError(f"is a table of {len(columns)} columns, and the model takes one input. {fix}", (key,))
+
+
+def refuse_unused_weights(job: Job) -> None:
+    columns = job.task.columns(job.batch) if _is_plain(job.task) else {}
+    for name in filter(_WEIGHT_COLUMNS.fullmatch, columns):
+        if name not in job.inspect(arguments_by_name):
+            fix = f"Give the task weights=lambda batch: batch[{name!r}], or drop the column."
+            raise ConfigError(f"has the column {name!r}, which nothing would read. {fix}", ("train_dataset",))
+
+
+def _is_plain(task: Task) -> bool:
+    return type(task).__module__.startswith("jcomposer.") and not (task.loss or task.predict or task.weights)
+
+
+def couples_rows(step: Step, examples: Batch) -> bool:
+    """Whether one row's loss depends on the others, as an in-batch contrastive loss does.
+
+    If it does not, swapping the second halves of two batches leaves the sum of their losses as it is.
+    """
+    job = dataclasses.replace(step.program.job, precision="fp32")
+    program, key = dataclasses.replace(step.program, job=job, fast_paths=False), jax.random.key(0)
+    rows = np.array([[0, 1, 2, 3], [4, 5, 6, 7], [0, 1, 6, 7], [4, 5, 2, 3]]) % count_rows(examples)
+
+    def is_coupled(variables: Variables, batches: Batch) -> jax.Array:
+        def loss(batch: Batch) -> tuple[jax.Array, float]:
+            batch = program.prepare(batch, key) if program.prepare else batch
+            losses = job.task.losses(program.private_model(variables, key, train=False), batch, key)
+            rounding = max(jnp.finfo(jnp.result_type(x, float)).eps for x in jax.tree.leaves(losses))
+            return weighted_sums(losses, job.task.loss_weights(batch))["total"], float(rounding)
+
+        sums, rounding = jax.lax.map(loss, batches)
+        return jnp.abs(sums[:2].sum() - sums[2:].sum()) > 32 * rounding[0] * jnp.abs(sums).sum()
+
+    with jax.transfer_guard("allow"):
+        batches = program.layout.distribute(jax.tree.map(lambda x: np.asarray(x)[rows], examples))
+        return bool(jax.jit(is_coupled, out_shardings=program.layout.replicated)(step.init(0).variables, batches))
 
 
 def trace_phases(step: Step, loader: Loader, start: int) -> list[str]:
@@ -101,19 +147,20 @@ def warn_of_lengths(job: Job, loader: Loader, methods: Sequence[Method]) -> None
         warn(f"Rows have {length} tokens, but the model was made for {most}. Lower seq_len, unless that is meant.")
 
 
-def warn_of_pairs(name: str, function: Callable[[Any, Batch, jax.Array], Any], job: Job) -> None:
+def refuse_pairs(name: str, function: Callable[[Any, Batch, jax.Array], Any], job: Job) -> None:
     """Outputs of shape (N, 1) less targets of shape (N,) give every pair of rows, and train on nonsense."""
 
     def shapes(rows: int) -> list[tuple[int, ...]]:
         def call(variables: Any, batch: Batch) -> Any:
-            return function(job.skeleton.merge(variables, jax.random.key(0)), batch, jax.random.key(0))
+            pass_mode(model := job.skeleton.merge(variables, jax.random.key(0)), train=True)
+            return function(model, batch, jax.random.key(0))
 
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), job.batch)
         return [part.shape for part in jax.tree.leaves(jax.eval_shape(call, job.variables, batch))]
 
     rows = count_rows(job.batch)
     if any(rows in shape[1:] for shape in shapes(rows)) and any(2 * rows in shape[1:] for shape in shapes(2 * rows)):
-        warn(
+        raise JComposerError(
             f"{name} has a value for every pair of rows, as when outputs of shape (N, 1) meet targets of shape (N,). "
             "Give both one shape; or, if pairs are meant, reduce them to one value a row."
         )

@@ -29,7 +29,7 @@ from ..prompting.exams import exam_for
 from ..prompting.samples import LogTable
 from ..prompting.sweep import Watch
 from .assembly import checked
-from .diagnosis import explaining_mismatches, refuse_table, warn_of_pairs
+from .diagnosis import explaining_mismatches, refuse_pairs, refuse_table
 from .token_labels import check_token_labels
 
 __all__ = ["Examiner", "examiner_for", "zeros"]
@@ -159,7 +159,7 @@ def examiner_for(
         keys = tuple(evaluation.trace(loader.sample()).out_info)
     for name, function in evaluation.functions().items():
         with contextlib.suppress(KeyError):  # it reads an entry that only the evaluator's batches have
-            warn_of_pairs(name, function, program.job)
+            refuse_pairs(name, function, program.job)
     return Examiner(label, loader, evaluation, interval, program.layout, asked, keys)
 
 

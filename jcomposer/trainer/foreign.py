@@ -13,7 +13,9 @@ from ..core.step import Step
 from ..core.timeline import Timeline
 from ..storage import Location, locate
 
-__all__ = ["Foreign", "load_path_of", "open_load_path", "trace_of"]
+__all__ = ["Foreign", "load_path_of", "open_load_path", "trace_of", "trace_of_checkpoint"]
+
+_MODEL_FILES = ("config.json", "*.safetensors", "*.bin")
 
 
 class Foreign(Protocol):
@@ -50,7 +52,13 @@ def trace_of(load_path: Location | str) -> str | None:
         return None
     if load_path.local and load_path.local.is_file():
         return "a file of {} bytes with the checksum {}".format(*describe_file(load_path.local))
-    if load_path.exists() or interop("formats").recognizes(load_path):
-        return None
-    manifest = open_checkpoint(load_path).manifest
-    return f"step {manifest.step} of the run {manifest.start['id']}"
+    if load_path.local and (load_path.local / "config.json").is_file():
+        files = sorted(path for pattern in _MODEL_FILES for path in load_path.local.glob(pattern))
+        return f"files with the sizes and checksums {list(map(describe_file, files))}"
+    if load_path.exists():
+        return load_path.version()
+    return None if interop("formats").recognizes(load_path) else trace_of_checkpoint(open_checkpoint(load_path))
+
+
+def trace_of_checkpoint(checkpoint: Checkpoint) -> str:
+    return f"step {checkpoint.manifest.step} of the run {checkpoint.manifest.start['id']}"

@@ -15,6 +15,7 @@ from ..core.errors import JComposerError, JComposerWarning, at
 from ..core.job import Job
 from ..core.layout import Layout
 from ..core.method import Method
+from ..core.modes import set_mode
 from ..core.step import Step
 from ..core.task import Task
 from ..core.timeline import Timeline
@@ -48,7 +49,7 @@ def load_model(
     step = rebuild_step(checkpoint, model, methods, task, allow_imports, precision=checkpoint.manifest.precision)
     variables = checkpoint.variables(step.abstract_state.variables, Selection())
     rebuilt = step.program.job.skeleton.merge(variables, jax.random.key(checkpoint.manifest.config["seed"]))
-    rebuilt.eval()
+    set_mode(rebuilt, train=False)
     return with_heritage(rebuilt, checkpoint.manifest.conventions, checkpoint.manifest.tokenizer)
 
 

@@ -81,7 +81,7 @@ class Loop:
         results: dict[str, float] = {}
         if not examiners:
             return results
-        self._check_finite()
+        self._check_weights()
         began = time.perf_counter()
         fire("eval_standalone_start" if standalone else "eval_before_all")
         variables, seed = self.plan.step.eval_variables(run.state), run.state.seed
@@ -104,7 +104,7 @@ class Loop:
 
     def save_now(self, name: str | None, *, weights_only: bool) -> Location:
         """Between fits. Returns once it is safe."""
-        self._check_finite()
+        self._check_weights()
         if name:
             return self.saver.save_copy(name, self._cursor, weights_only=weights_only)
         self.saver.save(self._cursor, stopped=self._stopped, weights_only=weights_only)
@@ -120,7 +120,9 @@ class Loop:
 
     def _train(self) -> None:
         plan, run = self.plan, self._run
-        items = prefetch(plan.loader.epochs(run.clock, self._cursor), plan.step.program.layout.put)
+        items = plan.loader.epochs(run.clock, self._cursor)
+        items = plan.reads.noting(items, run.clock, self._world.rank) if plan.reads else items
+        items = prefetch(items, plan.step.program.layout.put)
         metrics, self._lap = None, time.perf_counter()
         self._agree()
         while not plan.is_over(run.clock) and self._agreed.isdisjoint({"stop", "pause", *_SIGNALS}):
@@ -208,6 +210,7 @@ class Loop:
             run.adopt(step.with_fresh_statistics(run.state, batches))
         if run.state is not trained:
             self._evaluated_at.clear()
+        self._check_weights()
 
     def _log(self, metrics: Arrays, clock: Clock) -> None:
         if self._run.metrics.get("time/batch") != clock.batch:
@@ -232,9 +235,13 @@ class Loop:
 
     def _save(self) -> None:
         self._agreed.discard("save")
-        self._check_finite()
+        self._check_weights()
         with self._watch("saving"):
             self.saver.save(self._cursor, stopped=self._stopped)
 
     def _check_finite(self) -> None:
         self._bad_steps.check(self._run.state)
+
+    def _check_weights(self) -> None:
+        self._check_finite()
+        self._bad_steps.check_weights(self._run.state, self._run.step)

@@ -11,9 +11,9 @@ from typing import Any
 from ..config import Config
 from ..config.defaults import without_defaults
 from ..core.validation import PYTHON_OBJECT
-from .continuity import without_tuning
+from .continuity import steering_callbacks, without_tuning
 
-__all__ = ["default_name", "may_be_the_same_run"]
+__all__ = ["default_name", "is_random", "may_be_the_same_run"]
 
 # These change how a run is watched, stored or placed, but not what it computes.
 _NOT_IN_THE_NAME = {
@@ -27,8 +27,7 @@ _NOT_IN_THE_NAME = {
 def default_name(config: Config, written: Mapping[str, Any]) -> str:
     """The same for the same settings. Python objects cannot be compared, so with one it is new each time."""
     kept = {key: value for key, value in written.items() if key not in _NOT_IN_THE_NAME}
-    stem, callbacks = config.provenance.stem, zip(written["callbacks"], config.callbacks, strict=True)
-    kept["callbacks"] = [spec for spec, callback in callbacks if callback.steers]
+    stem, kept["callbacks"] = config.provenance.stem, steering_callbacks(written, config)
     kept |= {key: without_tuning(kept[key]) for key in ("train_dataset", "val_dataset")}
     if PYTHON_OBJECT in json.dumps(kept):
         return f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
@@ -38,4 +37,8 @@ def default_name(config: Config, written: Mapping[str, Any]) -> str:
 
 def may_be_the_same_run(earlier: str, name: str) -> bool:
     """Whether a default `name` has the settings of an `earlier` one, or is random and so cannot tell."""
-    return earlier.rpartition("-")[2] == name.rpartition("-")[2] or bool(re.search(r"-\d{8}-\d{6}-\w{6}$", name))
+    return earlier.rpartition("-")[2] == name.rpartition("-")[2] or is_random(name)
+
+
+def is_random(default: str) -> bool:
+    return bool(re.search(r"-\d{8}-\d{6}-\w{6}$", default))

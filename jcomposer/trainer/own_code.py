@@ -1,8 +1,12 @@
 """The user's own code in a run, which can change while the settings stay the same."""
 
+import dataclasses
 import functools
 import json
 import re
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import flax
@@ -10,9 +14,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ..core.batch import Batch
 from ..core.fingerprint import fingerprint_program
 from ..core.job import Job
+from ..core.layout import Layout
+from ..core.modes import pass_mode, set_mode
+from ..core.origin import shapes_of
+from ..core.program import Program
 from ..core.step import Step
+from ..core.update import update_with_extras
 from ..core.validation import PYTHON_OBJECT
 
 __all__ = ["code_fingerprints", "has_own_code"]
@@ -22,25 +32,49 @@ def has_own_code(settings: Any) -> bool:
     return bool(re.search(rf'{PYTHON_OBJECT}|"[\w.]+:\w+"', json.dumps(settings)))
 
 
-def code_fingerprints(step: Step, optimizer: Any) -> dict[str, str]:
-    """What the step's parts compute, each with the library versions that traced it."""
+def code_fingerprints(step: Step, optimizer: Any, identity: Mapping[str, Any], sample: Batch) -> dict[str, str]:
+    """What the step's parts compute, each with the versions of the code that traced it."""
+    origin, key = step.origin, jax.eval_shape(jax.random.key, 0)
 
     def loss(job: Job, variables: Any, batch: Any, key: jax.Array) -> Any:
         model = job.skeleton.merge(variables, key)
-        model.train()
+        set_mode(model, train=True, eval_parts=job.in_eval.chosen)
+        pass_mode(model, train=True)
         return job.task.losses(model, batch, key), job.task.loss_weights(batch)
 
     def update(optimizer: Any, params: Any) -> Any:
-        optimizer = optax.with_extra_args_support(optimizer)
-        return optimizer.update(params, optimizer.init(params), params, value=jnp.float32(0))
+        def stand_in(params: Any) -> Any:
+            return optax.tree.sum(params), params
 
-    def whole(variables: Any, *inputs: Any) -> Any:
-        return loss(job, variables, *inputs), update(step.program.optimizer, variables.params)
+        return update_with_extras(optimizer, optimizer.init(params), params, jnp.int32(0), stand_in(params), stand_in)
 
-    job, stock, key = step.program.job, step.origin.stock, jax.eval_shape(jax.random.key, 0)
+    stock, job = origin.stock, step.program.job
     digests = {"model or loss": fingerprint_program(functools.partial(loss, stock), stock.variables, job.batch, key)}
+    if has_own_code(identity["model"]) and not origin.given:
+        digests["first weights"] = fingerprint_program(lambda seed: origin.make(None, seed, None), jnp.uint32(0))
     if isinstance(optimizer, optax.GradientTransformation):
         digests["optimizer"] = fingerprint_program(functools.partial(update, optimizer), job.variables.params)
-    digests["schedule or method"] = fingerprint_program(whole, job.variables, job.batch, key)
-    versions = f"jax {jax.__version__}, flax {flax.__version__}, optax {optax.__version__}"
-    return {f"{part}; {versions}": digest for part, digest in digests.items()}
+    digests["schedule"] = fingerprint_program(functools.partial(update, step.program.optimizer), job.variables.params)
+    if has_own_code(identity["methods"]):
+        digests["method"] = _fingerprint_step(step, sample)
+    return {f"{part}; {_versions()}": digest for part, digest in digests.items()}
+
+
+def _fingerprint_step(step: Step, sample: Batch) -> str:
+    """Of its first and last phases, without what only places or watches the work."""
+    own = step.program
+    job = dataclasses.replace(own.job, microbatches=1)
+    plain = Program(job, own.optimizer, own.methods, Layout.single(), own.prepare, fast_paths=False)
+    phases = list(step.phases())
+
+    def train(state: Any, batch: Any) -> Any:
+        return [plain.train(state, batch, phase)[0] for phase in dict.fromkeys([phases[0], phases[-1]])]
+
+    return fingerprint_program(train, shapes_of(step.abstract_state), sample)
+
+
+@functools.cache
+def _versions() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    own = zlib.crc32(b"".join(path.read_bytes() for path in sources))
+    return f"jcomposer {own:08x}, jax {jax.__version__}, flax {flax.__version__}, optax {optax.__version__}"

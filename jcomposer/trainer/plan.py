@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import optax
@@ -19,6 +20,7 @@ from ..core.errors import ConfigError, at, require, warn
 from ..core.job import Job
 from ..core.layout import Layout
 from ..core.method import plan_timeline
+from ..core.paths import matches
 from ..core.precision import resolve_precision
 from ..core.step import Step
 from ..core.time import Time
@@ -33,19 +35,29 @@ from ..optim.scheduling import plan_schedule
 from ..parallel import World, make_layout
 from ..parallel.mesh import devices_of
 from .assembly import checked, count_microbatches, model_source, sized, task_for
-from .continuity import Continuation, check_same_everywhere, identity_of, start_of, without_tuning
+from .continuity import (
+    Continuation,
+    check_same_everywhere,
+    has_other_held_out,
+    identity_of,
+    start_of,
+    steering_callbacks,
+    without_tuning,
+)
 from .diagnosis import (
     explaining_mismatches,
+    refuse_pairs,
     refuse_table,
+    refuse_unused_weights,
     trace_phases,
     warn_of_lengths,
-    warn_of_pairs,
     warn_of_unsplit_inputs,
 )
 from .evaluators import Examiner, examiner_for
 from .foreign import Foreign, load_path_of, open_load_path
 from .own_code import code_fingerprints, has_own_code
 from .pretrained import Ancestry
+from .reads import Reads
 
 __all__ = ["Plan", "plan_run"]
 
@@ -65,6 +77,7 @@ class Plan:
     step_with: Callable[[int], Step]  # the same step in another number of microbatches
     examiners: list[Examiner]
     trained_on: Source | None  # None where the loader only tells the shapes
+    reads: Reads | None  # None where the fingerprint covers all of the data
     log_interval: Interval
     save_interval: Interval
     keep_interval: Interval  # of the checkpoints that stay for good
@@ -117,7 +130,10 @@ def plan_run(
     model, pretrained = ancestry.model(model, config, loader.source, trains=trains)
     foreign = foreign or pretrained
     timeline = _timeline(config, loader)
-    continuation = Continuation.of(continued, config, identity, timeline, is_own=bool(own)) if continued else None
+    steering = steering_callbacks(written, config)
+    continuation = (
+        Continuation.of(continued, config, identity, timeline, steering, is_own=bool(own)) if continued else None
+    )
     if foreign and (clock := foreign.clock(timeline)):
         continuation = Continuation.from_clock(foreign.source, clock, timeline)
     batches, last_step, last_token = timeline.batches, timeline.planned_steps, timeline.last_token
@@ -134,10 +150,11 @@ def plan_run(
         job = step.program.job
         loader = checked(loader, job, "train_dataset")
         keys = trace_phases(step, loader, continuation.clock.batch if continuation else 0)
+        refuse_unused_weights(job)
         warn_of_unsplit_inputs(job, layout)
         warn_of_lengths(job, loader, config.methods)
         if job.task.loss:
-            warn_of_pairs("The loss", job.task.loss, job)
+            refuse_pairs("The loss", job.task.loss, job)
     ancestry.check_tokens(resolved.config, config, job, loader.source)
     trained_on = loader.source if trains else None
     conventions = ancestry.learnt(loader.source, config, pretrained) if trains else ancestry.conventions
@@ -148,14 +165,21 @@ def plan_run(
     keys += [key for examiner in examiners for key in examiner.keys]
     best = _best(config, keys)
 
-    identity["code"] = code_fingerprints(step, config.optimizer) if has_own_code(identity) else {}
-    identity["val_dataset"] = [without_tuning(written["val_dataset"]), held_out]
+    identity["code"] = (
+        code_fingerprints(step, config.optimizer, identity, loader.sample()) if has_own_code(identity) else {}
+    )
+    identity["val_dataset"] = [
+        without_tuning(written["val_dataset"]),
+        held_out,
+        [each.loader.source.checksum() for each in examiners],
+    ]
     if continuation and own:
         continuation.check_code(own.manifest, identity["code"], config)
         if own.manifest.config["max_duration"] != written["max_duration"] and has_own_code(written["optimizer"]):
             warn("max_duration has changed. If your optimizer has its own schedule, see that its rate is not spent.")
-    start = start_of(step.origin.given, load_path, own, finished=finished)
-    if own and own.manifest.identity["val_dataset"][1] != held_out:
+    start = start_of(step.origin.given, load_path, _pretrained_folder(ancestry), own, config)
+    reads = _reads(loader, config, continuation if own else None, finished=finished)
+    if own and has_other_held_out(own.manifest, identity):
         start = start | {"scores_from": own.manifest.step + 1}
     shared = {key: written[key] for key in _SHARED_BY_PROCESSES} | {"microbatches": job.microbatches}
     start = check_same_everywhere(world, identity | shared, start)
@@ -170,6 +194,7 @@ def plan_run(
         step_with=step_with,
         examiners=examiners,
         trained_on=trained_on,
+        reads=reads,
         log_interval=_interval("log_interval", config.log_interval, timeline),
         save_interval=_interval("save_interval", config.save_interval, timeline),
         keep_interval=_interval("keep_every", [config.keep_every] * isinstance(config.keep_every, Time), timeline),
@@ -187,6 +212,18 @@ def plan_run(
 
 def _spec(model: Any) -> Any:
     return model.plain() if isinstance(model, Component) else plain(model)
+
+
+def _pretrained_folder(ancestry: Ancestry) -> str | None:
+    return ancestry.hub.address if ancestry.hub and Path(ancestry.hub.address).is_absolute() else None
+
+
+def _reads(loader: Loader, config: Config, own: Continuation | None, *, finished: bool) -> Reads | None:
+    is_comparable = own and not own.changes and not matches("train_dataset", config.allow_changes)
+    reads = Reads.of(loader, own.saved.reads if own and own.saved and is_comparable else None)
+    if reads and finished:
+        reads.check_first_epoch(loader)
+    return reads
 
 
 def _is_over(clock: Clock, last_step: int | None, last_token: int | None, config: Config) -> bool:

@@ -156,6 +156,7 @@ class Saver:
             metrics=finite_or_none(journal.latest),
             scores=finite_or_none(scores),
             number=self._number,
+            reads=dataclasses.asdict(self._plan.reads) if self._plan.reads else None,
             **details,
         )
         writer.save(run.state, self._plan.step.eval_variables(run.state), manifest, journal.text, borrow=self._borrows)

@@ -31,9 +31,11 @@ from ..core.variables import copy_of
 from ..parallel.memory import describe_out_of_memory, is_out_of_memory
 from ..storage import Location, StorageError
 from .accounts import Accounts
+from .continuity import has_other_held_out
 from .evaluators import Examiner, examiner_for
 from .folder import RunFolder
 from .loop import Loop
+from .naming import is_random
 from .own_code import has_own_code
 from .plan import Plan
 from .process import Terminated, catching_signals, set_up_process
@@ -204,12 +206,9 @@ class Session:
                     self._go_on_with_more_microbatches(problem)
             if (number := self._loop.stop_signal) and not self._loop.is_over:
                 saver = self._loop.saver
-                self._stop(
-                    number,
-                    "Saved it; the same command goes on."
-                    if saver.committed == run.step
-                    else saver.describe_committed(),
-                )
+                is_found = self.config.run_dir or self.config.run_name or not is_random(run.name)
+                way = "the same command goes on" if is_found else f"to go on, pass run_name={run.name!r}"
+                self._stop(number, f"Saved it; {way}." if saver.committed == run.step else saver.describe_committed())
             if not run.is_rehearsal:
                 fire("fit_end")
         except StorageError as error:
@@ -278,10 +277,13 @@ class Session:
             f"{self.run.folder} has already ended, at step {self.run.step}, so this trained nothing. "
             "Pass --restart (restart=True in Python) to train afresh."
         )
-        evaluators = json.loads(json.dumps(plan.manifest.identity["val_dataset"]))
-        unchanged = plan.own and plan.own.manifest.identity["val_dataset"] == evaluators
-        own_metrics = has_own_code([plan.manifest.config["task"], [each.get("metrics") for each in evaluators[0]]])
-        if own_metrics or not unchanged or not self._has_final_results():
+        identity, saved = plan.manifest.identity, plan.own and plan.own.manifest
+        evaluators = json.loads(json.dumps(identity["val_dataset"][0]))
+        unchanged = saved and saved.identity["val_dataset"][0] == evaluators and not has_other_held_out(saved, identity)
+        # Such code and data can change unseen.
+        is_opaque = has_own_code([identity["model"], identity["task"], [each.get("metrics") for each in evaluators]])
+        is_opaque |= any(each.loader.source.is_sampled for each in plan.examiners)
+        if is_opaque or not unchanged or not self._has_final_results():
             scores = self._loop.evaluate(plan.examiners, standalone=True, logged=False)
             old = {key: value for key, value in journal.latest.items() if is_evaluated(key)}
             if scores != old:
@@ -305,6 +307,9 @@ def _opening_notes(plan: Plan) -> list[str]:
         notes.append("\n  ".join([heading, *changes]))
     elif plan.foreign:
         notes.append(f"Starting from the weights of {plan.foreign.source}. {plan.foreign.remark}".strip())
+    if parts := plan.step.program.job.eval_parts:
+        named = ", ".join(parts[:3]) + (f" and {len(parts) - 3} more" if len(parts) > 3 else "")
+        notes.append(f"{named} came in eval mode, and will stay so. To train all of a model, call its train() first.")
     if is_automatic(plan.config) and (count := plan.manifest.microbatches) > 1:
         notes.append(f"A step takes {count} microbatches, of {microbatch_size(plan)} example(s) a device.")
     return notes

@@ -13,6 +13,7 @@ from ..core.batch import count_rows
 from ..core.errors import ConfigError, format_bytes, warn
 from ..core.layout import Layout
 from ..core.step import Step
+from ..models import DiceSegmentation
 from ..parallel import World
 from ..parallel.memory import (
     bytes_a_device,
@@ -25,7 +26,9 @@ from ..parallel.memory import (
     traced_bytes,
     tuning_bytes,
 )
+from .diagnosis import couples_rows
 from .evaluators import Examiner, zeros
+from .own_code import has_own_code
 from .plan import Plan
 from .process import release_freed_memory
 
@@ -96,6 +99,13 @@ def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, mo
 
     step = step_with(count)
     examiners = [_fit_examiner(each, step, plan.config, search, limit=more_than and count) for each in plan.examiners]
+    is_split = count > first or any(new.rows < old.rows for new, old in zip(examiners, plan.examiners, strict=True))
+    if is_split and _may_couple_rows(plan) and couples_rows(step, plan.loader.source.known()):
+        raise ConfigError(
+            "would split a batch that does not fit in memory, but this loss relates the rows of a batch, so "
+            f"microbatches would change it. Lower batch_size, or accept that with microbatches: {count}.",
+            ("microbatch_size",),
+        )
     return dataclasses.replace(
         plan, step=step, examiners=examiners, manifest=dataclasses.replace(plan.manifest, microbatches=count)
     )
@@ -107,6 +117,10 @@ def _check_batch(plan: Plan, budget: int | None) -> None:
     if budget and (share := size // plan.step.program.layout.mesh.size) > budget:
         problem = f"takes {format_bytes(share)} on each device for the batch alone, and {format_bytes(budget)} fit."
         raise ConfigError(f"{problem} Lower it, or make the examples smaller.", ("batch_size",))
+
+
+def _may_couple_rows(plan: Plan) -> bool:
+    return isinstance(plan.step.program.job.task, DiceSegmentation) or has_own_code(plan.manifest.identity["task"])
 
 
 def _fit_examiner(

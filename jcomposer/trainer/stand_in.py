@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from ..config import Config, with_overrides
 from ..config.resolve import resolve
-from ..core.errors import require, warn
+from ..core.errors import require
 from ..core.task import Task
 from ..data import ICL, LM, Dataset
 from ..parallel import World
@@ -63,6 +63,7 @@ def _own_checkpoints(config: Config, world: World) -> str | None:
     if not config.autoresume or not (config.run_name or config.run_dir or config.save_folder):
         return None
     shelf = RunFolder.of(dataclasses.replace(config, run_name=config.run_name or "run"), {}, world).shelf
-    if not shelf.steps() and not config.load_path:
-        warn(f"{shelf.folder} holds no checkpoint, so this uses the model's own weights.")
+    key = next(key for key in ("save_folder", "run_dir", "run_name") if getattr(config, key))
+    problem = f"leads to {shelf.folder}, which holds no checkpoint. Correct it, or set autoresume: false"
+    require(shelf.steps() or config.load_path, key, f"{problem} to use the model as it is.")
     return str(shelf.folder) if shelf.steps() else None

@@ -12,7 +12,7 @@ from ..checkpoint import Checkpoint, DamageError
 from ..checkpoint.pieces import named_leaves
 from ..checkpoint.selection import Selection
 from ..config.resolve import Resolved
-from ..core.errors import JComposerError, warn
+from ..core.errors import ConfigError, JComposerError, warn
 from ..core.state import TrainState
 from ..core.variables import Variables
 from .folder import RunFolder
@@ -22,6 +22,8 @@ from .sizing import fit_to_memory, memory_budget
 __all__ = ["Start", "Startup"]
 
 _OUT_OF_MEMORY = ".out-of-memory"
+# Weights compute the same without these.
+_OPTIONAL_REWRITES = {"ghost_batchnorm", "gyro_dropout", "low_precision_groupnorm", "low_precision_layernorm"}
 _LOADING_ADVICE = "To load it in part, name layers in load_ignore_keys, or set load_strict_model_weights: false."
 
 
@@ -107,12 +109,28 @@ def _first_state(plan: Plan) -> TrainState:
         return plan.foreign.first_state(step, config.seed, selection, config.optimizer)
     if checkpoint is None:
         return step.init(config.seed)
+    if not plan.own:
+        _check_rewrites(checkpoint, plan)
     if plan.continuation and not checkpoint.manifest.weights_only:
         return _restored(checkpoint, plan, selection)
     if plan.manifest.rewrites and not checkpoint.manifest.rewrites and not plan.own:
         stock = step.program.layout.abstract(step.origin.stock.variables)
         return step.init(config.seed, stock=checkpoint.variables(stock, selection))
     return step.init(config.seed, checkpoint.variables(step.abstract_state.variables, selection))
+
+
+def _check_rewrites(checkpoint: Checkpoint, plan: Plan) -> None:
+    """Without the method, the weights would not fit; or worse, they would, and compute something else."""
+    saved, own = ({*map(_name, each.rewrites)} for each in (checkpoint.manifest, plan.manifest))
+    if (missing := sorted(saved - own - _OPTIONAL_REWRITES)) and plan.config.load_strict_model_weights:
+        problem = f"has weights for a model that {' and '.join(missing)} rewrote. Add that to methods."
+        raise ConfigError(
+            f"{problem} To load what fits without it, set load_strict_model_weights: false.", ("load_path",)
+        )
+
+
+def _name(spec: Any) -> str:
+    return spec if isinstance(spec, str) else next(iter(spec))
 
 
 def _restored(checkpoint: Checkpoint, plan: Plan, selection: Selection) -> TrainState:

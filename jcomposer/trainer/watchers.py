@@ -9,7 +9,7 @@ import jax
 from ..checkpoint.pieces import named_leaves, signature
 from ..core.batch import Batch
 from ..core.errors import DivergenceError
-from ..core.health import Diagnosis
+from ..core.health import Diagnosis, are_finite
 from ..core.origin import shapes_of
 from ..core.state import TrainState
 from ..data.loader import Item
@@ -93,6 +93,7 @@ class BadSteps:
         self._note = note
         self._may_skip = any(method.overrides("judge") for method in plan.step.program.methods)
         self._unchecked: dict[int, Diagnosis] = {}
+        self._statistics = plan.step.program.job.skeleton.statistics
 
     @property
     def is_overdue(self) -> bool:
@@ -117,3 +118,12 @@ class BadSteps:
                 f"At step {end}, {faults.get(end, 'a value was not finite')}. The weights were left as before it. "
                 f"Look for NaN in the data, or lower the learning rate. {advice}."
             )
+
+    def check_weights(self, state: TrainState, step: int) -> None:
+        """A finite gradient may still give weights that are not, which only the next step's loss would show."""
+        weights = state.params | {name: state.buffers[name] for name in self._statistics}
+        for name, is_finite in zip(weights, jax.device_get(jax.jit(are_finite)([*weights.values()])), strict=True):
+            if not is_finite:
+                advice = "Look at the learning rate, its schedule and the optimizer's settings."
+                advice = advice if name in state.params else "Look for huge values in the data."
+                raise DivergenceError(f"After step {step}, {name} is not finite, so nothing more is saved. {advice}")

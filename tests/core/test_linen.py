@@ -81,11 +81,24 @@ def test_sown_values_training_only_layers_and_other_statistics_survive():
     assert_same_bits(step.with_fresh_statistics(state, [images(8)]).buffers, state.buffers)
 
 
-def test_a_mode_flag_under_an_unknown_name_warns():
+def test_a_mode_that_is_a_field_is_set():
+    class Field(nn.Module):
+        training: bool
+
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(4)(nn.Dropout(0.5, deterministic=not self.training)(x.mean((1, 2))))
+
+    step, state = make_step(Field(training=True), Classification(), optax.sgd(0.1), sample=images(8))
+    model, x = step.model(state), images(8)["image"]
+    assert_close(model(x), Field(training=False).apply(model.variables(), x))
+
+
+def test_a_mode_under_an_unknown_name_is_refused():
     class Flagged(nn.Module):
         @nn.compact
         def __call__(self, x, learning=False):
-            return nn.Dense(4)(x.mean((1, 2)))
+            return nn.Dense(4)(nn.Dropout(0.5, deterministic=not learning)(x.mean((1, 2))))
 
-    with pytest.warns(jcomposer.JComposerWarning, match="whether it is training"):
+    with pytest.raises(JComposerError, match="whether it is training"):
         make_step(Flagged(), Classification(), optax.sgd(0.1), sample=images(8))

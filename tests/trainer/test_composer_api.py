@@ -188,7 +188,7 @@ def test_a_trainer_without_data_evaluates_the_run_or_the_file_that_it_names():
         results = Trainer(model=linear(), parallelism=ONE_DEVICE, **source).eval(points())
         assert results["metrics/eval/accuracy"] == pytest.approx(expected)
     assert saved_steps("runs/named") == [10]
-    with pytest.warns(JComposerWarning, match="holds no checkpoint"):
+    with pytest.raises(jcomposer.ConfigError, match="holds no checkpoint"):
         Trainer(model=linear(), run_name="misspelt", parallelism=ONE_DEVICE).eval(points())
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -9,10 +10,10 @@ import pytest
 from flax import nnx
 
 import jcomposer
-from jcomposer import JComposerError, JComposerWarning, Task
+from jcomposer import JComposerError, Task
 from jcomposer.checkpoint import open_checkpoint
 from jcomposer.models import Classification
-from tests.support import StopAt, points, tiny
+from tests.support import ConvNet, StopAt, images, long, points, tiny
 
 DIGITS = {"digits": {"limit": 16}}
 
@@ -28,14 +29,28 @@ def class_weighted(weights):
     return Task(loss)
 
 
+def scaling(factor):
+    class Scaling(jcomposer.Method):
+        def batch(self, context, batch):
+            return batch | {"x": jax.jit(lambda x: x * np.full(6, factor))(batch["x"])}
+
+    return Scaling()
+
+
+def starting_at(value):
+    return lambda rngs: nnx.Linear(6, 3, bias_init=nnx.initializers.constant(value), rngs=rngs)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
         lambda n: {"task": class_weighted(jnp.array([1.0, n, 1.0]))},
         lambda n: {"task": Classification(weights=lambda batch: 1 + n * batch["y"])},
         lambda n: {"model": nnx.Linear(6, 3, rngs=nnx.Rngs(n))},
+        lambda n: {"methods": [scaling(n)]},
+        long(lambda n: {"model": starting_at(n)}),
     ],
-    ids=["constants", "weights", "initial weights"],
+    ids=["constants", "weights", "initial weights", "method", "initialiser"],
 )
 def test_a_finished_run_knows_changed_python_objects_from_equal_ones(settings):
     first = jcomposer.train(saving(**settings(1)))
@@ -62,8 +77,65 @@ def test_a_fine_tune_notices_that_its_source_has_moved_on():
         jcomposer.train(tuning)
     with pytest.raises(JComposerError, match="load_weights_only: true"):
         jcomposer.train(tuning, load_weights_only=False)
-    with pytest.warns(JComposerWarning, match="load_path is not used"):
-        jcomposer.train(source, max_duration="3ep", load_path="elsewhere")
+    jcomposer.train(source, max_duration="3ep", load_path="runs/source")  # where it goes on from anyway
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("callbacks", [[], [StopAt(3)]], ids=["finished", "resumed"])
+def test_a_run_does_not_stand_in_for_one_from_other_first_weights(callbacks):
+    first, second = (jcomposer.train(saving(run_name=None, seed=seed)).run_dir for seed in (1, 2))
+    tuning = saving(load_path=first, load_weights_only=True)
+    jcomposer.train(tuning, callbacks=callbacks)
+    for changes in ({"load_path": second}, {"load_path": None, "load_weights_only": False}, {"load_ignore_keys": "*"}):
+        with pytest.raises(JComposerError, match=f"allow_changes: \\[{next(iter(changes))}"):
+            jcomposer.train(tuning, **changes)
+    assert jcomposer.train(tuning, load_path=shutil.move(first, "moved")).state.step == 10
+
+
+class Rows:
+    def __init__(self, changed=()):
+        self.data = points()
+        self.data["y"][list(changed)] = (self.data["y"][list(changed)] + 1) % 3
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, row):
+        return {name: column[row] for name, column in self.data.items()}
+
+
+@pytest.mark.parametrize(("callbacks", "changed"), [([], [33]), long([StopAt(7)], range(8, 40))])
+def test_examples_beyond_the_first_are_compared(callbacks, changed):
+    config = saving(model={"mlp": {"num_classes": 3}}, train_dataset=Rows())
+    jcomposer.train(config, callbacks=callbacks)
+    with pytest.raises(JComposerError, match="of train_dataset is not as this run read it"):
+        jcomposer.train(config, train_dataset=Rows(changed))
+    assert jcomposer.train(config).state.step == 10
+    jcomposer.train(config, train_dataset=Rows(changed), allow_changes=["train_dataset"])
+
+
+@pytest.mark.long
+def test_held_out_examples_beyond_the_first_are_scored_again():
+    before, after = (jcomposer.train(saving(val_dataset=Rows(changed))) for changed in ([], [33]))
+    assert after.metrics["loss/eval/total"] != before.metrics["loss/eval/total"]
+
+
+@pytest.mark.long
+def test_a_run_goes_on_once_its_stopper_is_more_patient():
+    def stopped_at(patience):
+        stopper = {"early_stopper": {"monitor": "accuracy", "min_delta": 1.0, "patience": patience}}
+        config = saving(val_dataset=points(8), eval_interval="1ep", max_duration="9ep", callbacks=[stopper])
+        return jcomposer.train(config).state.step
+
+    assert stopped_at("1ep") == stopped_at("1ep") < stopped_at("3ep")
+
+
+@pytest.mark.long
+def test_weights_that_need_a_method_are_not_loaded_without_it():
+    config = saving(model=ConvNet(), train_dataset=images(8), max_duration="1ba")
+    jcomposer.train(config, methods=["weight_standardization"])
+    with pytest.raises(JComposerError, match="weight_standardization rewrote"):
+        jcomposer.train(config, run_name="other", load_path="runs/run", load_weights_only=True)
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -116,8 +188,8 @@ def test_a_fault_in_the_last_evaluation_does_not_cost_the_training():
     assert open_checkpoint("runs/run").folder.name == "10"
 
 
-def test_a_loss_that_broadcasts_to_every_pair_of_rows_warns():
+def test_a_loss_that_broadcasts_to_every_pair_of_rows_is_refused():
     task = Task(lambda model, batch, key: (model(batch["x"]) - batch["y"]) ** 2)
     data = {"x": points()["x"], "y": np.zeros(40)}
-    with pytest.warns(JComposerWarning, match="every pair of rows"):
+    with pytest.raises(JComposerError, match="every pair of rows"):
         jcomposer.Trainer(tiny(model=nnx.Linear(6, 1, rngs=nnx.Rngs(0)), task=task, train_dataset=data))
