@@ -1,10 +1,7 @@
 """Exporting to a file, checked wherever there is a PyTorch module to check with."""
 
-import contextlib
 import importlib.util
 import os
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,12 +14,13 @@ from jcomposer.storage import Location, locate
 
 from . import formats
 from .composer import write_composer
+from .destinations import MARK, check_destination, drafting
 from .hazards import warn_of_alibi
 from .hugging_face import check_stock, load_written, write_adapter, write_model
 from .mapping import Rules
 from .modules import loaded_module, streaming_twin
 from .serving import require_onnx, write_onnx, write_program
-from .state_dict import StateDict, import_torch
+from .state_dict import StateDict, import_torch, save_torch
 from .subjects import Subject, subject_of
 from .verification import MismatchError, Trial, made_up_inputs
 
@@ -88,6 +86,7 @@ def export(
     subject = subject_of(source, model, sample, raw=raw, allow_imports=allow_imports)
     if jax.process_index():
         return Export(str(target), None, "the first process writes it.")
+    check_destination(target, kind, subject.config())
     if kind in _FOLDERS:
         state = StateDict(subject, Rules(), dtype or "float32")
         return _export_folder(state, target, kind, tokenizer, sample, verify)
@@ -108,17 +107,16 @@ def export(
     if kind not in _PROGRAMS:
         warn_of_alibi(subject.layers)
 
-    with _drafting(target) as draft:
+    with drafting(target, kind) as draft:
         if kind in _PROGRAMS:
             program = _PROGRAMS[kind](module, trial.torch_inputs, draft)
             difference = trial.check(program, target.name) if verify else None
         elif kind == "composer":
             write_composer(source, exact.rules, draft)
         elif kind == "safetensors":
-            formats.write_safetensors(draft, list(written), written.values(), {"format": "pt"})
+            formats.write_safetensors(draft, list(written), written.values(), {"format": "pt", "origin": MARK})
         else:
-            with draft.open("wb") as file:
-                import_torch().save(written.tensors(), file)
+            save_torch(written.tensors(), draft)
     return (
         Export(str(target), None, unverified)
         if difference is None
@@ -144,13 +142,8 @@ def _export_folder(
     write, config = _FOLDERS[kind]
     subject, exact = state.subject, StateDict(state.subject, Rules(), "float32")
     check_stock(subject, kind)
-    if subject.pretrained and target.local and target.local.resolve() == Path(subject.pretrained).resolve():
-        raise JComposerError(f"{target} holds the model that the run started from. Choose another folder.")
-    with _drafting(target / config) as draft:
+    with drafting(target / config, kind) as draft:
         write(state, draft.parent, tokenizer)
-        for file in target.local.glob("*model*.safetensors*") if target.local else ():
-            if not (draft.parent / file.name).exists():  # it would be loaded in place of ours, or on top
-                raise JComposerError(f"{target} holds {file.name} of another model. Choose an empty folder.")
         if not verify:
             return Export(str(target), None, "that was turned off.")
         module = load_written(subject, draft.parent, kind) if state.dtype == exact.dtype else None
@@ -191,21 +184,3 @@ def _trial(state: StateDict, into: Any, sample: Any, *, whole: bool) -> tuple[An
         lambda x: np.repeat(x, 2, 0) if len(x) == 1 else x, inputs, is_leaf=lambda x: not isinstance(x, tuple)
     )
     return module, Trial(state, inputs)
-
-
-@contextlib.contextmanager
-def _drafting(target: Location) -> Iterator[Path]:
-    """A path of the same name to write to. What lies beside it afterwards moves to the target's folder."""
-    home = target.parent.local
-    try:
-        if home:
-            home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=home) as folder:
-            yield (draft := Path(folder, target.name))
-            for file in sorted(Path(folder).iterdir(), key=draft.__eq__):
-                if home:
-                    file.replace(home / file.name)
-                else:
-                    (target.parent / file.name).upload(file)
-    except OSError as error:
-        raise JComposerError(f"Cannot write {target}: {error.strerror}.") from None

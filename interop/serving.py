@@ -11,6 +11,7 @@ from typing import Any
 
 from jcomposer.core.errors import JComposerError
 
+from .destinations import MARK, marked_path
 from .state_dict import import_torch
 
 __all__ = ["require_onnx", "write_onnx", "write_program"]
@@ -22,7 +23,10 @@ def write_program(module: Any, inputs: tuple[Any, ...], path: Path) -> Callable[
     """Returns what was written, loaded again."""
     torch = import_torch()
     with _quietly():
-        torch.export.save(torch.export.export(module, inputs, dynamic_shapes=_dynamic_shapes(module, inputs)), path)
+        with marked_path(path) as marked:
+            torch.export.save(
+                torch.export.export(module, inputs, dynamic_shapes=_dynamic_shapes(module, inputs)), marked
+            )
         program = torch.export.load(path).module()
     return lambda *inputs: program(*inputs)
 
@@ -34,7 +38,9 @@ def write_onnx(module: Any, inputs: tuple[Any, ...], path: Path) -> Callable[...
     names = ["input", *(f"input{index}" for index in range(1, len(inputs)))]
     with _quietly():
         options = {"input_names": names, "output_names": ["output"], "dynamic_shapes": _dynamic_shapes(module, inputs)}
-        import_torch().onnx.export(module, inputs, dynamo=True, **options).save(path)
+        program = import_torch().onnx.export(module, inputs, dynamo=True, **options)
+        program.model.doc_string = MARK
+        program.save(path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return lambda *inputs: session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})
 

@@ -1,7 +1,9 @@
 """State dicts from a run, a checkpoint or a model."""
 
+import errno
 import functools
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,11 +11,12 @@ import numpy as np
 
 from jcomposer.core.errors import JComposerError
 
+from .destinations import marked_path
 from .hazards import warn_of_alibi
 from .mapping import Rules, link_model
 from .subjects import Subject, subject_of
 
-__all__ = ["StateDict", "as_tensor", "import_torch", "to_numpy", "to_torch"]
+__all__ = ["StateDict", "as_tensor", "import_torch", "save_torch", "to_numpy", "to_torch"]
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16", "fp64": "float64"}
 
@@ -87,6 +90,14 @@ def as_tensor(array: np.ndarray) -> Any:
     if array.dtype.name == "bfloat16":  # which NumPy knows only as an extension
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def save_torch(content: Any, path: Path) -> None:
+    try:
+        with marked_path(path) as marked:
+            import_torch().save(content, marked)
+    except RuntimeError as error:  # how its own writer reports a fault of the disk
+        raise OSError(errno.EIO, "PyTorch could not write it. Check the room on the disk") from error
 
 
 def import_torch() -> Any:

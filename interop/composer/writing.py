@@ -23,7 +23,7 @@ from .. import formats
 from ..links import Link
 from ..mapping import Rules, link_model
 from ..matching import Match, read_variables, weights_in
-from ..state_dict import as_tensor, import_torch
+from ..state_dict import as_tensor, save_torch
 from ..subjects import saved_subject
 from .names import COUNTERS, MOMENT, SHARED_OPTIMIZERS, moment_names
 
@@ -42,8 +42,7 @@ def write_composer(source: Any, rules: Rules, path: Path) -> None:
         raise JComposerError("Composer's format is not implemented for LoRA. Use the format peft or hf.")
     content = {"state": _state(checkpoint, rules)}
     plain = path.with_name(f".{path.name}") if formats.is_composer_name(path.name) else path
-    with plain.open("wb") as file:
-        import_torch().save(content, file)
+    save_torch(content, plain)
     _check_written(plain, checkpoint, rules)
     if plain != path:
         formats.write_compressed(plain, path)

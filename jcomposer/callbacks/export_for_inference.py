@@ -1,6 +1,8 @@
 """A file to serve, written when the run ends."""
 
+import contextlib
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from ..core.interop import interop
 from ..core.paths import as_file_name
 from ..storage import Location, locate
 from .callback import Callback
+from .outputs import is_output, note_outputs
 from .run import Run
 
 __all__ = ["ExportForInferenceCallback"]
@@ -22,6 +25,7 @@ class ExportForInferenceCallback(Callback):
         save_format: `onnx`, `program`, `torch` or `safetensors`, where the suffix does not; or `hf` or `peft`.
         sample_input: An input to trace and verify with. By default, noise shaped like the data.
         into: A `torch.nn.Module`, for a model of your own.
+        flatten: For each dense layer that follows a flatten, the channels of the map.
     """
 
     steers = False
@@ -32,25 +36,40 @@ class ExportForInferenceCallback(Callback):
         save_format: str | None = None,
         sample_input: Any = None,
         into: Any = None,
+        flatten: Mapping[str, int] | None = None,
     ) -> None:
         require(save_format != "torchscript", "save_format", "torchscript is retired. Use a .pt2 file, or onnx.")
         require(save_format != "composer", "save_format", "composer is for training. Use jcomposer export for it.")
         self._path, self._format, self._sample, self._into = save_path, save_format, sample_input, into
+        self._flatten = dict(flatten or {})
 
     def init(self, run: Run) -> None:
         """What would fail at the end is refused now."""
-        try:
-            interop("files").check_export(run.train_step.origin.job, self._target(run).name, self._format, self._into)
-        except JComposerError as error:
-            raise ConfigError(f"export_for_inference: {error}", ("callbacks",)) from None
+        job, target = run.train_step.origin.job, self._target(run)
+        with _naming_itself():
+            interop("files").check_export(job, target.name, self._format, self._into, flatten=self._flatten)
+
+    def fit_start(self, run: Run) -> None:
+        if run.step == 0 and run.world.rank == 0:
+            with _naming_itself():
+                interop("destinations").check_destination(self._target(run), self._format, run.config)
 
     def fit_end(self, run: Run) -> None:
-        written = interop("files").export(
-            run, self._target(run), format=self._format, sample=self._sample, into=self._into
-        )
+        target = self._target(run)
+        if run.world.rank == 0:
+            interop("destinations").make_room(target, self._format, keeps_exports=not is_output(run, target))
+        options = {"format": self._format, "sample": self._sample, "into": self._into, "flatten": self._flatten}
+        written = interop("files").export(run, target, **options)
+        note_outputs(run, target, *interop("destinations").exported_files(target, self._format))
         print(printable(written), file=sys.stderr)
 
     def _target(self, run: Run) -> Location:
-        return locate(
-            str(self._path).replace("{run_dir}", str(run.folder)), "save_path", run_name=as_file_name(run.name)
-        )
+        return locate(self._path, "save_path", run_dir=str(run.folder), run_name=as_file_name(run.name))
+
+
+@contextlib.contextmanager
+def _naming_itself() -> Iterator[None]:
+    try:
+        yield
+    except JComposerError as error:
+        raise ConfigError(f"export_for_inference: {error}", ("callbacks",)) from None

@@ -9,7 +9,9 @@ from ..core.errors import require, warn
 from ..core.paths import as_file_name
 from ..core.validation import expand_path
 from ..storage import StorageError, locate
-from ..storage.urls import is_url
+from ..storage.ownership import set_aside
+from ..storage.urls import is_url, local
+from .outputs import note_outputs
 from .run import Run
 
 __all__ = ["Outlet"]
@@ -51,8 +53,9 @@ class Outlet:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
-        except OSError as error:
-            warn(f"Could not write {path}: {error.strerror}.")
+            note_outputs(run, local(path))
+        except (OSError, StorageError) as error:
+            warn(f"Could not write {path}: {getattr(error, 'strerror', None) or error}.")
             return None
         if self.remote:
             is_folder = self.remote.endswith("/")
@@ -60,7 +63,10 @@ class Outlet:
             try:
                 if is_url(name):
                     target = locate(name, "remote_file_name", **_fields(run))
-                    (target / path.name if is_folder else target).upload(path)
+                    target = target / path.name if is_folder else target
+                    if not self.overwrite:
+                        set_aside(target)
+                    target.upload(path)
                 else:
                     run.log_file(path, _filled(name, run) + path.name * is_folder)
             except StorageError as error:

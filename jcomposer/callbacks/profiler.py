@@ -15,12 +15,14 @@ import psutil
 
 from ..core.errors import at, require, warn
 from ..core.origin import shapes_of
+from ..storage.urls import local
 from .callback import Callback
 from .flops import Uncountable, model_flops
 from .hlo import operations
 from .memory_monitor import memory_stats
 from .memory_page import compiled_step, memory_page
 from .outlet import Outlet
+from .outputs import note_outputs
 from .run import Run
 from .spans import MARKER, ProfiledStep, Trace
 from .speed_monitor import program_key
@@ -193,6 +195,7 @@ class Profiler(Callback):
         if self._memory:
             page = memory_page(run, f"Memory at step {run.step}", compiled, _MOST_ROWS)
             files.append(self._pages.write(run, ".memory.html", page))
+        note_outputs(run, *(local(file) for file in files if file))
         _report(run, trace, path)
         self._written.append([file for file in files if file])
         while 0 <= self._keep < len(self._written):

@@ -1,21 +1,22 @@
 """A copy of the run folder that outlives the machine."""
 
 import os
+import re
 import shutil
 import tempfile
 import threading
-import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import jax
 
-from ..core.errors import ConfigError, at, require, warn
+from ..core.errors import ConfigError, JComposerError, at, require, warn
 from ..core.paths import as_file_name
-from ..core.run_files import CHECKPOINTS
+from ..core.run_files import CHECKPOINTS, CONFIG, CONFIG_HEADER, ENVIRONMENT, LOG, METRICS
 from ..core.time import Time
-from ..storage import Location, StorageError, locate
+from ..storage import Location, locate
+from ..storage.ownership import Ledger, in_the_way
 from .callback import Callback
 from .run import Run
 
@@ -23,7 +24,8 @@ __all__ = ["RunDirectoryUploader"]
 
 
 class RunDirectoryUploader(Callback):
-    """Mirrors the run folder in the background, but for `checkpoints/` and hidden files. It deletes nothing.
+    """Mirrors the run folder in the background, but for `checkpoints/` and hidden files. It deletes nothing,
+    and replaces only its own copies.
 
     Args:
         destination: A folder or a URL, which may hold `{run_name}`.
@@ -51,14 +53,11 @@ class RunDirectoryUploader(Callback):
             target = locate(self._destination, "destination", run_name=as_file_name(run.name))
             inside = target.local and target.local.resolve().is_relative_to(run.folder.resolve())
             require(not inside, "destination", f"{target} lies in the run folder. Choose another.")
-            probe = target / f".write-check-{uuid.uuid4().hex}"
             try:
-                probe.write(b"")
-            except StorageError as error:
+                self._mirror = _Mirror(run.folder, target, run.name)
+                self._mirror.claim([CONFIG, METRICS, ENVIRONMENT, LOG, *self._mirror.names()])
+            except JComposerError as error:
                 raise ConfigError(str(error), ("destination",)) from None
-        with suppress(StorageError):  # a mirror needs no right to delete
-            probe.delete()
-        self._mirror = _Mirror(run.folder, target)
 
     def fit_start(self, run: Run) -> None:
         if self._mirror:
@@ -94,41 +93,64 @@ class RunDirectoryUploader(Callback):
 
 
 class _Mirror:
-    def __init__(self, folder: Path, target: Location) -> None:
-        self.folder, self.target = folder, target
+    def __init__(self, folder: Path, target: Location, run_name: str) -> None:
+        self.folder, self.target, self._run_name = folder, target, run_name
         self.failure: str | None = None  # of the latest update
-        self._sent: dict[Path, tuple[int, int, int]] = {}
+        self._sent: dict[str, tuple[int, int, int]] = {}
+        self._claimed: set[str] = set()
         self._lock = threading.Lock()  # an update that outlasted one `fit` must not overwrite the next one's
+
+    def claim(self, names: Collection[str]) -> None:
+        """Enters them in the ledger before they are sent. Refuses one that is there, and not this run's."""
+        if new := set(names) - self._claimed:
+            ledger = Ledger(self.target)
+            owners = ledger.read() or dict.fromkeys(new if self._has_own_config() else (), self._run_name)
+            for name in sorted(new):
+                if owners.get(name) != self._run_name and (self.target / name).exists():
+                    raise in_the_way(self.target / name)
+            ledger.add(dict.fromkeys(sorted(new), self._run_name))
+            self._claimed |= new
 
     def update(self) -> None:
         with self._lock:
-            failures = []
-            for file in self._files():
+            failures, names = [], list(self.names())
+            with suppress(JComposerError):  # one write for all; a fault shows below, file by file
+                self.claim(names)
+            for name in names:
                 try:
-                    self._send(file)
+                    self._send(name)
                 except FileNotFoundError:
                     continue  # deleted meanwhile
-                except (OSError, StorageError) as error:
+                except (OSError, JComposerError) as error:
                     failures.append(str(error))
                     if len(failures) == 3:  # one file may be to blame for one, but by now it is the store
                         break
             self.failure = failures[0] if failures else None
 
-    def _files(self) -> Iterator[Path]:
+    def names(self) -> Iterator[str]:
         for parent, folders, names in os.walk(self.folder):
             skipped = {CHECKPOINTS} if Path(parent) == self.folder else set()
             folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in skipped)
-            yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+            files = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+            yield from (file.relative_to(self.folder).as_posix() for file in files)
 
-    def _send(self, file: Path) -> None:
-        status = file.stat()  # before the copy, so that a write during it counts as a change
+    def _has_own_config(self) -> bool:
+        """A mirror may have been copied without its hidden ledger."""
+        text = (self.target / CONFIG).read().decode(errors="replace") if (self.target / CONFIG).exists() else ""
+        return text.startswith(CONFIG_HEADER) and bool(
+            re.search(rf"(?m)^run_name: (['\"]?){re.escape(self._run_name)}\1$", text)
+        )
+
+    def _send(self, name: str) -> None:
+        status = (file := self.folder / name).stat()  # before the copy, so that a write during it counts as a change
         version = (status.st_ino, status.st_size, status.st_mtime_ns)
-        if self._sent.get(file) == version or not file.is_file():
+        if self._sent.get(name) == version or not file.is_file():
             return
+        self.claim([name])
         with tempfile.TemporaryDirectory() as folder:
             still = shutil.copyfile(file, Path(folder, file.name))  # logs grow while they are sent
-            (self.target / file.relative_to(self.folder).as_posix()).upload(still)
-        self._sent[file] = version
+            (self.target / name).upload(still)
+        self._sent[name] = version
 
 
 def _seconds(time: Time | str, key: str) -> float:

@@ -16,9 +16,9 @@ from .compression import BY_SUFFIX, TAR, Damaged, Form, Stream, choose_codec, fo
 from .manifest import DamageError
 from .tars import Member, Refused, read_content, read_members, relative_path, write_member
 
-__all__ = ["check_packable", "is_archive", "pack", "unpack"]
+__all__ = ["DECLARATION", "check_packable", "is_archive", "pack", "unpack"]
 
-_DECLARATION = "jcomposer-archive.json"
+DECLARATION = "jcomposer-archive.json"
 _FORMAT_VERSION = 1
 _MAX_DECLARATION = 1 << 24  # in bytes
 
@@ -98,7 +98,7 @@ def _write_tar(stream: Stream, files: Iterable[tuple[str, Path]], sizes: Mapping
     for name in sizes:
         relative_path(name)
     declaration = json.dumps({"format_version": _FORMAT_VERSION, "sizes": dict(sizes)}).encode()
-    write_member(stream, _DECLARATION, len(declaration), io.BytesIO(declaration))
+    write_member(stream, DECLARATION, len(declaration), io.BytesIO(declaration))
     awaited = dict(sizes)
     for name, path in files:
         if name not in awaited:
@@ -117,7 +117,7 @@ def _extract(stream: Stream, root: Path) -> Path:
     """Writes the files under `root`, and returns the folder there that holds the checkpoint."""
     awaited = None  # stays so for an archive that was made by hand
     for index, member in enumerate(read_members(stream)):
-        if index == 0 and str(member.path) == _DECLARATION:
+        if index == 0 and str(member.path) == DECLARATION:
             awaited = _read_declaration(stream, member.size)
             _require_room(root, sum(awaited.values()))
         elif awaited is not None:
@@ -141,7 +141,7 @@ def _extract(stream: Stream, root: Path) -> Path:
 
 
 def _is_litter(path: PurePosixPath) -> bool:
-    return path.name.startswith("._") or path.name in (".DS_Store", _DECLARATION) or "__MACOSX" in path.parts
+    return path.name.startswith("._") or path.name in (".DS_Store", DECLARATION) or "__MACOSX" in path.parts
 
 
 def _read_declaration(stream: Stream, size: int) -> dict[PurePosixPath, int]:

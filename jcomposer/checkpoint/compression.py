@@ -7,6 +7,7 @@ import io
 import lzma
 import shutil
 import subprocess
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -14,8 +15,22 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ..core.errors import JComposerError
+from ..storage import Location
 
-__all__ = ["BY_SUFFIX", "TAR", "Damaged", "Form", "Stream", "choose_codec", "form_of", "is_tar", "read_stream"]
+__all__ = [
+    "BY_SUFFIX",
+    "TAR",
+    "Damaged",
+    "Form",
+    "Stream",
+    "choose_codec",
+    "form_of",
+    "is_tar",
+    "read_stream",
+    "unpacked_head",
+]
+
+_LARGEST_BLOCK = 5 * 2**20  # of any codec; none gives a byte before it has a whole block
 
 Stream = Any  # The libraries' files share `read` or `write`, but no type.
 _Opener = Callable[[IO[bytes]], AbstractContextManager[Stream]]
@@ -60,6 +75,18 @@ def read_stream(stream: Stream, count: int, exactly: bool = True) -> bytes:
     if exactly and len(data) < count:
         raise Damaged
     return data
+
+
+def unpacked_head(file: Location, count: int) -> bytes:
+    """Its first bytes, after any compression is undone."""
+    start = file.head(_LARGEST_BLOCK)
+    if form := form_of(start[:512]):
+        with tempfile.TemporaryFile() as copy, suppress(Damaged):
+            copy.write(start)
+            copy.seek(0)
+            with choose_codec(form, file.name).reader(copy) as stream:
+                start = read_stream(stream, count, exactly=False)
+    return start[:count]
 
 
 def choose_codec(form: Form, name: Path | str) -> _Codec:

@@ -1,5 +1,6 @@
 """`save_filename`: the name of a checkpoint's packed copy, with Composer's placeholders."""
 
+import re
 import string
 from pathlib import PurePosixPath
 
@@ -8,11 +9,18 @@ from ..core.errors import ConfigError, suggest
 from .archives import check_packable
 from .manifest import stays_inside
 
-__all__ = ["check_filename", "format_filename", "placeholders"]
+__all__ = ["check_filename", "filename_pattern", "format_filename", "placeholders"]
 
 
 def format_filename(pattern: str, run_name: str, clock: Clock, world_size: int = 1) -> str:
     return pattern.format(**placeholders(run_name, clock, world_size))
+
+
+def filename_pattern(pattern: str, run_name: str) -> re.Pattern[str]:
+    """Matches every name that this run could give a file."""
+    parts = string.Formatter().parse(pattern)
+    fields = {None: "", "run_name": re.escape(run_name)}
+    return re.compile("".join(re.escape(text) + fields.get(field, r"[\d ,_]+") for text, field, _, _ in parts))
 
 
 def check_filename(pattern: str) -> str:

@@ -24,6 +24,7 @@ from .reader import Checkpoint
 __all__ = ["Shelf", "is_contents"]
 
 _UNFINISHED = ".unfinished-"
+_DRAFT = re.compile(r"(old-|\d+-)?\d+|probe-[0-9a-f]+(-renamed)?")
 _DAMAGED = "manifest.damaged.json"
 _CONTENTS = "state"
 
@@ -55,6 +56,10 @@ class Shelf:
             with contextlib.suppress(DamageError):
                 found[step] = self.open(step).manifest
         return found
+
+    def archives(self) -> set[str]:
+        """The packed copies that its checkpoints name. Any other file beside them is not the run's."""
+        return {manifest.archive for manifest in self.manifests(self.steps()).values() if manifest.archive}
 
     def check_renaming(self) -> None:
         """A bucket that is mounted as a disk may take files, and yet rename no folder that holds one."""
@@ -115,7 +120,7 @@ class Shelf:
         """Removes what a save or a deletion has left."""
         for name in (name for name in self.folder.names() if name.startswith(_UNFINISHED)):
             entry, step = self.folder / name, name.removeprefix(_UNFINISHED)
-            if entry.local and entry.local.is_dir():
+            if entry.local and entry.local.is_dir() and _DRAFT.fullmatch(step):
                 _remove(entry)
             elif _is_step(step):
                 in_use = [manifest.contents for manifest in self.manifests([int(step)]).values()]

@@ -18,6 +18,7 @@ from ..core.variables import Variables
 from ..parallel import World
 from ..storage import Location
 from ..storage.disk import sync
+from ..storage.ownership import set_aside
 from ..storage.retries import retrying
 from .archives import pack
 from .arrays import write_arrays
@@ -149,6 +150,10 @@ class Writer:
             (folder / HISTORY).write(history)
             self._check_lease()
             if manifest.archive:
+                if (
+                    file := self._shelf.folder / manifest.archive
+                ).exists() and manifest.archive not in self._shelf.archives():
+                    set_aside(file)
                 (self._shelf.folder / _TO_PACK).write(b"")
             checkpoint = self._shelf.commit(draft, manifest)
         world.exchange()

@@ -46,7 +46,11 @@ def compare(
     import jax
 
     from ..compare import Study, Variant, describe, plan_trials, plan_variants, quality_key, summary
+    from ..compare.study import check_metric, check_winner
+    from ..compare.variants import keys_of, shown
+    from ..config import parse_override
     from ..core.validation import expand_path
+    from ..report.page import check_page
 
     if target is not None and not math.isfinite(target):
         raise JComposerError("--target must be a finite number.")
@@ -61,12 +65,17 @@ def compare(
         given=variant or (),
         grid=grid or (),
         others=others,
+        overridden=keys_of([*map(parse_override, overrides or ()), *((json.loads(x)[0], None) for x in flags or ())]),
     )
     folder = expand_path(out or f"runs/compare-{baseline.provenance.stem}", "--out")
     trials = plan_trials(variants, _shares(lengths), seeds, folder / "trials")
     if index is not None and index >= len(trials):
         raise JComposerError(f"There are {len(trials)} trials, so --index goes from 0 to {len(trials) - 1}.")
+    check_page(folder / "report.html")
+    check_winner(folder / "winner.yaml")
     if dry_run:
+        if metric:
+            check_metric(variants[0].config, metric)
         print(
             printable("\n".join(f"{at}  {trial}{' (done)' * bool(trial.outcome())}" for at, trial in enumerate(trials)))
         )
@@ -76,7 +85,9 @@ def compare(
     for _, trial in chosen if restart else ():
         trial.forget()
     if overrides:  # a --variant without its quotes ends up here
-        print(printable(f"For the baseline and every variant: {' '.join(overrides)}"), file=sys.stderr)
+        print(printable(f"For the baseline and every variant: {shown(overrides)}"), file=sys.stderr)
+    if variants[0].overridden & {"run_name", "run_dir"}:
+        print("Each trial keeps a run_name and a run_dir of its own, under --out.", file=sys.stderr)
     for at, trial in chosen:
         if not (outcome := trial.outcome()):
             print(printable(f"[{at + 1}/{len(trials)}] {trial}"), end="", file=sys.stderr, flush=True)
@@ -92,18 +103,18 @@ def compare(
         return
 
     study = Study(trials, outcomes, metric, target)
-    shown = (study.comparison, study.key.metric, study.lengths)
+    results = (study.comparison, study.key.metric, study.lengths)
     study.write_report(folder / "report.html")
     length = study.write_winner(folder / "winner.yaml")
     if as_json:
-        print(json.dumps(summary(*shown) | {"folder": str(folder)}, indent=2))
+        print(json.dumps(summary(*results) | {"folder": str(folder)}, indent=2))
     else:
         winner = study.comparison.winner
         lead = "No variant is clearly faster. Keep the baseline" if winner == "baseline" else f"The winner is {winner}"
         own, usual = (study.comparison.standings[name].runs.quality.mean(1) for name in (winner, "baseline"))
         scores = f"It scores {own[study.lengths.index(length)]:.4f}, and the full baseline {usual[-1]:.4f}."
         ending = f"{lead}, at length {length:g}.\n{scores}\nSee winner.yaml and report.html in {folder}"
-        print(printable(f"{describe(*shown)}\n\n{ending}"))
+        print(printable(f"{describe(*results)}\n\n{ending}"))
 
 
 def _shares(lengths: str) -> list[float]:

@@ -9,16 +9,33 @@ from pathlib import Path
 import numpy as np
 
 from ..checkpoint import Best
+from ..config import Config
 from ..config.resolve import resolve
 from ..config.text import dump_yaml
 from ..core.errors import ConfigError, JComposerError, warn
-from ..core.keys import label_of
+from ..core.keys import is_evaluated, label_of
 from ..report import read_runs, sections, write_page
+from ..storage.ownership import check_replaceable
+from ..storage.urls import local
+from ..trainer.plan import plan_run
 from .presentation import frontier_section
 from .trials import Outcome, Trial
 from .verdicts import Comparison, Runs, judge
 
-__all__ = ["Study", "quality_key"]
+__all__ = ["Study", "check_metric", "check_winner", "quality_key"]
+
+_HEADER = "# The winner of a comparison, written by jcomposer.\n"
+
+
+def check_winner(file: Path) -> None:
+    check_replaceable(local(file), _HEADER)
+
+
+def check_metric(config: Config, metric: str) -> None:
+    """Against the keys that the job would log, told from shapes alone."""
+    config = dataclasses.replace(config, device="cpu", parallelism=None)
+    keys = filter(is_evaluated, plan_run(resolve(config), "plan").keys)
+    quality_key(Outcome(0, 0, dict.fromkeys(keys), ""), metric)
 
 
 def quality_key(outcome: Outcome, metric: str | None) -> Best:
@@ -60,12 +77,14 @@ class Study:
         return judge({name: self._runs(name) for name in names}, 1 if self.key.mode == "max" else -1, self.target)
 
     def write_winner(self, file: Path) -> float:
-        """At its shortest length that reaches the target, which is returned."""
+        """At its shortest length that reaches the target, or the one at which it is better. That is returned."""
         name = self.comparison.winner
-        index = self.comparison.standings[name].length
+        standing = self.comparison.standings[name]
+        index = standing.length if standing.better_at is None else standing.better_at
         trial = self._of(name, self.lengths[-1 if index is None else index])[0][0]
         elsewhere = dataclasses.replace(trial.config, run_name=None, run_dir=None, save_folder=None)
-        file.write_text(dump_yaml(resolve(elsewhere).written), encoding="utf-8")
+        check_winner(file)
+        local(file).write((_HEADER + dump_yaml(resolve(elsewhere).written)).encode())
         return trial.length
 
     def write_report(self, file: Path) -> None:

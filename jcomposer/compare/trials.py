@@ -20,6 +20,7 @@ from ..config.resolve import resolve
 from ..core.errors import JComposerError, RunError, warn
 from ..core.run_files import TIME
 from ..core.validation import plain
+from .inputs import digest_of_inputs
 from .variants import Variant
 
 __all__ = ["OUTCOME", "Outcome", "Trial", "plan_trials"]
@@ -41,6 +42,7 @@ class Outcome:
     compiling: float
     metrics: dict[str, float | None]
     devices: str
+    inputs: str = ""  # from `digest_of_inputs`
 
 
 @dataclass(frozen=True)
@@ -59,19 +61,34 @@ class Trial:
         ratio = resolve(self.variant.config, ("scale_schedule_ratio",)).config.scale_schedule_ratio
         return dataclasses.replace(self.variant.config, seed=self.seed, scale_schedule_ratio=ratio * self.length)
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that it sets itself. A stopper needs its evaluations."""
+        is_steered = any(each.steers for each in resolve(self.variant.config, ("callbacks",)).config.callbacks)
+        kept = self.variant.overridden | ({"eval_interval"} if is_steered else set())
+        kept |= {"eval_interval"} if "keep_best" in kept else set()
+        return {key: value for key, value in _SETTINGS.items() if key not in kept}
+
+    @property
+    def inputs(self) -> str:
+        shared = self.variant.config.to_dict() | {"callbacks": [], "loggers": [], "seed": 0}
+        return digest_of_inputs(json.dumps(plain(shared)))
+
     @cached_property
     def folder(self) -> Path:
         """It changes with the settings, so that no earlier result stands in for them."""
-        settings = resolve(dataclasses.replace(self.config, **_SETTINGS, run_name=None, run_dir=None)).written
+        settings = resolve(dataclasses.replace(self.config, **self.settings, run_name=None, run_dir=None)).written
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
         words = re.sub(r"[^\w.]+", "-", self.variant.name, flags=re.ASCII).strip("-.")[:40]
         return self.home / f"{words}-x{self.length:g}-s{self.seed}-{digest}"
 
     def outcome(self) -> Outcome | None:
+        """None unless it has finished on today's data, first weights and code."""
         try:
-            return Outcome(**json.loads((self.folder / OUTCOME).read_bytes()))
+            outcome = Outcome(**json.loads((self.folder / OUTCOME).read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
             return None
+        return outcome if outcome.inputs == self.inputs else None
 
     def forget(self) -> None:
         """So that it runs again from its start."""
@@ -80,8 +97,11 @@ class Trial:
 
     def run(self) -> Outcome:
         """A stop by a signal ends this process too, with the same status."""
-        settings = self.config.to_dict() | _SETTINGS | {"run_name": str(self), "run_dir": str(self.folder.absolute())}
-        job = {"config": plain(settings), "restart": not self._is_worth_resuming(), "path": sys.path}
+        settings = (
+            self.config.to_dict() | self.settings | {"run_name": str(self), "run_dir": str(self.folder.absolute())}
+        )
+        restart = (self.folder / OUTCOME).exists() or not self._is_worth_resuming()
+        job = {"config": plain(settings), "restart": restart, "path": sys.path, "inputs": self.inputs}
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             log = (self.folder / "output.txt").open("w+", errors="replace")
@@ -121,7 +141,7 @@ def plan_trials(variants: Sequence[Variant], lengths: Sequence[float], seeds: in
 
 def _check_apart(variants: Sequence[Variant]) -> None:
     """A variant must not be the baseline under another name."""
-    baseline, *others = (resolve(variant.config).written for variant in variants)
+    baseline, *others = (resolve(variant.config).settings for variant in variants)
     for variant, written in zip(variants[1:], others, strict=True):
         changed = [key for key in written if written[key] != baseline[key]]
         if {*changed} <= {*_SETTINGS, "seed", "run_name", "run_dir"}:

@@ -3,22 +3,27 @@
 import itertools
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..config import Config, parse_override, with_overrides
+from ..config.composer.keys import RENAMED
 from ..config.kinds import name_of
 from ..config.resolve import resolve
 from ..core.components import as_list
 from ..core.errors import JComposerError, warn
 from ..methods import METHODS
+from ..storage.credentials import scrub
 
-__all__ = ["Variant", "plan_variants"]
+__all__ = ["Variant", "keys_of", "plan_variants", "shown"]
 
 
 class Variant(NamedTuple):
+    """`overridden` are the keys that the user has set for this comparison, which no trial may set otherwise."""
+
     name: str
     config: Config
+    overridden: frozenset[str] = frozenset()
 
 
 def plan_variants(
@@ -30,6 +35,7 @@ def plan_variants(
     given: Sequence[str] = (),
     grid: Sequence[str] = (),
     others: Sequence[Variant] = (),
+    overridden: frozenset[str] = frozenset(),
 ) -> list[Variant]:
     """The baseline comes first. It is `config` without the methods under study.
 
@@ -40,6 +46,7 @@ def plan_variants(
         given: Variants of the baseline, each as methods to add and overrides, such as `mixup optimizer.lr=0.2`.
         grid: Overrides with several values, such as `optimizer.lr=0.1,0.2`. Every combination is a variant.
         others: Whole configs.
+        overridden: The keys that were set for them all.
     """
     listed = as_list(config.methods)
     specs = {_name(spec): spec for spec in listed}
@@ -66,8 +73,18 @@ def plan_variants(
     for words in [*map(_words, given), *(itertools.product(*map(_values, grid)) if grid else ())]:
         changes = [parse_override(word) for word in words if "=" in word]
         added = adding([word for word in words if "=" not in word])
-        variants.append(Variant(" ".join(words), with_overrides(added, changes)))
-    return _distinct([*variants, *others])
+        variants.append(Variant(shown(words), with_overrides(added, changes), keys_of(changes)))
+    return _distinct([each._replace(overridden=each.overridden | overridden) for each in [*variants, *others]])
+
+
+def keys_of(changes: Iterable[tuple[str, Any]]) -> frozenset[str]:
+    keys = (path.partition(".")[0].replace("-", "_") for path, _ in changes)
+    return frozenset(RENAMED.get(key) or key for key in keys)
+
+
+def shown(words: Sequence[str]) -> str:
+    """Methods and overrides, without their secrets."""
+    return scrub(" ".join(words), dict(parse_override(word) for word in words if "=" in word))
 
 
 def _name(method: Any) -> str:
@@ -93,7 +110,7 @@ def _distinct(variants: Sequence[Variant]) -> list[Variant]:
     """This also checks each, before any has cost time."""
     seen: list[tuple[Variant, Any]] = []
     for variant in variants:
-        written = resolve(variant.config).written
+        written = resolve(variant.config).settings
         if not written["val_dataset"]:
             raise JComposerError(f"{variant.name} has no val_dataset, so its quality cannot be told. Add one.")
         if twin := next((earlier for earlier, settings in seen if settings == written), None):

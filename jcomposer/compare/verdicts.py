@@ -11,6 +11,7 @@ __all__ = ["Comparison", "Runs", "Standing", "judge"]
 _DRAWS = 20_000
 _RISK = 0.05  # of calling any variant faster or slower that is neither
 _MARGIN = 2  # standard deviations
+_SAME_TIME = 1.1  # times the baseline's
 _ROUNDING = 1e-9  # of a quality; without it, seeds that tie could miss their own mean
 
 
@@ -29,6 +30,7 @@ class Standing:
         seconds: To the target, between the two lengths whose means lie around it. Infinite if none reaches it.
         length: The index of the shortest length that reaches it.
         speedup: The baseline's `seconds` over these.
+        better_at: The index of its longest length that clearly beats the full baseline, in no more time.
     """
 
     runs: Runs
@@ -38,6 +40,7 @@ class Standing:
     speedup: float
     speedup_range: tuple[float, float]
     verdict: str
+    better_at: int | None = None
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,15 @@ class Comparison:
 
     @property
     def winner(self) -> str:
-        """The baseline, unless a variant is clearly faster."""
+        """The baseline, unless a variant is clearly faster, or else clearly better."""
         faster = {name: each.seconds for name, each in self.standings.items() if each.verdict == "faster"}
-        return min(faster, key=faster.__getitem__, default=next(iter(self.standings)))
+        better = {
+            name: -self.sign * each.runs.quality[each.better_at].mean()
+            for name, each in self.standings.items()
+            if each.better_at is not None
+        }
+        ranked = faster or better
+        return min(ranked, key=ranked.__getitem__, default=next(iter(self.standings)))
 
     def frontier(self) -> list[tuple[float, float]]:
         """The mean times and qualities that no other variant or length beats in both."""
@@ -99,6 +108,10 @@ def judge(variants: Mapping[str, Runs], sign: int, target: float | None = None) 
         if standings:
             least_if_there = within(speedups[is_there])[0] if (is_there := np.isfinite(draws)).any() else 0
             own = replace(own, verdict=_verdict(own, next(iter(standings.values())), sign, least_if_there))
+            better_at = _better_at(runs, baseline, sign, tail) if is_its_own else None
+            if own.verdict != "faster" and better_at is not None:
+                verdict = own.verdict if own.verdict == "needs shorter lengths" else "better"
+                own = replace(own, verdict=verdict, better_at=better_at)
         standings[name] = own
     return Comparison(target, sign, standings)
 
@@ -125,6 +138,21 @@ def _verdict(own: Standing, baseline: Standing, sign: int, least_if_there: float
     if least_if_there > 1:
         return "needs shorter lengths" if overshoots(baseline, own) else "faster" if low > 1 else "faster, if as good"
     return "no clear difference"
+
+
+def _better_at(own: Runs, baseline: Runs, sign: int, tail: float) -> int | None:
+    """By Student's t-test of two samples, for the quality and for the time."""
+    if (seeds := own.quality.shape[1]) == 1:
+        return None
+    bound = np.quantile(np.random.default_rng(0).standard_t(2 * seeds - 2, _DRAWS), 1 - tail)
+
+    def is_clearly_above(first: np.ndarray, second: np.ndarray) -> bool:
+        error = np.sqrt((first.var(ddof=1) + second.var(ddof=1)) / seeds)
+        return first.mean() - second.mean() > bound * error + _ROUNDING
+
+    longest = np.log(_SAME_TIME * baseline.seconds[-1])
+    in_time = [index for index, seconds in enumerate(own.seconds) if not is_clearly_above(np.log(seconds), longest)]
+    return next((i for i in in_time[-1:] if is_clearly_above(sign * own.quality[i], sign * baseline.quality[-1])), None)
 
 
 def _deviation(runs: Runs) -> float:

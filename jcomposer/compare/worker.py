@@ -46,6 +46,7 @@ def main() -> None:
         compiling=spent["compiling"],
         metrics=finite_or_none({key: value for key, value in metrics.items() if is_evaluated(key)}),
         devices=f"{machine['num_devices']} x {machine['device_kind']}",
+        inputs=job["inputs"],
     )
     (draft := folder / f".{OUTCOME}").write_text(json.dumps(dataclasses.asdict(outcome)))
     draft.replace(folder / OUTCOME)

@@ -19,13 +19,12 @@ from ..core.validation import arguments_of, plain, validate, validate_arguments
 from ..data import DATASETS, ICL, Dataset
 from ..data.datasets import as_dataset
 from ..loggers import LOGGERS, Logger
-from ..loggers.redaction import scrub, without_secrets
 from ..methods import METHODS
 from ..models import MODELS, TASKS
 from ..optim import OPTIMIZERS, SCHEDULERS, Optimizer, Scheduler
 from ..parallel import Checkpointing, Parallelism
 from ..parallel.memory import parse_bytes
-from ..storage.credentials import redact
+from ..storage.credentials import LOST_QUERY, redact, scrub, without_secrets
 from ..storage.urls import is_url
 from .composer.translation import FOLDED_KEYS, translated
 from .kinds import LISTS, SINGLES, registry_of
@@ -45,10 +44,12 @@ class Resolved:
         config: Every key holds its built component, or its value in its type. The model is still a
             `Component`, since the data may fill in its sizes.
         written: The same as plain data with all defaults spelled out and no credentials, for `config.yaml`.
+        settings: The same with the secrets that lie outside URLs, to tell one job from another. It is never stored.
     """
 
     config: Config
     written: dict[str, Any]
+    settings: dict[str, Any] = dataclasses.field(repr=False)
 
 
 def resolve(config: Config, keys: tuple[str, ...] = KEYS) -> Resolved:
@@ -60,9 +61,9 @@ def resolve(config: Config, keys: tuple[str, ...] = KEYS) -> Resolved:
         try:
             with config.locating_errors(), at(key):
                 values[key] = _resolve_key(key, getattr(config, key))
-                written[key] = _redacted(_write_key(key, getattr(config, key), values[key]))
+                written[key] = _write_key(key, getattr(config, key), values[key])
         except ConfigError as error:
-            error.problem = scrub(error.problem, config.loggers) if key == "loggers" else error.problem
+            error.problem = scrub(error.problem, getattr(config, key))
             errors.append(error)
     if errors:
         errors[0].problem = "\n".join([errors[0].problem, *map(str, errors[1:])])
@@ -73,7 +74,8 @@ def resolve(config: Config, keys: tuple[str, ...] = KEYS) -> Resolved:
         loading = {"load_weights_only": config.load_weights_only, "load_ignore_keys": config.load_ignore_keys}
         for key, is_set in (loading | {"load_strict_model_weights": not config.load_strict_model_weights}).items():
             require(config.load_path or not is_set or key not in keys, key, "needs a load_path.")
-    return Resolved(dataclasses.replace(config, **values), written)
+    public = {key: without_secrets(x, lost_query=LOST_QUERY if "dataset" in key else "") for key, x in written.items()}
+    return Resolved(dataclasses.replace(config, **values), public, _redacted(written))
 
 
 def times(value: Any) -> list[Time]:
@@ -216,8 +218,7 @@ def _write_key(key: str, spec: Any, value: Any) -> Any:
     if key == "val_dataset":
         return [_write_evaluator(*pair) for pair in zip(_evaluator_specs(spec), value, strict=True)]
     if key in LISTS:
-        entries = [registry_of(key).plain(entry) for entry in as_list(spec)]
-        return without_secrets(entries) if key == "loggers" else entries
+        return [registry_of(key).plain(entry) for entry in as_list(spec)]
     if key in SINGLES:
         return registry_of(key).plain(spec)
     if key == "memory_limit":

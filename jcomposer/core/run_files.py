@@ -9,6 +9,7 @@ __all__ = [
     "LOG",
     "MEDIA",
     "METRICS",
+    "OUTPUTS",
     "PHASES",
     "POINTER",
     "PROGRESS",
@@ -26,6 +27,7 @@ AT_WORK = "logs/.at-work"  # the run's id, from the start of training to its end
 ENVIRONMENT = "logs/environment.json"
 LOG = "logs/run.log"
 MEDIA = "logs/media.jsonl"
+OUTPUTS = "logs/.outputs.json"  # the ledger of what callbacks have written, such as exports
 PHASES = "logs/phases.json"
 TIME = "logs/time.json"  # seconds, by what they were spent on
 TIMING = "logs/timing.jsonl"  # apart from the metrics, since it differs between two runs of one config

@@ -37,15 +37,16 @@ def download_cifar10(folder: Path) -> None:
 
 
 def download_files(base_url: str, md5s: Mapping[str, str], folder: Path) -> None:
-    """Fetches each file named in `md5s` into `folder`. A failure leaves nothing behind."""
+    """Fetches each file named in `md5s` that `folder` lacks. A failure leaves nothing behind."""
     try:
         # A rename is atomic only within one file system, so the files wait as near `folder` as they can.
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         with tempfile.TemporaryDirectory(prefix=".download-", dir=nearest) as staging:
-            for name, md5 in md5s.items():
-                _fetch(base_url + name, md5, Path(staging, name))
+            missing = [name for name in md5s if not (folder / name).exists()]
+            for name in missing:
+                _fetch(base_url + name, md5s[name], Path(staging, name))
             folder.mkdir(parents=True, exist_ok=True)
-            for name in md5s:
+            for name in missing:
                 Path(staging, name).replace(folder / name)
     except OSError as error:
         raise JComposerError(

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..storage.credentials import scrub
 from .logger import Logger, RunInfo, Stamp
-from .redaction import scrub
 
 __all__ = ["KINDS", "MOST_SECONDS_BETWEEN_ATTEMPTS", "Courier", "Entry", "History"]
 

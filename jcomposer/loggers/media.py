@@ -15,7 +15,9 @@ from ..checkpoint.manifest import stays_inside
 from ..core.errors import JComposerError
 from ..core.paths import as_file_name
 from ..core.run_files import MEDIA
+from ..storage.ownership import set_aside
 from ..storage.retries import retrying
+from ..storage.urls import local
 from .logger import Masks
 from .pictures import as_png, pictures
 
@@ -77,6 +79,9 @@ class Media:
                 (self._folder / file).parent.mkdir(parents=True, exist_ok=True)
                 (self._folder / file).write_bytes(content)
 
+        taken = {file for file in files if (self._folder / file).exists()}
+        for file in taken - set(self.files()) if taken else ():
+            set_aside(local(self._folder / file))
         retrying(write, f"write {self._folder / next(iter(files))}")
 
 

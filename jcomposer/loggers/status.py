@@ -18,6 +18,7 @@ from ..callbacks import Run
 from ..core.errors import at, require
 from ..core.keys import is_evaluated
 from ..storage import locate
+from ..storage.ownership import check_replaceable
 from .logger import Logger, Outcome, RunInfo
 from .media import safe_name
 from .sampling import position
@@ -60,6 +61,8 @@ class StatusLogger(Logger):
         self._url = url.replace("{run_name}", urllib.parse.quote(name)) if _WEB.match(url) else None
         with at("loggers", "status"):
             self._file = locate(self._destination, "destination", run_dir=str(run.folder), run_name=name)
+            if not self._url:
+                check_replaceable(self._file, '"training_sub_progress"')
 
     def after_load(self, run: Run) -> None:
         self._times = {"model_initialized_time": time.time(), "train_started_time": None, "train_finished_time": None}

@@ -1,7 +1,6 @@
 """Writes sections as one HTML file, which holds all that it needs."""
 
 import base64
-import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -15,25 +14,29 @@ from plotly.offline import get_plotlyjs
 
 from .. import __version__
 from ..core.errors import JComposerError, printable
+from ..storage.disk import replacing
+from ..storage.ownership import check_replaceable
+from ..storage.urls import local
 from .parts import Section
 
-__all__ = ["write_page"]
+__all__ = ["check_page", "write_page"]
 
 _HERE = Path(__file__).parent
+_MARK = "<small>jcomposer "  # in the page's header
 
 
 def write_page(path: str | os.PathLike[str], title: str, sections: Sequence[Section]) -> None:
     """Replaces the file at once, so that a browser never loads half a page."""
-    path, page = Path(path), _render(title, sections)
-    draft = path.with_name(f".report-{os.getpid()}")
+    check_page(path := Path(path))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(page, encoding="utf-8")
-        draft.replace(path)
+        with replacing(path) as file:
+            file.write(_render(title, sections).encode())
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         raise JComposerError(f"Cannot write {str(path)!r}: {error.strerror}. Choose another place.") from None
+
+
+def check_page(path: Path) -> None:
+    check_replaceable(local(path), _MARK)
 
 
 def _render(title: str, sections: Sequence[Section]) -> str:

@@ -15,6 +15,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from ..core.errors import JComposerError
 from ..core.run_files import AT_WORK, CONFIG, CONFIG_HEADER, ENVIRONMENT, METRICS, PHASES, PROGRESS, TIME, TIMING
+from ..storage.credentials import without_secrets
 from .lines import Note, Series, read_series
 from .media import Logged, read_media
 
@@ -111,7 +112,12 @@ def _below(top: Path) -> Iterator[Path]:
         is_run = METRICS in files or (CONFIG in files and _is_ours(folder / CONFIG))
         if is_new and is_run and not is_checkpoint:
             yield folder
-        folders[:] = sorted(name for name in folders if is_new and not is_run and not name.startswith("."))
+        folders[:] = sorted(name for name in folders if is_new and not is_run and not _is_hidden(folder / name))
+
+
+def _is_hidden(folder: Path) -> bool:
+    """A run's name may start with a dot."""
+    return folder.name.startswith(".") and not ((folder / CONFIG).is_file() and _is_ours(folder / CONFIG))
 
 
 def _is_ours(config: Path) -> bool:
@@ -139,8 +145,8 @@ def _read(folder: Path) -> Record:
         name=str(config.get("run_name") or folder.resolve().name),
         folder=folder,
         status=_status(folder, optional(PROGRESS, lambda text: bool(json.loads(text)["ended"]), None)),
-        config=config,
-        environment=optional(ENVIRONMENT, lambda text: {**json.loads(text)}, {}),
+        config=without_secrets(config),
+        environment=without_secrets(optional(ENVIRONMENT, lambda text: {**json.loads(text)}, {})),
         metrics=metrics,
         axes=_axes(folder, metrics, notes.append),
         seconds=optional(TIME, _seconds, {}),

@@ -5,12 +5,13 @@ import importlib.util
 import os
 import re
 import urllib.parse
+from pathlib import Path
 
 from ..core.errors import ConfigError, printable, require, suggest
 from ..core.validation import expand_path
 from .artifacts import Artifacts
 from .clouds import GCS, OCI, S3, Azure
-from .credentials import redact
+from .credentials import LOST_QUERY, redact
 from .disk import Disk
 from .filesystems import Filesystem
 from .location import Location
@@ -18,7 +19,7 @@ from .remote import Remote
 from .volumes import Volume
 from .web import Web
 
-__all__ = ["is_url", "locate"]
+__all__ = ["is_url", "local", "locate"]
 
 _CLOUDS: dict[str, type[Filesystem]] = {
     **dict.fromkeys(["s3", "s3a"], S3),
@@ -55,13 +56,18 @@ def locate(location: str | os.PathLike[str] | Location, key: str, **placeholders
         scheme = url.partition(":")[0].lower()
         url = scheme + url[len(scheme) :]
         if scheme != "file":
-            return _on_the_web(url, key) if scheme in ("http", "https") else _in_a_store(scheme, url, key)
+            return _on_the_web(url, text, key) if scheme in ("http", "https") else _in_a_store(scheme, url, key)
         text = urllib.parse.unquote(re.sub(r"^file://(localhost(?=/))?", "", url))
     scheme, colon, _ = text.strip().partition(":/")
     problem = f"is neither a path nor a URL. Write it as a string that starts with {scheme}://."
     require(not (colon and scheme in _SCHEMES), key, problem)  # pathlib drops a slash
     require("://" not in text, key, "is neither a path nor a URL. A URL starts with its scheme, such as s3://.")
-    return Location(Disk(), "") / expand_path(text, key, **placeholders).as_posix()
+    return local(expand_path(text, key, **placeholders))
+
+
+def local(path: str | os.PathLike[str]) -> Location:
+    """A path as it stands, in which nothing is filled in."""
+    return Location(Disk(), "") / Path(os.path.abspath(path)).as_posix()  # noqa: PTH100  (resolving would follow links)
 
 
 def _filled(url: str, key: str, placeholders: dict[str, str]) -> str:
@@ -82,9 +88,11 @@ def _filled(url: str, key: str, placeholders: dict[str, str]) -> str:
     return url
 
 
-def _on_the_web(url: str, key: str) -> Location:
+def _on_the_web(url: str, written: str, key: str) -> Location:
+    require(not url.endswith(LOST_QUERY), key, "was saved without its query, which may be a secret. Give it again.")
+    names = ("".join(groups) for groups in _VARIABLE.findall(written))
     try:
-        return Location(*Web.parse(url))
+        return Location(*Web.parse(url, {name: os.environ[name] for name in names}))
     except ValueError:  # not quoted, since we cannot tell which part is a secret
         raise ConfigError("has no valid host and port. Percent-encode any password in it.", (key,)) from None
 

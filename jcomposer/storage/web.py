@@ -6,18 +6,20 @@ import re
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any, NoReturn
 
 from . import store
+from .credentials import redact
 from .retries import StorageError
 
 __all__ = ["Web"]
 
 _AS_WRITTEN = "%/?:@!$&'()*+,;=[]"  # a signature covers the URL's exact spelling
+_SHORTEST_SECRET = 8
 _RENEWED = re.compile(r"(x-(amz|goog)-[\w-]+|expires|policy|sig(nature)?|sk?[te])=", re.IGNORECASE)  # with each signing
 
 
@@ -28,16 +30,17 @@ class Web(store.Store):
     origin: str
     query: str = field(repr=False)
     login: str = field(repr=False)
+    variables: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)  # that filled in its URL
 
     @classmethod
-    def parse(cls, url: str) -> tuple["Web", str]:
+    def parse(cls, url: str, variables: Mapping[str, str]) -> tuple["Web", str]:
         """The store and the path. A malformed URL is a `ValueError`."""
         parts = urllib.parse.urlsplit(url)
         if not parts.hostname or parts.port == 0:
             raise ValueError("no host")
         login, _, host = parts.netloc.rpartition("@")
         path, query = (urllib.parse.quote(text, _AS_WRITTEN) for text in (parts.path.strip("/"), parts.query))
-        return cls(f"{parts.scheme}://{host}", query, urllib.parse.unquote(login)), path
+        return cls(f"{parts.scheme}://{host}", query, urllib.parse.unquote(login), tuple(variables.items())), path
 
     def quote(self, name: str) -> str:
         return urllib.parse.quote(name)
@@ -46,11 +49,16 @@ class Web(store.Store):
         return urllib.parse.unquote(name).rpartition("/")[2]
 
     def show(self, path: str) -> str:
-        return f"{self.origin}/{path}"
+        """With each variable's name in place of its value, which may be a secret."""
+        url = f"{self.origin}/{path}"
+        for name, value in self.variables:
+            if len(shown := urllib.parse.quote(redact(value), _AS_WRITTEN).strip("/")) >= _SHORTEST_SECRET:
+                url = url.replace(shown, f"${{{name}}}", 1)
+        return url
 
     def identify(self, path: str) -> str:
         lasting = (pair for pair in self.query.split("&") if not _RENEWED.match(pair))
-        return f"{self.show(path)}?{'&'.join(lasting)}"
+        return f"{self.origin}/{path}?{'&'.join(lasting)}"
 
     def size(self, path: str) -> int:
         with self._get(path) as response:  # not HEAD, which a URL that is signed for GET refuses
@@ -86,7 +94,7 @@ class Web(store.Store):
 
     @contextlib.contextmanager
     def _get(self, path: str) -> Iterator[HTTPResponse]:
-        url = self.show(path) + (f"?{self.query}" if self.query else "")
+        url = f"{self.origin}/{path}" + (f"?{self.query}" if self.query else "")
         request = urllib.request.Request(url, headers={"User-Agent": "jcomposer", "Cache-Control": "no-cache"})
         try:
             response = urllib.request.build_opener(_Login(self)).open(request, timeout=store.TIMEOUT)

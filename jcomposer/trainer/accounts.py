@@ -44,7 +44,7 @@ class Accounts:
     def _write(self, name: str, content: Any) -> None:
         if self._folder:
             with contextlib.suppress(OSError):
-                (draft := self._folder / f"{name}.tmp").write_text(json.dumps(content) + "\n")
+                (draft := self._folder / ".jcomposer-draft").write_text(json.dumps(content) + "\n")
                 draft.replace(self._folder / name)
 
 

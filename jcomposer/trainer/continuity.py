@@ -1,8 +1,8 @@
 """Whether a saved run may go on under today's config, and on which timeline."""
 
-import contextlib
 import dataclasses
 import json
+import os
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -22,8 +22,9 @@ from ..core.variables import Variables
 from ..data.loader import Loader
 from ..optim.scheduling import plan_schedule
 from ..parallel import World
-from ..storage import Location, locate
-from .foreign import trace_of, trace_of_checkpoint
+from ..storage import Location
+from ..storage.credentials import without_secrets
+from .foreign import first_weights_trace, trace_of_checkpoint
 
 __all__ = [
     "Continuation",
@@ -105,7 +106,7 @@ class Continuation:
         """Of another run's checkpoint, only the clock and the place in the data must keep their meaning."""
         manifest, keys = checkpoint.manifest, {*identity} if is_own else {"batch_size", "train_dataset", "precision"}
         keys = {*keys, "seed"} if manifest.clock["batch_in_epoch"] and identity["train_dataset"]["shuffle"] else keys
-        earlier, current = _identity_today(manifest), _through_json(identity)
+        earlier, current = without_secrets([_identity_today(manifest), _through_json(identity)])
         if "checksum" in current["train_dataset"]:  # not every run has stored one
             earlier["train_dataset"].setdefault("checksum", current["train_dataset"]["checksum"])
         changes = {
@@ -158,8 +159,8 @@ class Continuation:
 
     def describe(self, saved: Manifest, now: Manifest) -> list[str]:
         """Every setting that differs from the run's own checkpoint, the harmless ones too."""
-        current = _through_json(now.config)
-        earlier = current | {key: with_defaults(key, value) for key, value in saved.config.items()}
+        current = without_secrets(_through_json(now.config))
+        earlier = current | without_secrets({key: with_defaults(key, value) for key, value in saved.config.items()})
         keys = (key for key in current if key not in {*now.identity, "run_name", *_HOW_TO_GO_ON} - {"val_dataset"})
         harmless = [line for key in keys for _, line in _differences(key, earlier[key], current[key])]
         if has_other_held_out(saved, now.identity):
@@ -188,26 +189,26 @@ def has_other_held_out(saved: Manifest, identity: Mapping[str, Any]) -> bool:
 def start_of(
     given: Variables | None,
     load_path: Location | str | None,
-    folder: str | None,
+    pretrained: Any,
     own: Checkpoint | None,
     config: Config,
 ) -> dict[str, Any]:
-    """Where the first weights come from: a model, `load_path`, or a pretrained model's `folder`.
+    """Where the first weights come from: a model, `load_path`, or a `pretrained` model.
 
     A run that has begun keeps its own, and is refused if it would now start from others.
     """
-    source, path = None, load_path and str(load_path)
-    with contextlib.suppress(JComposerError):  # it may be gone by now
-        source = trace_of(load_path) if load_path else trace_of(locate(folder, "model")) if folder else None
+    source, path = first_weights_trace(load_path, pretrained), str(load_path) if load_path else None
     weights = fingerprint(given) if given and not load_path else None
     if own is None:
         return {"id": secrets.token_hex(6), "weights": weights, "load_path": path, "source": source}
     saved, changes = own.manifest.start, {}
-    if source == trace_of_checkpoint(own):  # load_path names the very place that it goes on from
+    was_reset = not path and (saved["load_path"] or "").startswith(f"{own.folder.parent}/")  # by `reset_time`
+    if was_reset or source == trace_of_checkpoint(own):  # or load_path names the very place that it goes on from
         return saved
-    if (source != saved["source"]) if source and saved["source"] else (path != saved["load_path"]):
+    if (source != saved["source"]) if source and saved["source"] else _expanded(path) != _expanded(saved["load_path"]):
         key, then = "load_path" if path or saved["load_path"] else "model", saved["load_path"]
-        changes[key] = f"{key}: it started from other weights than {path or folder or 'the model'} holds now"
+        now = path or (pretrained.address if pretrained else "the model")
+        changes[key] = f"{key}: it started from other weights than {now} holds now"
         changes[key] += f", from {then}" if then and then != path else ""
     elif weights and saved["weights"] not in (None, weights):
         changes["model"] = "model: it started from other weights than the model holds now"
@@ -231,9 +232,13 @@ def check_same_everywhere(world: World, identity: Mapping[str, Any], start: dict
     return start
 
 
+def _expanded(path: str | None) -> str:
+    return os.path.expandvars(path or "")
+
+
 def _stops_otherwise(saved: Manifest, steering: list[Any]) -> bool:
     """Whether a callback that can stop the run has other settings than when it ended."""
-    earlier, now = _through_json([with_defaults("callbacks", saved.config["callbacks"]), steering])
+    earlier, now = without_secrets(_through_json([with_defaults("callbacks", saved.config["callbacks"]), steering]))
     names = [list(spec) for spec in earlier if isinstance(spec, dict)]
     return any(isinstance(spec, dict) and list(spec) in names and spec not in earlier for spec in now)
 

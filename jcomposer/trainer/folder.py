@@ -12,6 +12,7 @@ from typing import Any
 
 from ..checkpoint import Checkpoint, DamageError, Shelf
 from ..checkpoint.lease import Lease
+from ..checkpoint.manifest import stays_inside
 from ..config import Config
 from ..config.text import dump_yaml
 from ..core.errors import ConfigError, JComposerError, require
@@ -25,6 +26,7 @@ from ..core.run_files import (
     LOG,
     MEDIA,
     METRICS,
+    OUTPUTS,
     PHASES,
     POINTER,
     PROGRESS,
@@ -35,13 +37,15 @@ from ..core.validation import expand_path
 from ..loggers.media import Media
 from ..parallel import World
 from ..storage import Location, StorageError, locate
-from ..storage.urls import is_url
+from ..storage.disk import replacing
+from ..storage.ownership import Ledger
+from ..storage.urls import is_url, local
 from .naming import default_name, may_be_the_same_run
 
 __all__ = ["RunFolder"]
 
 _PROBE = ".probe"
-_RECORDS = (CONFIG, METRICS, PROGRESS, AT_WORK, ENVIRONMENT, TIMING, TIME, PHASES, LOG, "traces")
+_RECORDS = (CONFIG, METRICS, PROGRESS, AT_WORK, ENVIRONMENT, TIMING, TIME, PHASES, MEDIA, OUTPUTS, LOG)
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class RunFolder:
         problem = "must be local. Give the URL as save_folder, and mirror the rest with run_directory_uploader."
         require(not is_url(str(config.run_dir)), "run_dir", problem)
         path = expand_path(config.run_dir or "runs/{run_name}", "run_dir", run_name=safe)
-        own = locate(path.parent, "run_dir") / path.name / CHECKPOINTS
+        own = local(path) / CHECKPOINTS
         return cls(
             name,
             path,
@@ -133,15 +137,14 @@ class RunFolder:
         text, file = CONFIG_HEADER + dump_yaml(written), self.path / CONFIG
         try:
             old = file.read_text(encoding="utf-8", errors="replace") if file.exists() else None
-            has_metrics = (self.path / METRICS).exists()
-            if (old is None and has_metrics and not resuming) or not (old or text).startswith(CONFIG_HEADER):
-                raise ConfigError(f"{self.path} has files that the run would overwrite. Choose another.", ("run_dir",))
-            is_in_the_way = self.shelf.steps() or self._progress() or (has_metrics and old != text)
+            self._check_owned(old, resuming=resuming)
+            has_results = (self.path / OUTPUTS).exists() or ((self.path / METRICS).exists() and old != text)
+            is_in_the_way = self.shelf.steps() or self._progress() or has_results
             aside = self._set_aside() if not resuming and is_in_the_way else None
             for folder in filter(None, (self.path / "logs", self.shelf.folder.local)):
                 folder.mkdir(parents=True, exist_ok=True)
-            (draft := self.path / f".{CONFIG}").write_text(text, encoding="utf-8")
-            draft.replace(file)
+            with replacing(file) as out:
+                out.write(text.encode())
             if old != text:
                 (self.path / AT_WORK).unlink(missing_ok=True)
             (self.path / POINTER).unlink(missing_ok=True)
@@ -162,6 +165,15 @@ class RunFolder:
         """Whether the callbacks have seen this folder's run end at this step."""
         return self.world.first(lambda: {"step": step, "ended": True}.items() <= self._progress().items())
 
+    def _check_owned(self, config: str | None, *, resuming: bool) -> None:
+        """The names of a run's files are free in a folder that a run has had before, which its config shows."""
+        has_had_a_run = config is not None or self._progress() or (resuming and self._holds_shelf)
+        taken = [CONFIG] if config and not config.startswith(CONFIG_HEADER) else []
+        taken += [] if has_had_a_run else [name for name in (*_RECORDS, POINTER) if (self.path / name).exists()]
+        if taken:
+            problem = f"{self.path} has files that the run would overwrite, such as {taken[0]}. Choose another."
+            raise ConfigError(problem, ("run_dir",))
+
     def _progress(self) -> dict[str, Any]:
         try:
             noted = json.loads((self.path / PROGRESS).read_bytes())
@@ -171,17 +183,17 @@ class RunFolder:
 
     @property
     def _place(self) -> Location:
-        return locate(self.path.parent, "run_dir") / self.path.name
+        return local(self.path)
 
     @property
     def _pointer(self) -> str:
         """The shelf, in a way that survives a move of the run folder."""
-        local = self.shelf.folder.local
-        return str(local.relative_to(self.path) if local and self._holds_shelf else self.shelf.folder)
+        path = self.shelf.folder.local
+        return str(path.relative_to(self.path) if path and self._holds_shelf else self.shelf.folder)
 
     @property
     def _holds_shelf(self) -> bool:
-        return bool((local := self.shelf.folder.local) and local.is_relative_to(self.path))
+        return bool((path := self.shelf.folder.local) and path.is_relative_to(self.path))
 
     def _check_shared(self) -> None:
         """Every process must be able to write to the shelf, and the first must see what they wrote."""
@@ -198,18 +210,20 @@ class RunFolder:
 
     def _set_aside(self) -> Path:
         """Moves only what a run writes, since the folder may hold the user's files too."""
-        names = (self.path.with_name(f"{self.path.name}.old{count}") for count in itertools.count(1))
-        aside = next(path for path in names if not path.exists())
+        free = (self.path.with_name(f"{self.path.name}.old{count}") for count in itertools.count(1))
+        aside = next(path for path in free if not path.exists())
         steps, checkpoints = self.shelf.steps(), Path(self.shelf.folder.local or "")
-        archives = {manifest.archive for manifest in self.shelf.manifests(steps).values() if manifest.archive}
+        archives = self.shelf.archives()
         moves = {checkpoints / name: aside / CHECKPOINTS / name for name in [*map(str, steps), *archives]}
         ranks = (f"logs/{path.name}" for path in self.path.glob("logs/rank*.txt"))
-        moves |= {self.path / name: aside / name for name in (*_RECORDS, *ranks, *Media(self.path).files(), MEDIA)}
+        outputs = filter(stays_inside, Ledger(self._place, OUTPUTS).read().keys())
+        names = (*outputs, *Media(self.path).files(), *ranks, *_RECORDS)
+        moves |= {self.path / name: aside / name for name in names if not is_url(name)}
         for source, target in moves.items():
             if source.exists():
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(source, target)
-                if source.parent.parent.name in ("tables", "images"):
+                if source.parent not in (self.path, self.path / "logs", checkpoints):
                     with contextlib.suppress(OSError):
                         source.parent.rmdir()
         return aside

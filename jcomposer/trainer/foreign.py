@@ -1,5 +1,7 @@
 """A run's start from PyTorch's, Composer's or the hub's files."""
 
+import contextlib
+from pathlib import Path
 from typing import Any, Protocol
 
 from ..checkpoint import Checkpoint, open_checkpoint
@@ -7,13 +9,15 @@ from ..checkpoint.manifest import describe_file
 from ..checkpoint.selection import Selection
 from ..config import Config
 from ..core.clock import Clock
+from ..core.errors import JComposerError
 from ..core.interop import interop
 from ..core.state import TrainState
 from ..core.step import Step
 from ..core.timeline import Timeline
 from ..storage import Location, locate
+from ..storage.urls import local
 
-__all__ = ["Foreign", "load_path_of", "open_load_path", "trace_of", "trace_of_checkpoint"]
+__all__ = ["Foreign", "first_weights_trace", "load_path_of", "open_load_path", "trace_of_checkpoint"]
 
 _MODEL_FILES = ("config.json", "*.safetensors", "*.bin")
 
@@ -46,10 +50,16 @@ def open_load_path(load_path: Location | str, *, weights_only: bool) -> Checkpoi
     return interop("composer").ComposerRun.of(str(load_path), content, weights_only=weights_only)
 
 
-def trace_of(load_path: Location | str) -> str | None:
+def first_weights_trace(load_path: Location | str | None, pretrained: Any) -> str | None:
     """What would change if something else lay there now. Nothing is downloaded to tell."""
-    if isinstance(load_path, str):
-        return None
+    if not load_path and pretrained and Path(pretrained.address).is_absolute():
+        load_path = local(pretrained.address)
+    with contextlib.suppress(JComposerError):  # it may be gone by now
+        return _trace_of(load_path) if isinstance(load_path, Location) else None
+    return None
+
+
+def _trace_of(load_path: Location) -> str | None:
     if load_path.local and load_path.local.is_file():
         return "a file of {} bytes with the checksum {}".format(*describe_file(load_path.local))
     if load_path.local and (load_path.local / "config.json").is_file():

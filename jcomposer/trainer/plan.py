@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import optax
@@ -34,6 +33,7 @@ from ..optim import Optimizer, make_optimizer
 from ..optim.scheduling import plan_schedule
 from ..parallel import World, make_layout
 from ..parallel.mesh import devices_of
+from ..storage.credentials import without_secrets
 from .assembly import checked, count_microbatches, model_source, sized, task_for
 from .continuity import (
     Continuation,
@@ -177,7 +177,7 @@ def plan_run(
         continuation.check_code(own.manifest, identity["code"], config)
         if own.manifest.config["max_duration"] != written["max_duration"] and has_own_code(written["optimizer"]):
             warn("max_duration has changed. If your optimizer has its own schedule, see that its rate is not spent.")
-    start = start_of(step.origin.given, load_path, _pretrained_folder(ancestry), own, config)
+    start = start_of(step.origin.given, load_path, ancestry.hub, own, config)
     reads = _reads(loader, config, continuation if own else None, finished=finished)
     if own and has_other_held_out(own.manifest, identity):
         start = start | {"scores_from": own.manifest.step + 1}
@@ -211,11 +211,7 @@ def plan_run(
 
 
 def _spec(model: Any) -> Any:
-    return model.plain() if isinstance(model, Component) else plain(model)
-
-
-def _pretrained_folder(ancestry: Ancestry) -> str | None:
-    return ancestry.hub.address if ancestry.hub and Path(ancestry.hub.address).is_absolute() else None
+    return without_secrets(model.plain() if isinstance(model, Component) else plain(model))
 
 
 def _reads(loader: Loader, config: Config, own: Continuation | None, *, finished: bool) -> Reads | None:

@@ -14,7 +14,8 @@ from ..loggers import Logger, RunInfo
 from ..loggers.dispatcher import Dispatcher
 from ..loggers.environment import hyperparameters
 from ..loggers.journal import Journal
-from ..storage import StorageError, locate
+from ..storage import StorageError
+from ..storage.urls import local
 from .folder import RunFolder
 from .plan import Plan
 
@@ -95,7 +96,7 @@ class Recorder:
 
     def _write(self, name: str, text: str) -> None:
         try:
-            (locate(self._folder.path.parent, "run_dir") / self._folder.path.name / name).write(text.encode())
+            local(self._folder.path / name).write(text.encode())
         except StorageError as error:
             self.journal.note(str(error))
 

@@ -8,16 +8,18 @@ from typing import Any
 from ..callbacks import Run
 from ..callbacks.callback import Events
 from ..checkpoint import Shelf
-from ..checkpoint.archives import check_packable
-from ..checkpoint.filenames import format_filename, placeholders
+from ..checkpoint.archives import DECLARATION, check_packable
+from ..checkpoint.compression import unpacked_head
+from ..checkpoint.filenames import filename_pattern, format_filename, placeholders
 from ..checkpoint.lease import Lease
 from ..checkpoint.retention import Retention
 from ..checkpoint.writer import Writer
 from ..core.clock import Clock
-from ..core.errors import JComposerError
+from ..core.errors import ConfigError, JComposerError, require
 from ..loggers.journal import Journal, finite_or_none
 from ..parallel.memory import bytes_a_device
 from ..storage import Location, locate
+from ..storage.ownership import check_replaceable, in_the_way
 from .folder import RunFolder
 from .plan import Plan
 
@@ -76,6 +78,8 @@ class Saver:
             self._folder.world.first(shelf.check_renaming)
         if self._folder.world.first(lambda: max(shelf.steps(), default=None)) != self.committed:
             raise JComposerError(f"Another run has changed {shelf.folder} since this Trainer was made. Make a new one.")
+        if config.save_filename and self.committed is None:
+            self._folder.world.first(self._check_archives)
         if own and own.manifest.step == self.committed:
             self._writer.tidy(own)
 
@@ -122,6 +126,8 @@ class Saver:
         fields = placeholders(self._folder.file_name, self._run.clock, world.size)
         target = locate(name, "name", **{key: str(value) for key, value in fields.items()})
         check_packable(target.name)
+        require(str(target) != self._plan.manifest.start["load_path"], "name", "is load_path. Choose another.")
+        world.first(lambda: check_replaceable(target, DECLARATION, unpacked_head))
         self.wait()
         writer = Writer(shelf, Retention(None, None), world, self._scratch, self._check_leases, lambda step: None)
         self._write(writer, cursor=cursor, weights_only=weights_only)
@@ -160,6 +166,12 @@ class Saver:
             **details,
         )
         writer.save(run.state, self._plan.step.eval_variables(run.state), manifest, journal.text, borrow=self._borrows)
+
+    def _check_archives(self) -> None:
+        folder = self._folder.shelf.folder
+        pattern = filename_pattern(self._plan.config.save_filename or "", self._folder.file_name)
+        if taken := next(filter(pattern.fullmatch, folder.files()), None):
+            raise ConfigError(str(in_the_way(folder / taken)), ("save_filename",))
 
     def _on_commit(self, step: int) -> None:
         self._folder.note_saved(step)

@@ -79,7 +79,7 @@ class Session:
         with self._reporting(), watch.running("starting"):
             resolved = resolve(config)
             config = resolved.config
-            self._folder = folder = RunFolder.of(config, resolved.written, world)
+            self._folder = folder = RunFolder.of(config, resolved.settings, world)
             self._startup = Startup(resolved, folder, resuming=config.autoresume and not restart, trains=trains)
             self._recorder = recorder = Recorder(folder, config.loggers)
             self._journal = recorder.journal

@@ -53,7 +53,8 @@ def test_only_changed_files_are_sent_and_no_checkpoints_or_hidden_ones(run, monk
     wait_until(lambda: len(sent) == 2)
     (locate(run.folder, "key") / "log").write(b"12")
     uploader.close(run)
-    assert (copy.files(), sent) == ({"log": 2, "plots/checkpoints/a": 1}, ["log", "a", "log"])
+    copies = {name: size for name, size in copy.files().items() if name != ".jcomposer-files.json"}
+    assert (copies, sent) == ({"log": 2, "plots/checkpoints/a": 1}, ["log", "a", "log"])
 
 
 @pytest.mark.parametrize("recovers", [True, False])

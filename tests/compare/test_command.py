@@ -1,6 +1,7 @@
 import functools
 import json
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 import jcomposer
 from jcomposer.compare import plan_trials, plan_variants
+from jcomposer.compare.inputs import digest_of_inputs
 from jcomposer.compare.worker import fill_caches
 from jcomposer.config import load, with_overrides
 from jcomposer.config.kinds import name_of
@@ -40,6 +42,7 @@ class Net(nnx.Linear):
 def command(capsys, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.setattr("jax.config.update", lambda *setting: None)
+    monkeypatch.delitem(sys.modules, "own_net", raising=False)
     Path("jobs").mkdir()
     Path("jobs/job.yaml").write_text(JOB)
     Path("jobs/own_net.py").write_text(NET)
@@ -48,7 +51,7 @@ def command(capsys, monkeypatch):
 
 def planned(**options):
     variants = plan_variants(load("jobs/job.yaml"), **options)
-    return {name: [name_of(spec) for spec in config.methods] for name, config in variants}
+    return {name: [name_of(spec) for spec in config.methods] for name, config, _ in variants}
 
 
 def test_the_config_s_methods_are_tried_together_alone_and_left_out(command):
@@ -86,6 +89,33 @@ def test_variants_take_turns_and_a_change_gets_new_folders(command):
     }
     changed = trials(load({"inherits": "jobs/job.yaml", "batch_size": 32}))
     assert len({trial.folder for trial in [*first, *changed]}) == 16
+
+
+def test_a_trial_keeps_the_overrides_and_a_stoppers_evaluations(command):
+    def own_settings(*overridden, **changes):
+        config = load({"inherits": "jobs/job.yaml", **changes})
+        return plan_trials(plan_variants(config, overridden=frozenset(overridden)), [1], 1, Path("out"))[0].settings
+
+    assert {"keep_best", "eval_interval"} <= own_settings().keys()
+    assert not {"keep_best", "eval_interval"} & own_settings("keep_best", keep_best="accuracy").keys()
+    assert "eval_interval" not in own_settings(callbacks=[{"early_stopper": {"monitor": "accuracy"}}])
+
+
+@pytest.mark.long
+def test_a_dry_run_knows_the_metrics(command):
+    assert [command("--dry-run", "--metric", name)[0] for name in ("accuracy", "acuracy")] == [0, 2]
+
+
+@pytest.mark.long
+def test_a_trial_is_not_kept_once_the_users_code_has_changed(command):
+    def is_done():
+        digest_of_inputs.cache_clear()
+        return "(done)" in command("--dry-run")[1]
+
+    assert command("--index", "0")[0] == 0 and is_done()
+    Path(sys.modules["own_net"].__file__).write_text(NET.replace("(x.reshape", "(2 * x.reshape"))
+    assert not is_done()
+    assert command("--index", "0")[0] == 0 and is_done()
 
 
 @pytest.mark.long

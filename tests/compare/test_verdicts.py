@@ -107,3 +107,10 @@ def test_ranges_widen_with_the_number_of_variants_so_that_they_hold_for_all_at_o
     many = pair | dict.fromkeys("abcdefghi", pair["other"])
     (low, high), (lower, higher) = (judge(each, 1).standings["other"].speedup_range for each in (pair, many))
     assert lower < low < high < higher
+
+
+@pytest.mark.parametrize(("pace", "winner"), [(1.0, "other"), (3.0, "baseline")])
+def test_a_far_better_variant_wins_unless_it_takes_longer(pace, winner):
+    baseline = Runs(np.array([[10.0, 10.2]]), np.array([[0.30, 0.36]]))
+    other = Runs(pace * np.array([[10.3, 10.1]]), np.array([[0.97, 0.96]]))
+    assert judge({"baseline": baseline, "other": other}, 1).winner == winner

@@ -26,7 +26,7 @@ def with_one_more_argument(monkeypatch):
 
 def default_name(config):
     resolved = resolve(jcomposer.load(config))
-    return RunFolder.of(resolved.config, resolved.written, initialize()).name
+    return RunFolder.of(resolved.config, resolved.settings, initialize()).name
 
 
 def test_the_default_name_outlives_new_arguments_and_follows_their_values(monkeypatch):

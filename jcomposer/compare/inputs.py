@@ -1,0 +1,64 @@
+"""What a job reads beside its settings: its data, its first weights and the user's code."""
+
+import functools
+import hashlib
+import itertools
+import json
+import sys
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..config import Config, load
+from ..config.resolve import resolve
+from ..core.errors import JComposerError
+from ..core.fingerprint import fingerprint
+from ..data.loader import Loader
+from ..trainer.foreign import first_weights_trace, load_path_of
+from ..trainer.own_code import has_own_code
+from ..trainer.pretrained import Ancestry
+
+__all__ = ["digest_of_inputs"]
+
+_COMPARED_BATCHES = 256  # of data that is known only as it is read
+
+
+@functools.cache
+def digest_of_inputs(settings: str) -> str:
+    """Of a config in JSON. It is empty if they cannot be read, which a run says better."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            traces = list(_traces(load(json.loads(settings))))
+        except JComposerError:
+            return ""
+    return hashlib.sha256(json.dumps(traces).encode()).hexdigest()[:16]
+
+
+def _traces(config: Config) -> Iterator[str | None]:
+    resolved = resolve(config)
+    ancestry = Ancestry.of(resolved.config, None, None)
+    config = ancestry.settle(resolved.config)
+    yield first_weights_trace(load_path_of(config), ancestry.hub)
+    yield from _content(config.train_dataset.loader(config.batch_size, config.seed, training=True))
+    for evaluator in config.val_dataset:
+        dataset = evaluator.dataset.for_model(config.tokenizer, False)
+        yield from _content(dataset.loader(config.batch_size, config.seed, training=False))
+    if has_own_code(resolved.written):
+        yield from sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in _own_modules())
+
+
+def _content(loader: Loader) -> Iterator[str | None]:
+    yield from (loader.source.fingerprint(), loader.source.checksum())
+    if loader.source.is_sampled:
+        yield from (fingerprint(item.batch) for item in itertools.islice(loader.epoch(), _COMPARED_BATCHES))
+
+
+def _own_modules() -> set[Path]:
+    """Those that are imported by now, and are neither Python's, nor installed, nor ours."""
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    modules = (module for name, module in sys.modules.copy().items() if not name.startswith(("jcomposer", "__")))
+    files = {
+        Path(file) for module in modules if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+    }
+    return {file for file in files if file.is_file() and not any(map(file.is_relative_to, libraries))}
