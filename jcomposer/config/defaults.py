@@ -16,6 +16,8 @@ def with_defaults(key: str, written: Any) -> Any:
     """The components under `key`, with the default of each argument that they had no word for when it was written."""
     if key in KINDS and isinstance(written, list):
         return [with_defaults(key, spec) for spec in written]
+    if key in KINDS and isinstance(written, dict) and "dataset" in written:  # an evaluator
+        return written | {"dataset": with_defaults(key, written["dataset"])}
     if key in KINDS and isinstance(written, dict):
         return {name: _filled(args, _defaults(registry_of(key), name)) for name, args in written.items()}
     return written

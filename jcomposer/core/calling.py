@@ -9,11 +9,11 @@ from .modes import mode_arguments
 __all__ = ["arguments_by_name", "call_model"]
 
 
-def call_model(model: Any, inputs: Any, columns: Mapping[str, Any]) -> Any:
-    """`model(inputs)`, with those of the batch's other `columns` that it takes by name."""
+def call_model(model: Any, inputs: Any, columns: Mapping[str, Any], **needed: Any) -> Any:
+    """`model(inputs, **needed)`, with those of the batch's other `columns` that it takes by name."""
     named = {name: columns[name] for name in arguments_by_name(model) if name in columns}
     # In a step the model has been told its mode. Elsewhere only shapes are asked for, and either mode will do.
-    return model(inputs, **mode_arguments(type(model).__call__, 1, train=False) | named)
+    return model(inputs, **mode_arguments(type(model).__call__, 1, train=False) | named | needed)
 
 
 def arguments_by_name(model: Any) -> list[str]:

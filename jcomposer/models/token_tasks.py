@@ -10,10 +10,10 @@ import numpy as np
 
 from ..core import losses, metrics
 from ..core.batch import Batch, find_input, find_target
+from ..core.calling import call_model
 from ..core.chunks import cut, map_chunks, sum_chunks
 from ..core.correlations import F1, MatthewsCorrelation, SpearmanCorrelation
 from ..core.errors import JComposerError, require
-from ..core.modes import mode_arguments
 from ..core.task import Losses, Task, weighted_sums, widened
 from ..core.variables import Arrays
 from .language import count_chunks, cut_hidden, details_for, has_own_head
@@ -28,9 +28,8 @@ class _OnTokens(Task):
     def outputs(self, model: Any, batch: Batch) -> Any:
         if self.predict:
             return self.predict(model, batch)
-        # In a step the model has been told its mode. Elsewhere only shapes are asked for.
-        mode = mode_arguments(type(model).__call__, 1, train=False)
-        return model(self.inputs(batch), **mode | details_for(model, self.columns(batch)))
+        columns = self.columns(batch)
+        return call_model(model, self.inputs(batch), columns, **details_for(model, columns))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

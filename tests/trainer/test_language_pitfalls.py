@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import nnx
 
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning
+from jcomposer.models import LanguageModeling
 from tests.interop.hub_models import padded_tokens, saved
 from tests.support import tiny
 
@@ -72,3 +74,14 @@ def test_labels_are_not_shifted_twice():
     ids = padded_tokens(8)["input_ids"]
     with pytest.raises(JComposerError, match="the task would shift them again"):
         planned(train_dataset={"input_ids": ids[:, :-1], "labels": ids[:, 1:]})
+
+
+def test_a_token_task_passes_the_columns_that_a_model_names_and_never_drops_a_mask():
+    class Tagged(nnx.Module):
+        def __call__(self, input_ids, language, train):
+            return input_ids + language
+
+    batch = {"input_ids": np.ones((2, 3)), "language": np.ones((2, 1)), "source": np.ones(2)}
+    assert (LanguageModeling().outputs(Tagged(), batch) == 2).all()
+    with pytest.raises(TypeError, match="attention_mask"):
+        LanguageModeling().outputs(Tagged(), batch | {"attention_mask": np.ones((2, 3))})
