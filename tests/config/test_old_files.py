@@ -1,4 +1,4 @@
-"""YAML files as Composer 0.2 to 0.4 wrote them."""
+"""YAML files as Composer 0.2 to 0.8 wrote them."""
 
 import copy
 import functools
@@ -81,6 +81,28 @@ load_strict_model_weights: false
 save_folder: saved
 save_interval: 1ep
 """
+RECIPE = """\
+model:
+  resnet:
+    model_name: resnet50
+    loss_name: binary_cross_entropy_with_logits
+    initializers: [KAIMING_NORMAL, BN_UNIFORM, LINEAR_LOG_CONSTANT_BIAS]
+train_dataset: {imagenet: {is_train: true, use_ffcv: true, ffcv_dir: /fast, ffcv_dest: a.ffcv, datadir: /a}}
+optimizers: {decoupled_sgdw: {lr: 2.048, momentum: 0.875, weight_decay: 5.0e-4}}
+schedulers: {cosine_decay_with_warmup: {t_warmup: 8ep}}
+algorithms:
+  blurpool: {}
+  ema: {half_life: 100ba, update_interval: 20ba, train_with_ema_weights: false}
+  fused_layernorm: {}
+  label_smoothing: {smoothing: 0.08}
+  progressive_resizing: {delay_fraction: 0.4}
+loggers: {progress_bar: {console_log_level: EPOCH}}
+deepspeed_config: {zero_optimization: {stage: 0}}
+train_batch_size: 2048
+max_duration: 90ep
+grad_accum: auto
+grad_clip_norm: -1.0
+"""
 TEXT = {"lm": {"split": "train", "datadir": ["/a"], "tokenizer_name": "gpt2", "num_tokens": 2048, "shuffle": False}}
 IMAGES = {"imagenet": {"is_train": True, "datadir": "/a", "resize_size": -1, "crop_size": 224}}
 GLUE = {"glue": {"task": "rte", "split": "train", "tokenizer_name": "bert-base-uncased", "num_workers": 4}}
@@ -95,6 +117,10 @@ def file(text, name="old.yaml"):
 
 def written(text, **changes):
     return resolve(load(parse_yaml(text, "old")[0] | changes)).written
+
+
+def found_at(path, native):
+    return functools.reduce(lambda node, key: node[int(key) if key.isdecimal() else key], path.split("."), native)
 
 
 def rates(result):
@@ -273,8 +299,96 @@ def test_a_key_without_meaning_gets_one_line():
     ],
 )
 def test_old_settings_keep_their_meaning(changes, path, expected):
-    keys = [int(key) if key.isdecimal() else key for key in path.split(".")]
-    assert functools.reduce(lambda node, key: node[key], keys, written(EARLY, **changes)) == expected
+    assert found_at(path, written(EARLY, **changes)) == expected
+
+
+def test_a_resnet_recipe_of_0_8_is_the_shipped_one():
+    theirs, ours = written(RECIPE), resolve(load("resnet50_mild")).written
+    for key in ("model", "task", "optimizer", "schedulers", "methods", "microbatches", "microbatch_size"):
+        assert theirs[key] == ours[key]
+    assert resolve(load(theirs)).written == theirs
+
+
+@pytest.mark.parametrize(
+    ("keys", "release", "delay", "scale"),
+    [
+        ({}, "0.4", 0, 0.5),
+        ({"schedulers": {"cosine_decay_with_warmup": {"t_warmup": "1ep"}}}, "0.5", 0, 0.5),
+        ({"model": {"resnet_cifar": {"model_name": "resnet_9"}}}, "0.6", 0, 0.5),
+        ({"eval_interval": 1}, "0.7", 0.5, 0.5),
+        ({"optimizers": {"adam": {}}}, "0.8", 0.5, 1),
+        ({"eval_interval": 1, "schedulers": {"cosine_decay_with_warmup": {"warmup_time": "1ep"}}}, "0.4", 0, 0.5),
+    ],
+)
+def test_a_file_gets_the_defaults_of_the_release_that_its_names_are_from(keys, release, delay, scale):
+    config = load({"train_batch_size": 8, "algorithms": ["progressive_resizing", "selective_backprop"]} | keys)
+    resizing, selective = resolve(config, ("methods",)).config.methods
+    assert (config.composer_version, resizing.delay_fraction, selective.scale_factor) == (release, delay, scale)
+
+
+def test_exponential_falls_smoothly_after_0_4():
+    specs = written(RECIPE, schedulers={"exponential": {"gamma": 0.25}})["schedulers"]
+    assert plan_schedule(specs, Timeline.of(8, 6).lasting("3ep"))(3) == pytest.approx(0.5)
+
+
+S3 = {"s3": {"bucket": "b", "prefix": "runs/", "region_name": "eu-west-1"}}
+CYCLE = {"prof_schedule": {"cyclic": {"active": 7}}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "path", "expected"),
+    [
+        ({"model": {"resnet_cifar": {"model_name": "resnet_20"}}}, "model.resnet20_cifar10.num_classes", 10),
+        ({"algorithms": {"agc": {}}}, "methods.0.gradient_clipping.clipping_threshold", 0.01),
+        ({"algorithms": {"agc": {}}}, "methods.0.gradient_clipping.clipping_type", "adaptive"),
+        ({"algorithms": "ema", "composer_version": 0.6}, "methods.0.ema.half_life", "100ba"),
+        ({"algorithms": "swa"}, "methods.0.swa.swa_end", "0.97dur"),
+        ({"algorithms": "gated_linear_units"}, "methods.0.gated_linear_units.width_scale", 1),
+        ({"deepspeed_config": {"gradient_clipping": 2}}, "methods.4.gradient_clipping.clipping_threshold", 2),
+        ({"schedulers": {"poly_decay_with_warmup": {"t_warmup": "1ep"}}}, "schedulers.0.polynomial.power", 2),
+        ({"loggers": {"progress_bar": {"progress_bar": False}}}, "loggers.0.console.stream", "stderr"),
+        ({"loggers": {"progress_bar": {"progress_bar": False, "log_to_console": False}}}, "loggers", []),
+        ({"loggers": {"file": {"artifact_name": "log"}}}, "loggers.0.file.remote_file_name", "log"),
+        ({"load_object_store": S3, "load_path": "a.pt"}, "load_path", "s3://b/runs/a.pt"),
+        ({"load_path_format": "a.pt", "load_weights_only": True}, "load_strict_model_weights", False),
+        ({"eval_interval": -1}, "eval_interval", []),
+        (CYCLE | {"torch_prof_folder": "t"}, "callbacks.0.profiler.folder", "t"),
+        (
+            {"profiler": {"sys_prof_net": True, "prof_trace_handlers": ["json"]} | CYCLE},
+            "callbacks.0.profiler.active",
+            7,
+        ),
+        (
+            {"evaluators": {"label": "a", "eval_dataset": IMAGES, "subset_num_batches": 3}, "eval_batch_size": 5},
+            "val_dataset.0.dataset.imagenet.limit",
+            15,
+        ),
+        (
+            {"train_dataset": {"lm": TEXT["lm"] | {"max_seq_length": 128, "use_synthetic": False}}},
+            "train_dataset.lm.seq_len",
+            None,
+        ),
+    ],
+)
+def test_later_settings_keep_their_meaning(changes, path, expected):
+    assert found_at(path, written(RECIPE, **changes)) == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (", datadir: /a", "", "old.yaml:6: train_dataset.imagenet.use_ffcv: asks for FFCV's files"),
+        ("imagenet", "streaming_imagenet1k", "old.yaml:6: train_dataset.streaming_imagenet1k: is not implemented."),
+        ("weights: false", "weights: true", "train_with_ema_weights: is not implemented"),
+        ("binary_cross", "focal", "old.yaml:4: model.resnet.loss_name: 'focal_entropy_with_logits' is"),
+        ("progress_bar", "object_store", "object_store: is not implemented. Give a URL as save_folder"),
+        ("grad_accum: auto", "load_path: a\nload_logger_destination: wandb", "Give the checkpoint's URL"),
+    ],
+)
+def test_what_a_later_file_cannot_have_is_refused_with_the_reason(old, new, message):
+    with pytest.raises(JComposerError) as raised:
+        resolve(load(file(RECIPE.replace(old, new))))
+    assert message in str(raised.value)
 
 
 def test_overrides_come_before_what_depends_on_them():
@@ -315,7 +429,7 @@ def paths(node, path=()):
         yield from paths(value, (*path, key))
 
 
-FILES = [parse_yaml(text, "old")[0] for text in (EARLY, LATE)]
+FILES = [parse_yaml(text, "old")[0] for text in (EARLY, LATE, RECIPE)]
 JUNK = [None, True, -1, 0, 1.5, float("inf"), "", "x", "1ep", "\0", [], [[]], [None], {}, {1: 2}, {"a": {}}, ["x", {}]]
 
 

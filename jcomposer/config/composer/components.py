@@ -19,10 +19,24 @@ _IMAGE_SETS = {  # shape, classes, and the examples for training and evaluation
     "cifar10": ((32, 32, 3), 10, 50_000, 10_000),
     "imagenet": ((224, 224, 3), 1000, 1_281_167, 50_000),
 }
+_AS_FOLDERS = "Unpack the images, and use mnist, cifar10, imagenet or image_folder with their datadir."
 _NOT_IMPLEMENTED = {
-    "deeplabv3": "Give a Flax model of your own, with task: segmentation.",
-    "timm": "A ResNet of timm's loads as pretrained: {name: timm/...}.",
-    "ade20k": "Give the examples from Python.",
+    "model": {
+        "deeplabv3": "Give a Flax model of your own, with task: segmentation.",
+        "ssd vit_small_patch16": "Give a Flax model of your own.",
+        "timm": "A ResNet of timm's loads as pretrained: {name: timm/...}.",
+    },
+    "dataset": {
+        "ade20k wds_ade20k streaming_ade20k coco streaming_coco": "Give the examples from Python.",
+        "c4 streaming_c4": "Download C4's JSON shards, and give them to lm as files, with a tokenizer and a seq_len.",
+        "streaming_cifar10 streaming_imagenet1k wds_imagenet1k wds_tinyimagenet200": _AS_FOLDERS,
+        "wds_mnist wds_cifar10 wds_cifar20 wds_cifar100": _AS_FOLDERS,
+    },
+    "logger": {"object_store": "Give a URL as save_folder, or use the callback run_directory_uploader."},
+    "callback": {
+        "checkpoint_saver": "Use the keys save_folder, save_interval, save_filename and keep_last.",
+        "mlperf": "The run's record has the times and metrics that a submission needs.",
+    },
 }
 
 
@@ -33,6 +47,7 @@ class Entry:
     Attributes:
         key: The top-level key that holds it.
         settings: Other top-level keys, which its arguments stand for.
+        is_left_out: Whether nothing remains of it.
     """
 
     key: str
@@ -40,6 +55,7 @@ class Entry:
     args: dict[str, Any]
     release: str | None
     settings: dict[str, Any] = field(default_factory=dict)
+    is_left_out: bool = False
 
     def take(self, argument: str, annotation: Any = Any, default: Any = None) -> Any:
         with at(argument):
@@ -62,11 +78,16 @@ def native_entry(key: str, spec: Any, registry: Registry, release: str | None) -
     if not isinstance(name, str) or ":" in name or not isinstance(args, Mapping | None):
         return None
     entry = Entry(key, name.partition("+")[0].lower(), dict(args or {}), release)  # name+suffix repeats an entry
+    refusals = _NOT_IMPLEMENTED.get(registry.kind, {}).items()
+    if advice := next((advice for names, advice in refusals if entry.name in names.split()), None):
+        raise ConfigError(f"is not implemented. {advice}", (name,))
     if entry.name not in {*registry.entries, *registry.aliases, *_TRANSLATORS.get(registry.kind, {})}:
         return None
     with at(name):
         if release:
             entry.args = defaults_of(release, entry.name) | without_nulls(entry.args)
+            if "initializers" in entry.args:  # it read them in any case
+                entry.args["initializers"] = [str(each).lower() for each in _listed(entry.args["initializers"])]
         _TRANSLATORS.get(registry.kind, {}).get(entry.name, lambda entry: None)(entry)
     if release and key != "schedulers" and (factory := registry.built_in(entry.name)):
         renamed = getattr(factory, "renamed", {})  # of two spellings the later wins: an heir's, or an override's
@@ -81,10 +102,6 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _refused(entry: Entry) -> None:
-    raise ConfigError(f"is not implemented. {_NOT_IMPLEMENTED[entry.name]}")
-
-
 def _images(entry: Entry) -> None:
     if (is_train := entry.take("is_train", bool)) is not None:
         entry.args.setdefault("split", "train" if is_train else "val")
@@ -97,6 +114,16 @@ def _images(entry: Entry) -> None:
         kept = {key: entry.args[key] for key in ("split", "shuffle", "drop_last", "limit") if key in entry.args}
         sizes = {"num_samples": counts[entry.key != "train_dataset"], "sample_pool_size": pool}
         entry.name, entry.args = "synthetic", {"shape": [side, side, shape[2]], "num_classes": classes} | sizes | kept
+    _ffcv(entry)
+
+
+def _ffcv(entry: Entry) -> None:
+    if entry.take("use_ffcv", bool):
+        problem = "asks for FFCV's files, which cannot be read here. Give their images' folder as --datadir."
+        require(entry.args.get("datadir"), "use_ffcv", problem)
+        no_effect(f"{entry.key}.{entry.name}.use_ffcv", "the images in datadir are read")
+    for argument in ("ffcv_dir", "ffcv_dest", "ffcv_write_dataset", "ffcv_cpu_only"):
+        entry.args.pop(argument, None)
 
 
 def _synthetic(entry: Entry) -> None:
@@ -116,9 +143,17 @@ def _synthetic(entry: Entry) -> None:
         entry.args["one_hot"] = True
 
 
+def _text(entry: Entry) -> None:
+    require(not entry.take("use_synthetic", bool), "use_synthetic", "is not implemented for text. Give real files.")
+    unused = ("synthetic_num_unique_samples", "synthetic_device", "synthetic_memory_format")
+    entry.ignore("the split names the examples", "is_train", *unused)
+
+
 def _lm(entry: Entry) -> None:
+    _text(entry)
     entry.rename(datadir="files", tokenizer_name="tokenizer")
-    entry.ignore("rows keep the length that they were stored with", "train_sequence_length", "val_sequence_length")
+    lengths = ("train_sequence_length", "val_sequence_length", *["max_seq_length"] * bool(entry.release))
+    entry.ignore("rows keep the length that they were stored with", *lengths)
     is_masked = entry.take("use_masked_lm", bool)
     if entry.release:
         entry.args.setdefault("seq_len", None)
@@ -132,6 +167,7 @@ def _lm(entry: Entry) -> None:
 
 
 def _glue(entry: Entry) -> None:
+    _text(entry)
     entry.ignore("the files in datadir are read at once", "num_workers", "max_network_retries")
 
 
@@ -140,6 +176,14 @@ def _resnet(entry: Entry) -> None:
     entry.name = entry.take("model_name", Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"])
     problem = "would download torchvision's weights. Give their file as load_path, or use the model pretrained."
     require(not entry.take("pretrained", bool), "pretrained", problem)
+    loss = entry.take("loss_name", Literal["soft_cross_entropy", "binary_cross_entropy_with_logits"])
+    entry.settings |= {"task": "sigmoid_classification"} if loss == "binary_cross_entropy_with_logits" else {}
+
+
+def _resnet_cifar(entry: Entry) -> None:
+    require("model_name" in entry.args, "model_name", "is required, as in model_name: resnet_56.")
+    name = entry.take("model_name", Literal["resnet_9", "resnet_20", "resnet_56"])
+    entry.name = f"{name.replace('_', '')}_cifar10"
 
 
 def _transformer(entry: Entry) -> None:
@@ -161,6 +205,35 @@ def _transformer(entry: Entry) -> None:
                 raise ConfigError(str(error)) from None
 
 
+def _ema(entry: Entry) -> None:
+    problem = "is not implemented: training goes on from the raw weights. Make it false, or use swa."
+    require(not entry.take("train_with_ema_weights", bool), "train_with_ema_weights", problem)
+    if entry.release in ("0.6", "0.7") and "smoothing" not in entry.args:
+        entry.args.setdefault("half_life", "100ba")
+
+
+def _agc(entry: Entry) -> None:
+    entry.name, entry.args = "gradient_clipping", {"clipping_type": "adaptive", "clipping_threshold": 0.01} | entry.args
+
+
+def _fused_layernorm(entry: Entry) -> None:
+    no_effect(entry.name, "XLA fuses every layer norm")
+    entry.is_left_out = True
+
+
+def _poly_decay(entry: Entry) -> None:
+    entry.name = "polynomial_with_warmup"
+
+
+def _progress_bar(entry: Entry) -> None:
+    has_bar = entry.take("progress_bar", bool, True)
+    entry.ignore("the bar and the console show what the run logs", "console_log_level")
+    if has_bar:
+        entry.ignore("list the logger console too", *["log_to_console"] * bool(entry.args.get("log_to_console")))
+    entry.is_left_out = not (entry.take("log_to_console", bool, True) or has_bar)
+    entry.name = "progress_bar" if has_bar else "console"
+
+
 def _file_logger(entry: Entry) -> None:
     level = entry.take("log_level", str, "epoch").lower()
     levels = ("fit", "epoch", "batch", "microbatch", "verbose")
@@ -168,7 +241,7 @@ def _file_logger(entry: Entry) -> None:
     is_by_epoch = level in ("fit", "epoch")
     counts = [entry.take(key, int, 1) for key in ("every_n_batches", "every_n_epochs")]
     interval = f"{entry.take('log_interval', int, counts[is_by_epoch])}{'ep' if is_by_epoch else 'ba'}"
-    entry.rename(flush_every_n_batches="flush_interval")
+    entry.rename(flush_every_n_batches="flush_interval", artifact_name="remote_file_name")
     if entry.args.get("filename") in ("stdout", "stderr"):
         entry.ignore("each line is printed at once", "buffer_size", "flush_interval")
         entry.rename(filename="stream")
@@ -179,11 +252,14 @@ def _file_logger(entry: Entry) -> None:
 
 def _wandb(entry: Entry) -> None:
     entry.rename(extra_init_params="init_kwargs")
-    entry.ignore(
-        "settings are logged flat, and each checkpoint once", "flatten_hparams", "log_artifacts_every_n_batches"
-    )
+    unused = ("config", "flatten_config", "flatten_hparams", "log_artifacts_every_n_batches")
+    entry.ignore("the run's settings are logged flat, and each checkpoint once", *unused)
     if isinstance(tags := entry.args.get("tags"), str):
         entry.args["tags"] = [tag.strip() for tag in tags.split(",") if tag.strip()]
+
+
+def _image_visualizer(entry: Entry) -> None:
+    entry.ignore("images have their channels last", *["channels_last"] * bool(entry.release))
 
 
 def _uploader(entry: Entry) -> None:
@@ -201,17 +277,19 @@ _TRANSLATORS: dict[str, dict[str, Callable[[Entry], None]]] = {
         "synthetic": _synthetic,
         "lm": _lm,
         "glue": _glue,
-        "ade20k": _refused,
     },
     "model": {
         **dict.fromkeys(("gpt2", "bert", "bert_classification"), _transformer),
-        **dict.fromkeys(("deeplabv3", "timm"), _refused),
         "resnet": _resnet,
+        "resnet_cifar": _resnet_cifar,
     },
+    "method": {"ema": _ema, "agc": _agc, "fused_layernorm": _fused_layernorm},
+    "scheduler": {"poly_decay_with_warmup": _poly_decay},
     "logger": {
         "file": _file_logger,
+        "progress_bar": _progress_bar,
         "wandb": _wandb,
         "in_memory": lambda entry: entry.ignore("it keeps all that the run logs", "log_level"),
     },
-    "callback": {"run_directory_uploader": _uploader},
+    "callback": {"run_directory_uploader": _uploader, "image_visualizer": _image_visualizer},
 }

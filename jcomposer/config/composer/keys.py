@@ -24,7 +24,8 @@ RENAMED = {
     "grad_accum": "microbatches",
     "device_train_microbatch_size": "microbatch_size",
     "deterministic_mode": "deterministic",
-    "checkpoint_filepath": "load_path",
+    **dict.fromkeys(("checkpoint_filepath", "load_path_format"), "load_path"),
+    "save_name_format": "save_filename",
     "checkpoint_folder": "save_folder",
     "save_num_checkpoints_to_keep": "keep_last",
     "schedulers_hparams": "schedulers",
@@ -35,17 +36,19 @@ RENAMED = {
     "eval_dataloader_spec": "val_dataset",
 }
 
+_XLA_COMMUNICATES = "XLA places the communication, and the key parallelism sets the layout"
 _WITHOUT_EFFECT = {
     "dataloader": "Grain reads the data, and an image data set has its own num_workers",
-    "ddp ddp_sync_strategy deepspeed": "XLA places the communication, and the key parallelism sets the layout",
-    "log_level python_log_level": "loggers decide what is shown",
+    "ddp ddp_sync_strategy": _XLA_COMMUNICATES,
+    "log_level python_log_level console_log_level": "loggers decide what is shown",
     "compute_training_metrics": "for metrics on the training data, add it to val_dataset",
     "load_chunk_size load_progress_bar": "a download shows a bar on a terminal",
     "spin_dataloaders": "a resumed run goes straight to its place in the data",
     "algorithm_passes": "methods are put in order by rule",
     "log_traces auto_log_hparams": "every run logs its settings, and the phases of its methods",
     "train_dataloader_label": "training keys are always labelled train",
-    "save_latest_filename": "a run's folder stands for its newest checkpoint",
+    "save_latest_filename save_latest_format": "a run's folder stands for its newest checkpoint",
+    "save_artifact_name save_latest_artifact_name": "a logger names its own uploads",
     "save_overwrite": "an earlier run is continued, or set aside by restart",
     "save_metrics": "every checkpoint holds the run's record",
     "save_ignore_keys": "use save_weights_only, or load_ignore_keys when loading",
@@ -54,6 +57,7 @@ _WITHOUT_EFFECT = {
     "compile_config": "the step is always compiled",
     "precision_config": "it steers Transformer Engine",
     "prof_event_handlers sys_prof_stats_thread_interval_seconds": "the profiler writes one Perfetto trace a cycle",
+    "prof_trace_handlers torch_prof_artifact_name": "the profiler writes one Perfetto trace a cycle",
 }
 OPTIONS = {
     "dataloader": {"num_workers", "prefetch_factor", "persistent_workers", "pin_memory", "timeout"},
@@ -66,7 +70,10 @@ _PROFILER = {
     **{f"sys_prof_{name}": f"sys_prof_{name}" for name in ("cpu", "memory", "disk", "net")},
     **{
         f"torch_prof_{name}": name
-        for name in ("use_gzip", "record_shapes", "profile_memory", "with_stack", "with_flops")
+        for name in (
+            *("use_gzip", "record_shapes", "profile_memory", "with_stack", "with_flops"),
+            *("folder", "filename", "overwrite", "num_traces_to_keep"),
+        )
     },
 }
 _SCHEMES = {"s3": "s3://", "google_storage": "gs://", "azure_blobs": "azure://", "local": ""}
@@ -77,8 +84,15 @@ def no_effect(key: str, reason: str) -> None:
 
 
 def bucket_url(store: Mapping[str, Any], name: str, *, key: str) -> str:
-    """An object's URL, from the settings of a store as Composer 0.4 gave them to Libcloud."""
+    """An object's URL, from the settings of a store as Composer gave them to Libcloud, or to S3."""
     known = {"key_environ", "secret_environ", "region", "host", "port", "extra_init_kwargs"}
+    known |= {"region_name", "endpoint_url", "client_config", "transfer_config"}
+    if store.keys() == {"libcloud"}:
+        store = validate(Mapping[str, Any], store["libcloud"])
+    elif store.keys() == {"s3"}:
+        s3 = dict(validate(Mapping[str, Any], store["s3"]))
+        name = f"{str(s3.pop('prefix', None) or '').strip('/')}/{name}"
+        store = {"provider": "s3", "container": s3.pop("bucket", None), **s3}
     provider = str(store.get("provider")).lower()
     if provider not in _SCHEMES or not store.get("container") or store.keys() - {"provider", "container", *known}:
         raise ConfigError(f"expected a container, and one of the providers {', '.join(_SCHEMES)}. Or give a URL.")
@@ -127,6 +141,20 @@ def _load_object_store(config: "Config", key: str, value: Any) -> Changes:
     return {"load_path": bucket_url(validate(Mapping[str, Any], value), str(config.load_path), key=key)}
 
 
+def _load_logger_destination(config: "Config", key: str, value: Any) -> Changes:
+    if value is not None and config.load_path is not None:
+        raise ConfigError("is not implemented. Give the checkpoint's URL as load_path, or download it.")
+    return _without_effect("there is no load_path", config, key, value)
+
+
+def _deepspeed(config: "Config", key: str, value: Any) -> Changes:
+    """Of its settings, only the clipping changes what is learnt."""
+    if isinstance(value, Mapping) and (norm := value.get("gradient_clipping")):
+        no_effect(f"{key}, apart from its gradient_clipping,", _XLA_COMMUNICATES)
+        return {"grad_clip_norm": norm}
+    return _without_effect(_XLA_COMMUNICATES, config, key, value)
+
+
 def _evaluators(config: "Config", key: str, value: Any) -> Changes:
     """One map may hold them all, each under the name `evaluator`."""
 
@@ -171,6 +199,13 @@ def _argument(kind: str, names: tuple[str, ...], argument: str, config: "Config"
 def _profiler(config: "Config", key: str, value: Any) -> Changes:
     if value is None:
         return {}
+    if key == "prof_schedule":  # it switched the profiler on
+        cycle = validate(Mapping[Literal["cyclic"], Mapping[str, Any] | None], value).get("cyclic") or {}
+        return {f"callbacks.profiler.{name}": count for name, count in ({"repeat": 1} | dict(cycle)).items()}
+    if key == "profiler" and isinstance(value, Mapping) and value.keys() & {"schedule", "prof_schedule"}:
+        renamed = {"schedule": "prof_schedule", "trace_handlers": "prof_trace_handlers"}
+        keys = {str(renamed.get(name, name)): setting for name, setting in value.items() if setting is not None}
+        return {name: keys[name] for name in sorted(keys, key=turn_of)}
     if key == "profiler":
         return {"callbacks": [*as_list(config.callbacks), value]}
     if key == "profiler_trace_file":  # it switched the profiler on
@@ -198,11 +233,13 @@ _FIRST: dict[str, Translator] = {
 _LATER: dict[str, Translator] = {
     "datadir": lambda config, key, value: {key: value},
     "load_object_store": _load_object_store,
+    "load_logger_destination": _load_logger_destination,
+    **dict.fromkeys(("deepspeed", "deepspeed_config"), _deepspeed),
     "progress_bar": functools.partial(_logger, "progress_bar", ("tqdm",)),
     "log_to_console": functools.partial(_logger, "console", ()),
     "console_stream": functools.partial(_argument, "loggers", ("console", "progress_bar", "tqdm"), "stream"),
     "console_log_interval": _console_log_interval,
-    **dict.fromkeys(("profiler", "profiler_trace_file", "torch_profiler_trace_dir"), _profiler),
+    **dict.fromkeys(("profiler", "prof_schedule", "profiler_trace_file", "torch_profiler_trace_dir"), _profiler),
     **{key: functools.partial(_argument, "callbacks", ("profiler",), name) for key, name in _PROFILER.items()},
 }
 TRANSLATED = _FIRST | _LATER

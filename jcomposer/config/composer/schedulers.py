@@ -27,7 +27,7 @@ def native_schedulers(specs: list[Any], release: str | None, rate: Callable[[], 
         name, args = _named(spec)
         # In 0.4, exponential still fell in steps of an epoch.
         if name in PARTS.entries and (
-            marks & args.keys() or ((is_list or (release and name == "exponential")) and _fits(name, args))
+            marks & args.keys() or ((is_list or (release == "0.4" and name == "exponential")) and _fits(name, args))
         ):
             with at(name):
                 parts.append({name: _part(args, rate)})

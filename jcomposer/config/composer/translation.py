@@ -27,6 +27,7 @@ FOLDED_KEYS = (
     *("composer_version", "grad_clip_norm", "train_subset_num_batches", "eval_subset_num_batches"),
     *("parallelism_config", "fsdp_config", "tp_config"),
 )
+_LEFT_OUT = object()
 _NULL_IS_DEFAULT = ("seed", "optimizer", "precision", "device", "microbatch_size", "step_schedulers_every_batch")
 
 
@@ -47,6 +48,7 @@ def translated(config: Config, keys: Collection[str]) -> Config:
         "precision": _with_precision,
         "load_path": _with_loading,
         "batch_size": _with_batch_size,
+        "microbatches": lambda config: _with(config, microbatches=None) if config.microbatches == "auto" else config,
         "train_dataset": lambda config: _with_subset(config, "train_dataset", "train_subset_num_batches"),
         "val_dataset": lambda config: _with_subset(
             _with_eval_batch_sizes(config), "val_dataset", "eval_subset_num_batches"
@@ -75,14 +77,14 @@ def _with_native_components(config: Config, key: str) -> Config:
                 return {**spec, name: native(spec[name])}
         entry = native_entry(key, spec, registry_of(key), config.composer_version)
         settings.update(entry.settings if entry else {})
-        return {entry.name: entry.args} if entry else spec
+        return spec if not entry else _LEFT_OUT if entry.is_left_out else {entry.name: entry.args}
 
     def each(specs: list[Any]) -> list[Any]:
         entries = []
         for index, spec in enumerate(specs):
             with at(index):
                 entries.append(native(spec))
-        return entries
+        return [entry for entry in entries if entry is not _LEFT_OUT]
 
     value = getattr(config, key)
     if key == "optimizer" and type(value) in (list, tuple) and len(value) == 1:  # Composer's `optimizers`
@@ -143,34 +145,38 @@ def _with_eval_batch_sizes(config: Config) -> Config:
 
 
 def _with_subset(config: Config, key: str, subset: str) -> Config:
-    def limited(spec: Any, batches: int, size: Any) -> Any:
-        if isinstance(spec, list) and not any(hasattr(entry, "__array__") for entry in spec):
+    def limited(spec: Any, batches: Any, size: Any, setting: str = subset) -> Any:
+        if type(spec) is list and key == "val_dataset" and not any(hasattr(entry, "__array__") for entry in spec):
             return [limited(entry, batches, size) for entry in spec]
         if isinstance(spec, Evaluator):
             return dataclasses.replace(spec, dataset=limited(spec.dataset, batches, spec.eval_batch_size or size))
-        if name := dataset_key(spec):
-            own = spec.get("eval_batch_size") or spec.get("batch_size")
-            return {**spec, name: limited(spec[name], batches, own or size)}
-        limit = batches * validate(int, size)
-        if isinstance(spec, str | Mapping) and ((name := name_of(spec) or "") in DATASETS.entries or ":" in name):
-            return with_overrides(Config(train_dataset=spec), {"train_dataset.limit": limit}).train_dataset
-        return dataclasses.replace(as_dataset(spec), limit=limit)
+        if key == "val_dataset" and (name := dataset_key(spec)):
+            rest = {**spec}
+            if (own := rest.pop("subset_num_batches", None)) is not None:
+                batches, setting = own, "subset_num_batches"
+            size = spec.get("eval_batch_size") or spec.get("batch_size") or size
+            return rest | {name: limited(spec[name], batches, size, setting)}
+        if spec is None or batches in (None, -1):
+            return spec
+        with at(setting):
+            if validate(int, batches) < 1:
+                raise ConfigError("must be 1 or more, or -1 for all.")
+            limit = validate(int, batches) * validate(int, size)
+            if isinstance(spec, str | Mapping) and ((name := name_of(spec) or "") in DATASETS.entries or ":" in name):
+                return with_overrides(Config(train_dataset=spec), {"train_dataset.limit": limit}).train_dataset
+            return dataclasses.replace(as_dataset(spec), limit=limit)
 
-    if (batches := getattr(config, subset)) in (None, -1) or getattr(config, key) is None:
-        return config
-    require(batches > 0, subset, "must be 1 or more, or -1 for all.")
     size = (
         (key == "val_dataset" and config.eval_batch_size) or config.batch_size or own_batch_size(config.train_dataset)
     )
-    with at(subset):
-        return _with(config, **{key: limited(getattr(config, key), batches, size)})
+    return _with(config, **{key: limited(getattr(config, key), getattr(config, subset), size)})
 
 
 def _with_clipping(config: Config) -> Config:
     """It has a key of its own so that a new list of methods does not take it away."""
-    if config.grad_clip_norm is None:
+    if config.grad_clip_norm is None or config.grad_clip_norm < 0:  # Composer's -1 is off
         return config
-    require(config.grad_clip_norm > 0, "grad_clip_norm", "must be above 0, or null.")
+    require(config.grad_clip_norm > 0, "grad_clip_norm", "must be above 0, or null for no clipping.")
     is_listed = "gradient_clipping" in map(name_of, config.methods)
     require(not is_listed, "grad_clip_norm", "and the method gradient_clipping are both set. Make this null.")
     clipping = {"gradient_clipping": {"clipping_threshold": config.grad_clip_norm}}
