@@ -15,6 +15,7 @@ from flax import nnx
 from jcomposer.core.errors import ConfigError, JComposerError
 from jcomposer.core.layout import Layout
 from jcomposer.core.paths import matches
+from jcomposer.core.random import traced_rngs
 from jcomposer.core.validation import expand_path
 from jcomposer.data.conventions import Conventions, with_heritage
 from jcomposer.data.tokenizer import load_tokenizer
@@ -63,22 +64,13 @@ def from_pretrained(
 
     @jax.jit  # so that one trace serves for the shapes and for the values
     def make() -> Any:
-        rngs = nnx.Rngs(seed)
-        rngs.default.count = _Count(rngs.default.count[...], tag="default")
-        return nnx.split(pretrained.component.given(rngs=rngs).build(), is_drawn, ...)
+        return nnx.split(pretrained.component.given(rngs=traced_rngs(seed)).build(), is_drawn, ...)
 
     graph, _, shapes = jax.eval_shape(make)
     drawn = jax.jit(lambda: make()[1])()  # XLA drops the drawing of all the rest
     model = from_torch(nnx.merge(graph, drawn, shapes), weights.weights, ignore=weights.fresh, layout=layout)
     told = {key: x for key, x in pretrained.told.items() if key != "classes" or not weights.fresh}
     return with_heritage(model, told, pretrained.address if pretrained.is_language_model else None)
-
-
-class _Count(nnx.RngCount):
-    """Flax's asks a tracer for its sharding at each draw, and JAX walks the whole trace so far to word its refusal."""
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.set_value(value)
 
 
 def find_pretrained(source: Any) -> "Pretrained | None":

@@ -12,7 +12,7 @@ from ..checkpoint import Best
 from ..config import Config
 from ..config.resolve import resolve
 from ..config.text import dump_yaml
-from ..core.errors import ConfigError, JComposerError, warn
+from ..core.errors import ConfigError, JComposerError
 from ..core.keys import is_evaluated, label_of
 from ..report import read_runs, sections, write_page
 from ..storage.ownership import check_replaceable
@@ -71,8 +71,10 @@ class Study:
 
     @cached_property
     def comparison(self) -> Comparison:
-        if len(devices := {outcome.devices for outcome in self.outcomes}) > 1:
-            warn(f"The trials ran on different devices ({', '.join(sorted(devices))}), so their times may not compare.")
+        asked = {str([trial.config.device, trial.config.parallelism]) for trial in self.trials}
+        if len(devices := {outcome.devices for outcome in self.outcomes}) > len(asked):
+            problem = f"The trials ran on different devices ({', '.join(sorted(devices))}), so their times differ."
+            raise JComposerError(f"{problem} Run them on one kind of machine, with --restart.")
         names = dict.fromkeys(trial.variant.name for trial in self.trials)
         return judge({name: self._runs(name) for name in names}, 1 if self.key.mode == "max" else -1, self.target)
 

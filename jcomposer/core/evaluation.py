@@ -57,7 +57,8 @@ class Evaluation:
             advice = "A metric's compute returns one number, or a dict of them."
             raise JComposerError(f"{wrong} came to {results[wrong]!r:.60}. {advice}")
         if not states[f"loss/{self._label}/total"][1]:
-            warn(f"Every label of the evaluator '{self._label}' is ignored, so its results mean nothing.")
+            warn(f"Every label of the evaluator '{self._label}' is ignored, so its results are NaN.")
+            return dict.fromkeys(results, np.nan)
         return {key: float(np.asarray(value).item()) for key, value in results.items()}
 
     def try_out(self, variables: Variables, seed: jax.Array, batch: Batch) -> None:

@@ -12,10 +12,11 @@ _ALIKE = 0.86  # evl_end is that close to eval_end, and eval_loss is not
 _COMPOSER_S = ("match", "apply", "run_event")
 
 
-def check_hooks(owner: object, base: type, hooks: Collection[str]) -> None:
-    """Warns of a function that seems meant as one of `base`'s hooks, and refuses a hook with the wrong arguments."""
+def check_hooks(owner: object, base: type, hooks: Collection[str], *, strict: bool = False) -> None:
+    """Refuses a hook with the wrong arguments. One with a wrong name is refused if `strict`, else warned of."""
     kind = type(owner)
-    functions = [name for name, _ in inspect.getmembers(kind, inspect.isfunction) if not name.startswith("_")]
+    members = dict(inspect.getmembers(kind, inspect.isfunction))
+    functions = [name for name in members if not name.startswith("_")]
     overridden = [name for name in functions if name in hooks and getattr(kind, name) is not getattr(base, name)]
     for name in overridden:
         arguments = list(inspect.signature(getattr(base, name)).parameters)
@@ -24,8 +25,12 @@ def check_hooks(owner: object, base: type, hooks: Collection[str]) -> None:
         except TypeError:
             raise ConfigError(f"{kind.__name__}.{name} must take ({', '.join(arguments)}).") from None
     unused = set(hooks) - set(overridden)
-    for name in (name for name in functions if not hasattr(base, name)):
+    called = {name for function in members.values() for name in function.__code__.co_names}
+    for name in (name for name in functions if not hasattr(base, name) and name not in called):
         bare = name.removeprefix("on_")
         is_foreign = not overridden and (name != bare or name in _COMPOSER_S)
         if is_foreign or difflib.get_close_matches(bare, unused, cutoff=_ALIKE):
-            warn(f"{kind.__name__}.{name} is no hook of a {base.__name__}, so nothing calls it. {suggest(bare, hooks)}")
+            problem = f"{kind.__name__}.{name} is no hook of a {base.__name__}, so nothing calls it."
+            if strict:
+                raise ConfigError(f"{problem} {suggest(bare, hooks)} A helper's name may start with an underscore.")
+            warn(f"{problem} {suggest(bare, hooks)}")

@@ -182,7 +182,7 @@ def _check_class(method: Method) -> None:
     maker = next(kind for kind in type(method).__mro__ if "__init__" in vars(kind))
     if not is_own_dataclass(maker):  # a run could not tell when its settings change
         raise ConfigError(f"{maker.__name__} has its own __init__. Make its settings fields of a frozen dataclass.")
-    check_hooks(method, Method, _HOOKS)
+    check_hooks(method, Method, _HOOKS, strict=True)
 
 
 def plan_timeline(timeline: Timeline, methods: Iterable[Method]) -> Timeline:

@@ -16,7 +16,7 @@ from .linen import LinenModel
 from .method import Method
 from .modes import InEval
 from .modules import tensor_plan_of
-from .random import named_key
+from .random import named_key, traced_rngs
 from .task import Task
 from .timeline import Timeline
 from .variables import Variables, split
@@ -82,7 +82,7 @@ class Origin:
 
 def _build(factory: Any, key: jax.Array, task: Task, sample: Batch | None) -> nnx.Module:
     with at("model"):
-        model = factory(nnx.Rngs(key)) if callable(factory) and not isinstance(factory, linen.Module) else factory
+        model = factory(traced_rngs(key)) if callable(factory) and not isinstance(factory, linen.Module) else factory
         if isinstance(model, linen.Module):
             if sample is None:
                 raise ConfigError("a Linen module gets its shapes from a batch. Pass one as sample=.")

@@ -30,8 +30,10 @@ def planned(base, **functions):
         (Callback, "evl_end", "'eval_end'"),
     ],
 )
-def test_a_hook_that_nothing_would_call_warns(base, name, hint):
-    with pytest.warns(JComposerWarning, match=f"Mine.{name} is no hook.*{hint}"):
+def test_a_hook_that_nothing_would_call_is_pointed_out(base, name, hint):
+    with pytest.raises(
+        jcomposer.ConfigError if base is Method else JComposerWarning, match=f"{name} is no hook.*{hint}"
+    ):
         planned(base, **{name: lambda *args: None})
 
 
