@@ -76,7 +76,9 @@ def _handlers() -> Any:
         """Orbax's own takes NumPy arrays to be the same in all processes, and writes only the first one's."""
 
         async def serialize(self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None) -> list[Any]:
-            await asyncio.gather(*map(self.write, values, infos))
+            # A write that outlived the first failure would report to a closed loop, with a traceback each.
+            for error in filter(None, await asyncio.gather(*map(self.write, values, infos), return_exceptions=True)):
+                raise error
             return []
 
         async def write(self, value: np.ndarray, info: Any) -> None:

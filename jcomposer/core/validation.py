@@ -28,7 +28,8 @@ __all__ = [
 ]
 
 PYTHON_OBJECT = "<python "  # starts the stand-in for an object that a file cannot hold
-_WANTED = {"path_type": "a path", "sequence_str": "a list"}  # where pydantic's own words would puzzle
+# Where pydantic's own words would puzzle.
+_WANTED = {"path_type": "a path", "sequence_str": "a list", "int_parsing_size": "an integer below 2**63"}
 
 
 def arguments_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -151,7 +151,9 @@ class RunFolder:
             if self._pointer != CHECKPOINTS:
                 (self.path / POINTER).write_text(self._pointer, encoding="utf-8")
         except OSError as error:
-            raise ConfigError(f"cannot write to {error.filename}: {error.strerror}.", ("run_dir",)) from None
+            raise ConfigError(
+                f"cannot write to {error.filename or self.path}: {error.strerror}.", ("run_dir",)
+            ) from None
         return aside
 
     def note_saved(self, step: int, *, ended: bool = False) -> None:

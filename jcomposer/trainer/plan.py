@@ -245,7 +245,9 @@ def _check_resumable(continued: Checkpoint | None, *, is_own: bool, finished: bo
 def _timeline(config: Config, loader: Loader) -> Timeline:
     sizes = loader.timeline().lasting(config.max_duration, config.scale_schedule_ratio)
     timeline = with_tokens_counted(plan_timeline(sizes, config.methods), loader)
-    problem = "is in epochs, but train_dataset repeats for ever. Drop its .repeat(), or give it a limit."
+    problem = (
+        "is in epochs, but train_dataset repeats for ever. Drop its .repeat() or endless sampler, or give it a limit."
+    )
     require(timeline.planned_steps or not loader.source.endless, "max_duration", problem)
     return timeline
 

@@ -13,7 +13,7 @@ from jcomposer import JComposerError
 from jcomposer.checkpoint import Shelf, archives, lease, open_checkpoint
 from jcomposer.cli import main
 from jcomposer.storage import locate, retries
-from tests.support import StopAt, assert_same_bits, points, saved_steps, tiny
+from tests.support import StopAt, assert_same_bits, points, python, saved_steps, tiny
 
 
 def config(**changes):
@@ -140,3 +140,14 @@ def test_an_error_shows_no_password(capsys):
     with pytest.raises(SystemExit):
         main(["train", "digits", "callbacks=[{run_directory_uploader: {destination: http://me:SECRET@127.0.0.1/{x}}}]"])
     assert "SECRET" not in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_a_save_that_finds_no_room_ends_in_one_message():
+    """A limit on the size of files stands in for a full disk. It would also cut Python's own .pyc files short."""
+    pytest.importorskip("resource")
+    script = "import resource as r; from jcomposer.cli import main; r.setrlimit(r.RLIMIT_FSIZE, (10**5, 10**5)); main()"
+    job = ["digits", "model=resnet20_cifar10", "max_duration=1ba", "val_dataset=null", "compile_cache=false"]
+    said = python("-B", "-c", script, "train", *job).communicate(timeout=300)[1]
+    assert "Saving step 1" in said
+    assert "Traceback" not in said
