@@ -128,6 +128,8 @@ DATASETS = Registry(
         "glue": GLUE,
         "icl": ICL,
     },
+    for_locations="Say what it holds: {lm: {files: PATH}} for text or chats, or {image_folder: {datadir: PATH}}. "
+    "Pass a table of numbers from Python, as (frame[features], frame[target]).",
 )
 
 

@@ -83,6 +83,8 @@ MODELS = Registry(
         "mixtral": Mixtral,
         "pretrained": pretrained,
     },
+    for_locations="For a hub model or its folder, write {pretrained: {name: PATH}}. "
+    "For a run or a file of weights, name its model, and set load_path and load_weights_only.",
 )
 
 TASKS = Registry(

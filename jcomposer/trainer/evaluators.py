@@ -134,7 +134,7 @@ def examiner_for(
         evaluator = dataclasses.replace(evaluator, dataset=dataset)
         loader = evaluator.dataset.loader(batch_size, config.seed, training=False).spread(program.layout, world)
         if loader.source.endless:
-            raise ConfigError("repeats for ever. Drop its .repeat(), or give it a limit.")
+            raise ConfigError("repeats for ever. Drop its .repeat() or its endless sampler, or give it a limit.")
     refuse_table("val_dataset", loader.source, program.job.task)
     _check_against(learnt, trained_on, dataset, loader.source, scored=scored)
     with at("eval_interval"):
