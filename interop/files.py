@@ -15,6 +15,7 @@ from jcomposer.storage import Location, locate
 from . import formats
 from .composer import write_composer
 from .destinations import MARK, check_destination, drafting
+from .donors import metadata_of
 from .hazards import warn_of_alibi
 from .hugging_face import check_stock, load_written, write_adapter, write_model
 from .mapping import Rules
@@ -114,7 +115,8 @@ def export(
         elif kind == "composer":
             write_composer(source, exact.rules, draft)
         elif kind == "safetensors":
-            formats.write_safetensors(draft, list(written), written.values(), {"format": "pt", "origin": MARK})
+            metadata = {"format": "pt", "origin": MARK, **metadata_of(subject.served)}
+            formats.write_safetensors(draft, list(written), written.values(), metadata)
         else:
             save_torch(written.tensors(), draft)
     return (

@@ -17,6 +17,7 @@ from jcomposer.core.clock import Clock
 from jcomposer.core.errors import JComposerError, warn
 from jcomposer.core.job import Job
 from jcomposer.core.layout import Layout
+from jcomposer.core.modes import set_mode
 from jcomposer.core.modules import tensor_plan_of
 from jcomposer.core.state import TrainState
 from jcomposer.core.step import Step
@@ -86,7 +87,7 @@ def from_torch(
     arrays = Variables(*({n: read[n] if n in read else put(n, x) for n, x in group.items()} for group in own))
     loaded = skeleton.merge(arrays, jax.random.key(0))
     nnx.update(loaded, nnx.state(model, nnx.RngState))
-    loaded.eval()
+    set_mode(loaded, train=False)
     if is_compared:
         module = copy.deepcopy(state_dict).to("cpu", import_torch().float32).eval()
         Trial(StateDict(subject_of(loaded), Rules(**rules), "float32"), sample).check(module)

@@ -34,11 +34,10 @@ from .families import (
 )
 from .families.preprocessing import of_timm, of_transformers
 from .formats.hub import read_settings
-from .formats.index import WEIGHTS
 from .importing import Weights, from_torch
 from .matching import weights_in
 
-__all__ = ["Pretrained", "find_donor", "find_pretrained", "from_pretrained"]
+__all__ = ["Pretrained", "find_pretrained", "from_pretrained"]
 
 
 def from_pretrained(
@@ -79,11 +78,6 @@ def find_pretrained(source: Any) -> "Pretrained | None":
         return None
     is_name = isinstance(source, str) and formats.is_hub_name(source) and not Path(source).parent.is_dir()
     return Pretrained(source) if is_name or Path(os.path.expanduser(source), "config.json").is_file() else None  # noqa: PTH111
-
-
-def find_donor(load_path: str | Path) -> "Pretrained | None":
-    """The model whose weights `load_path` names, be it by their file in its folder."""
-    return find_pretrained(load_path.parent if isinstance(load_path, Path) and load_path.name in WEIGHTS else load_path)
 
 
 @dataclass(frozen=True, eq=False)

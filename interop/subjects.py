@@ -18,6 +18,7 @@ from jcomposer.core.batch import find_input
 from jcomposer.core.errors import JComposerError
 from jcomposer.core.job import Job
 from jcomposer.core.linen import LinenModel
+from jcomposer.core.modes import set_mode
 from jcomposer.core.run_files import CONFIG
 from jcomposer.core.variables import Skeleton, Variables, split
 from jcomposer.data.conventions import Conventions, heritage_of
@@ -64,7 +65,7 @@ class Subject:
     @property
     def served(self) -> Conventions:
         """Its conventions, with the size that its images had even where its data set did not crop them."""
-        sides = self.inputs.shape[1:-1] if self.inputs else ()
+        sides = list(self.inputs.shape[1:-1] if self.inputs else ())
         is_other = len(sides) == 2 and sides[0] == sides[1] != self.conventions.get("crop_size")
         return {**self.conventions, "crop_size": sides[0], "crop_pct": 1} if is_other else self.conventions
 
@@ -86,7 +87,7 @@ class Subject:
         """The Flax model in eval mode, with `value(name)` in each variable."""
         skeleton, names = self._rebuilt
         model = skeleton.merge(Variables(*({n: value(n) for n in group} for group in names)), jax.random.key(0))
-        model.eval()
+        set_mode(model, train=False)
         return model
 
     @functools.cached_property

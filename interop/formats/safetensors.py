@@ -15,7 +15,7 @@ from jcomposer.storage.disk import replacing
 from .spans import CHUNK, Span, damaged, parsing, refusal
 from .tensor import DTYPES, Tensor, counts, stored_tensor
 
-__all__ = ["is_safetensors", "read_safetensors", "write_safetensors"]
+__all__ = ["is_safetensors", "read_metadata", "read_safetensors", "write_safetensors"]
 
 _METADATA = "__metadata__"
 _MAX_HEADER = 100_000_000  # the format's own limit, in bytes
@@ -53,6 +53,15 @@ def read_safetensors(file: Span) -> dict[str, Tensor]:
         if [0, *(end for _, end in ranges)] != [*(start for start, _ in ranges), data.size]:
             raise damaged(file.name)
         return {name: _tensor(data, name, entry) for name, entry in header.items()}
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Empty for a file of another format."""
+    with path.open("rb") as file, parsing(path):
+        length = int.from_bytes((start := file.read(9))[:8], "little")
+        if not is_safetensors(start) or length > _MAX_HEADER:
+            return {}
+        return dict(json.loads(start[8:] + file.read(length - 1)).get(_METADATA) or {})
 
 
 def _tensor(data: Span, name: str, entry: dict[str, Any]) -> Tensor:

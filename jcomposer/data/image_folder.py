@@ -17,6 +17,7 @@ from ..core.errors import ConfigError, JComposerError, at, printable, require, r
 from ..core.validation import expand_path
 from ..storage import locate
 from ..storage.credentials import redact
+from ..storage.ownership import in_the_way
 from .array_records import write_records
 from .cache import Cache
 from .class_folders import ClassFolders
@@ -160,6 +161,9 @@ class ImageFolder(Dataset):
         if any(name.startswith(f"{split}.array_record") for name in folder.names()):
             raise JComposerError(f"{folder} has shards of the split {split} already. Delete them, or choose another.")
         listing = self.read(train=split == "train").data
+        index_file, classes = folder / "class_index.json", json.dumps(listing.classes, indent=0).encode()
+        if listing.classes and index_file.exists() and index_file.read() != classes:
+            raise in_the_way(index_file)
         starts = range(0, len(listing), images_per_shard)
         with tempfile.TemporaryDirectory() as scratch:
             for index, start in enumerate(starts):
@@ -168,7 +172,7 @@ class ImageFolder(Dataset):
                 write_records(draft := Path(scratch, "shard"), examples)
                 (folder / f"{split}.array_record-{index:05}-of-{len(starts):05}").upload(draft)
         if listing.classes:
-            (folder / "class_index.json").write(json.dumps(listing.classes, indent=0).encode())
+            index_file.write(classes)
 
     @property
     def _shown(self) -> str:

@@ -76,7 +76,7 @@ class Listing:
 
         def files(listing: Listing, homes: list[str]) -> Iterator[tuple[str, str]]:
             rows = np.flatnonzero(np.array([home in shared for home in homes])[listing.rows[:, 0]])
-            return ((homes[listing.rows[row, 0]], listing.name(row)) for row in rows)
+            return ((homes[listing.rows[row, 0]], listing.name(row)) for row in rows.tolist())
 
         return not set(files(other, theirs)).isdisjoint(files(self, own))
 

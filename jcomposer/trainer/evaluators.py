@@ -16,6 +16,7 @@ from ..core.batch import Batch, count_rows
 from ..core.clock import Interval
 from ..core.errors import ConfigError, at, require, suggest, warn
 from ..core.evaluation import Evaluation
+from ..core.job import Job
 from ..core.layout import Layout
 from ..core.program import Program
 from ..core.variables import Variables
@@ -150,6 +151,7 @@ def examiner_for(
     if not scored:
         whole = dataclasses.replace(loader, shuffle=False, plan=dataclasses.replace(loader.plan, drop_last=False))
         return Examiner(label, whole, evaluation, interval, program.layout)
+    _check_numbering(learnt, dataset, loader.source, program.job)
     if not config.task:
         check_token_labels(loader.source.known(), program.job.task, "val_dataset")
     if loader.plan.drop_last:
@@ -168,6 +170,16 @@ def _for_model(dataset: Dataset, config: Config, program: Program) -> Dataset:
     is_a_guess = not config.tokenizer and getattr(settled, "tokenizer", None) != getattr(dataset, "tokenizer", None)
     require(not is_a_guess, "tokenizer", "is needed, since the model's is not known. Name the one it was trained with.")
     return settled
+
+
+def _check_numbering(learnt: Conventions, dataset: Dataset, source: Source, job: Job) -> None:
+    """Some of a model's classes cannot be numbered by their own order."""
+    is_guessed = getattr(dataset, "class_index", ()) is None and source.conventions(training=False).get("classes")
+    if not is_guessed or learnt.get("classes") or job.task.loss:
+        return
+    if (count := source.facts["num_classes"]) < (outputs := getattr(job.outputs, "shape", (0,))[-1]):
+        problem = f"has {count} classes, and the model {outputs}, whose names are not known."
+        raise ConfigError(f"{problem} Give the model's numbers for them as the class_index.", ("val_dataset",))
 
 
 def _check_against(

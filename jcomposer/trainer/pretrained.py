@@ -270,7 +270,7 @@ def _changing_weights(methods: Iterable[Method]) -> list[str]:
 def _donor(config: Config) -> Any:
     path = load_path_of(config)
     name = path if isinstance(path, str | None) else path.local
-    return name and interop("pretrained").find_donor(name)
+    return name and interop("donors").find_donor(name)
 
 
 def _is_pretrained(model: Any) -> bool:

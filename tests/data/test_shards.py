@@ -14,7 +14,7 @@ from jcomposer import JComposerError
 from jcomposer.data import ImageFolder
 from jcomposer.data.tf_example import decode_example, encode_example
 from jcomposer.storage import locate
-from tests.data.pictures import CLASSES, encoded, everything, noise, tar_of, write_set
+from tests.data.pictures import CLASSES, encoded, everything, noise, tar_of, write, write_set
 from tests.stores import Server
 
 pytestmark = pytest.mark.filterwarnings("error::jcomposer.core.errors.JComposerWarning")
@@ -84,7 +84,7 @@ def test_shards_on_the_web_are_fetched_once_and_only_if_there_is_room(root, monk
 
     def app(environ, start_response):
         content = (folder / environ["PATH_INFO"][1:]).read_bytes()
-        start_response("200 OK", [("Content-Length", str(len(content)))])
+        start_response("200 OK", [("Content-Length", str(len(content))), ("ETag", '"1"')])
         return [content]
 
     server = Server(app)
@@ -205,3 +205,10 @@ def test_the_checksum_follows_a_replaced_image(root, pack):
     shutil.rmtree("shards")
     (root / "train/car/1.png").write_bytes(PNG)
     assert ImageFolder(pack(root)).read(True).checksum() != before
+
+
+def test_packing_spares_a_class_index_of_the_user_s(root):
+    write(Path("shards/class_index.json"), b'{"mine": 0}')
+    with pytest.raises(JComposerError, match="class_index.json would be overwritten"):
+        array_records(root)
+    assert [file.name for file in Path("shards").iterdir()] == ["class_index.json"]

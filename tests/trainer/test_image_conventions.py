@@ -126,3 +126,14 @@ def test_a_later_evaluation_cannot_hold_out_what_was_trained_on(trainer, root):
     with pytest.raises(JComposerError, match="has images that are also trained on"):
         jcomposer.evaluate(trainer.run_dir, val_dataset=folder(root, val_fraction=0.5))
     assert jcomposer.evaluate(trainer.run_dir, val_dataset=folder(root, split="train"))
+
+
+def test_an_exported_file_brings_them_along_and_one_without_is_not_guessed_at(trainer, root):
+    def scores(file, dataset):
+        written = jcomposer.interop.export(trainer.run_dir, file, verify=False).path
+        return jcomposer.Trainer(model=MODEL, load_path=written).eval(dataset)
+
+    shutil.copytree(root / "val" / "car", "fewer/val/car")
+    assert scores("model.safetensors", bare("fewer")) == pytest.approx(trainer.eval(bare("fewer")))
+    with pytest.raises(JComposerError, match="has 1 classes, and the model 3, whose names are not known"):
+        scores("model.pt", folder("fewer"))
