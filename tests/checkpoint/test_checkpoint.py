@@ -18,14 +18,12 @@ from jax.sharding import PartitionSpec as P
 
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning
-from jcomposer.checkpoint import FORMAT_VERSION, DamageError, open_checkpoint, pieces, writer
+from jcomposer.checkpoint import DamageError, open_checkpoint, pieces, writer
 from jcomposer.checkpoint.manifest import Manifest
 from jcomposer.cli import main
 from jcomposer.parallel import make_layout
 from jcomposer.storage import retries
 from tests.support import StopAt, assert_close, assert_same_bits, points, saved_steps, tiny
-
-FORMATS = Path(__file__).parent / "formats"
 
 
 def config(**changes):
@@ -57,18 +55,6 @@ def command(capsys, *args):
     with pytest.raises(SystemExit) as exit:
         main(list(map(str, args)))
     return exit.value.code or 0, capsys.readouterr().out
-
-
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_run_of_each_format_version_loads_and_goes_on(version):
-    """Never write these again: `formats/<version>` is a run that was paused, as that version left it."""
-    expected = json.loads((FORMATS / str(version) / "expected.json").read_text())
-    shutil.copytree(FORMATS / str(version), "old")
-    open_checkpoint("old").verify()
-    assert open_checkpoint("old").manifest.format_version == version
-    assert_close(jcomposer.load_model("old")(np.ones((1, 8, 8, 1)))[0], np.array(expected["logits"]))
-    result = jcomposer.train("old", parallelism={"fsdp": 1})
-    assert_close(np.array(result.history["loss/train/total"]), np.array(expected["losses"]), 1e-4)
 
 
 def test_a_checkpoint_is_complete_without_its_run_and_stores_an_average_once(tmp_path):

@@ -36,6 +36,14 @@ def test_the_default_name_outlives_new_arguments_and_follows_their_values(monkey
     assert default_name(CONFIG) == before != default_name(CONFIG | {"methods": [{"mixup": {"novel": 2}}]})
 
 
+@pytest.mark.parametrize(
+    "name", ["digits-18534e9b", "cifar10_resnet20_fast-e3fcbdea", "finetune_resnet18-09cb35d4", "gpt2_tiny-7e74e625"]
+)
+def test_a_recipe_keeps_its_released_default_name(name, monkeypatch):
+    monkeypatch.chdir("/")  # its data's folder is in the name
+    assert default_name(name.rpartition("-")[0]) == name
+
+
 def test_a_run_goes_on_under_a_new_argument_s_default_and_no_other_value(monkeypatch):
     jcomposer.train(CONFIG, run_name="old", callbacks=[StopAt(2)])
     with_one_more_argument(monkeypatch)
