@@ -114,7 +114,8 @@ def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, mo
 def _check_batch(plan: Plan, budget: int | None) -> None:
     """A batch goes to the devices whole, however many microbatches it is then split into."""
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(plan.loader.sample()))
-    if budget and (share := size // plan.step.program.layout.mesh.size) > budget:
+    share, state = size // plan.step.program.layout.mesh.size, sum(state_bytes(plan.step).values())
+    if budget and state <= budget < share:  # a state that is too large has its own refusal
         problem = f"takes {format_bytes(share)} on each device for the batch alone, and {format_bytes(budget)} fit."
         raise ConfigError(f"{problem} Lower it, or make the examples smaller.", ("batch_size",))
 
