@@ -14,7 +14,7 @@ import numpy as np
 from .logger import Masks, Outcome, RunInfo
 from .media import safe_name
 from .pictures import as_png, pictures
-from .tracker import Tracker, overhear
+from .tracker import Tracker, git_remote_has_login, overhear
 
 __all__ = ["CometMLLogger"]
 
@@ -81,7 +81,8 @@ class CometMLLogger(Tracker):
             return
         key = os.environ.get("COMET_EXPERIMENT_KEY") or hashlib.sha256(self.run_id(run).encode()).hexdigest()[:32]
         folder = os.environ.get("COMET_OFFLINE_DIRECTORY") or str(run.folder / "logs" / "comet")
-        config = comet_ml.ExperimentConfig(**{"offline_directory": folder} | self._config)
+        git = {"log_git_metadata": False} if git_remote_has_login() else {}
+        config = comet_ml.ExperimentConfig(**{"offline_directory": folder} | git | self._config)
         # Its hook at exit acts only on the thread that made the experiment, so it holds nothing up.
         self._experiment = comet_ml.start(**{"experiment_key": key} | self._start, experiment_config=config)
         if not self._experiment.alive and not self._experiment.disabled:

@@ -14,6 +14,7 @@ import jax
 from ..callbacks import Run
 from ..core.errors import at, require
 from ..core.validation import expand_path
+from ..storage.credentials import scrub
 from ..storage.urls import is_url
 from .logger import Logger, Outcome, RunInfo
 from .media import safe_name
@@ -114,8 +115,10 @@ class FileLogger(Logger):
         with self._lock:
             *lines, rest = (self._unfinished.get(stream, "") + text).split("\n")
             lines, self._unfinished[stream] = ([*lines, rest], "") if len(rest) > _LONGEST_LINE else (lines, rest)
-            try:  # of a line that was drawn over, such as a bar, the last state
-                self._write(*(f"[{stream}]: " + _COLOUR.sub("", x).rstrip("\r").rpartition("\r")[2] for x in lines))
+            # Of a line that was drawn over, such as a bar, the last state.
+            states = (_COLOUR.sub("", line).rstrip("\r").rpartition("\r")[2] for line in lines)
+            try:
+                self._write(*(f"[{stream}]: {scrub(state, {})}" for state in states))
             except OSError as error:
                 self._complain(f"Cannot write {self._path}: {error.strerror}")
 

@@ -4,15 +4,17 @@ import importlib
 import logging
 import os
 import re
+import subprocess
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 from ..callbacks import Run
 from ..core.errors import ConfigError, require
+from ..storage.credentials import redact
 from .background import THREAD
 from .logger import Logger, RunInfo
 
-__all__ = ["Tracker", "overhear"]
+__all__ = ["Tracker", "git_remote_has_login", "overhear"]
 
 
 class Tracker(Logger):
@@ -56,6 +58,16 @@ class Tracker(Logger):
 
     def run_id(self, run: RunInfo) -> str:
         return f"{run.id}-rank{run.rank}" if run.rank else run.id
+
+
+def git_remote_has_login() -> bool:
+    """Clients send the address that the working folder was cloned from, in which many keep a token."""
+    command = ["git", "config", "--get-regexp", r"^remote\..*\.url$"]
+    try:
+        remotes = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10).stdout
+    except (OSError, subprocess.SubprocessError):
+        return True  # unknown, and Comet reads the repository without git
+    return redact(remotes) != remotes
 
 
 def overhear(library: str, hear: Callable[[str], None], *, level: int = logging.WARNING, also: str = "") -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from ..core.errors import JComposerError
 from .logger import Masks, Outcome, RunInfo
 from .media import safe_name
-from .tracker import Tracker
+from .tracker import Tracker, git_remote_has_login
 
 __all__ = ["WandBLogger"]
 
@@ -70,7 +70,8 @@ class WandBLogger(Tracker):
         if isinstance(settings := arguments.get("settings") or {}, Mapping):
             # Within our own limit, or the client's hook would wait for the rest at exit.
             limits = {"init_timeout": 0.8 * self.timeout, "finish_timeout": 0.8 * self.timeout}
-            arguments["settings"] = {**_SETTINGS, **limits, **settings}
+            git = {"disable_git": True} if git_remote_has_login() else {}
+            arguments["settings"] = {**_SETTINGS, **limits, **git, **settings}
         self._is_borrowed = wandb.run is not None and "reinit" not in arguments  # a script's own, as in a sweep
         self._run = (
             wandb.run if self._is_borrowed else self._open(arguments, is_our_id=arguments["id"] == defaults["id"])

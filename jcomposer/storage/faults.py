@@ -1,6 +1,7 @@
 """Tells from any client's exception what went wrong, without importing the client."""
 
 import errno
+import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -36,11 +37,15 @@ def diagnose(error: BaseException) -> Fault:
     kinds = " ".join(kind.__name__ for each in chain for kind in type(each).__mro__)
     numbers = {each.errno for each in chain if isinstance(each, OSError)}
     status = http_status(error) or 0
+    if code := re.search(r"os_error_code='(\d+)'", text):  # TensorStore's, within a paragraph of its own details
+        return diagnose(OSError(int(code[1]), os.strerror(int(code[1]))))
 
     if status in (401, 403) or _FORBIDDEN.search(text):
         return Fault(cause, "Check the credentials, and what they may do there.")
     if numbers & {errno.ENOSPC, errno.EDQUOT} or _FULL.search(text):
         return Fault(cause, "Free some space, or choose another place.", transient=True)
+    if errno.EFBIG in numbers:
+        return Fault(cause, "Raise `ulimit -f`, or choose a disk that takes larger files.")
     if status in (408, 429) or (status >= 500 and status != 501) or _BUSY.search(f"{kinds} {text}"):
         return Fault(cause, "The server is failing or busy. Try again later.", transient=True)
     if status >= 400:  # before the error numbers, since s3fs gives EIO to whatever it does not know

@@ -5,9 +5,11 @@ import io
 import json
 import os
 import pty
+import subprocess
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
@@ -15,7 +17,7 @@ from werkzeug import Request, Response
 
 import jcomposer
 from jcomposer.core.clock import Clock
-from jcomposer.loggers import InMemoryLogger, ProgressBarLogger, SlackLogger, StatusLogger, WandBLogger
+from jcomposer.loggers import CometMLLogger, InMemoryLogger, ProgressBarLogger, SlackLogger, StatusLogger, WandBLogger
 from jcomposer.loggers.terminal import tapped
 from tests.loggers.support import KEY, NAME, config, record
 from tests.loggers.test_queue import _impatient, until, working  # noqa: F401
@@ -127,6 +129,30 @@ def test_slack(run):
 def test_tokens_reach_their_servers_and_no_file(run):
     assert run.server.logins == {"Bearer hunter2", "Bearer xoxb-hunter2"}
     assert not [path for path in run.home.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+def test_printed_secrets_stay_out_of_the_file_that_trackers_get(monkeypatch):
+    class Prints(jcomposer.Callback):
+        def fit_end(self, run):
+            print("Fetched https://me:hunter2@host/a?sig=hunter2 with", os.environ["MY_TOKEN"])
+
+    monkeypatch.setenv("MY_TOKEN", "hunter2hunter2")
+    result = jcomposer.train(config(loggers=["file"], callbacks=[Prints()], max_duration="1ba"))
+    assert "[stdout]: Fetched https://host/a with $MY_TOKEN\n" in (result.run_dir / "logs/rank0.txt").read_text()
+
+
+@pytest.mark.parametrize("login", ["", "token:x-oauth-basic@"])
+def test_a_git_remote_with_a_login_is_kept_from_wandb_and_comet(login, monkeypatch):
+    """Comet sends the address as it is, and wandb without the password alone."""
+    subprocess.run(["git", "init", "-q"], check=True)
+    subprocess.run(["git", "remote", "add", "origin", f"https://{login}git.invalid/repo"], check=True)
+    client = mock.MagicMock(run=None, OfflineExperiment=object, **{"get_running_experiment.return_value": None})
+    monkeypatch.setitem(sys.modules, "wandb", client)
+    monkeypatch.setitem(sys.modules, "comet_ml", client)
+    for logger in WandBLogger(), CometMLLogger():
+        logger.begin(mock.Mock(folder=Path("run"), id="id", rank=0, step=0))
+    assert client.init.call_args.kwargs["settings"].get("disable_git", False) == bool(login)
+    assert client.ExperimentConfig.call_args.kwargs.get("log_git_metadata", True) != bool(login)
 
 
 def test_slack_waits_out_a_rate_limit_and_names_a_refusal():

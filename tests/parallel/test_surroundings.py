@@ -2,9 +2,11 @@
 
 import errno
 import os
+import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 import jcomposer
@@ -52,3 +54,21 @@ def test_a_full_pool_for_offloading_is_named():
 
     with pytest.raises(JComposerError, match="host's memory near step 0.*raise XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"):
         jcomposer.train(tiny(microbatches=1, callbacks=[Offloads()]))
+
+
+def test_deterministic_reaches_training_evaluation_and_prompting(monkeypatch):
+    options, jit = [], jax.jit
+
+    def spy(function, **settings):
+        options.append((sys._getframe(1).f_globals["__name__"], settings.get("compiler_options") or {}))
+        return jit(function, **settings)
+
+    monkeypatch.setattr(jax, "jit", spy)
+    Path("quiz.jsonl").write_text('{"context": "2+2?", "answer": "4"}\n')
+    model = {"gpt2": {"n_layer": 1, "n_head": 2, "n_embd": 16, "n_positions": 32, "vocab_size": 300}}
+    tokens = {"input_ids": np.ones((8, 8), np.int32)}
+    held_out = [tokens, {"icl": {"dataset_uri": "quiz.jsonl", "tokenizer": "bytes"}}]
+    jcomposer.Trainer(tiny(model=model, train_dataset=tokens, val_dataset=held_out, deterministic=True))
+    wanted = {"xla_gpu_deterministic_ops": True, "xla_gpu_per_fusion_autotune_cache_dir": ""}
+    for module in "core.step", "core.evaluation", "prompting.sweep":
+        assert any(name == f"jcomposer.{module}" and wanted.items() <= given.items() for name, given in options)

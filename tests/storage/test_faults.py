@@ -240,3 +240,9 @@ def test_an_object_that_gcs_keeps_gzipped_is_read_whole(is_unpacked_by_the_serve
     pytest.importorskip("gcsfs")
     assert locate("gs://bucket/a.txt", "path").read() == text
     server.stop()
+
+
+def test_tensorstore_s_errors_are_cut_down_to_the_system_s():
+    error = ValueError("RESOURCE_EXHAUSTED: Error writing \"a/0\" in OCDBT database: ... [os_error_code='28']")
+    with pytest.raises(StorageError, match=r"^Could not save in 4 attempts: No space left on device. Free some space"):
+        retrying(failing(*[error] * 4), "save")
