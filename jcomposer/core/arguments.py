@@ -16,7 +16,7 @@ from .errors import ConfigError, require, suggest
 from .time import Time
 from .validation import arguments_of
 
-__all__ = ["TakesSettings", "are_alike", "checked"]
+__all__ = ["TakesSettings", "are_alike", "checked", "countable", "refuse_torch"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,6 +61,8 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
         elif annotation is nnx.Module:
             problem = f"must be an nnx.Module, not {_briefly(value)}. See docs/methods.md for other models."
             require(isinstance(value, nnx.Module), name, problem)
+        elif typing.get_origin(annotation) is Callable:
+            refuse_torch(name, value)
         elif annotation is jax.Array:
             require(not np.isscalar(value), name, f"must be an array, not {value!r}. {advice}")
             return value if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct) else _array(name, value)
@@ -79,6 +81,19 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
 
 def are_alike(*trees: Any) -> bool:
     return len(set(map(jax.tree.structure, trees))) == 1
+
+
+def countable(steps: int, *key: str) -> int:
+    """`steps`, if the device's 32-bit counter can reach them."""
+    if steps >= 2**31:
+        raise ConfigError("is more than the 2,147,483,647 steps that a run can have.", key)
+    return steps
+
+
+def refuse_torch(name: str, function: Any) -> None:
+    modules = [getattr(function, "__module__", None), *(kind.__module__ for kind in type(function).__mro__)]
+    is_torch = any(str(module).startswith(("torch.", "torchmetrics.")) for module in modules)
+    require(not is_torch, name, "is PyTorch's, and cannot take JAX's arrays. Use one of Optax's or jcomposer's.")
 
 
 def _check_plain(name: str, annotation: Any, value: Any, advice: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from .errors import JComposerError
 from .losses import is_counted
-from .metrics import Metric, has_nan
+from .metrics import Metric, classes_of, has_nan
 
 __all__ = ["F1", "MatthewsCorrelation", "SpearmanCorrelation"]
 
@@ -19,7 +19,7 @@ class _ClassCounts(Metric):
 
     def observe(self, outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, ...]:
         classes = jnp.arange(outputs.shape[-1])
-        labels = targets.argmax(-1) if targets.shape == outputs.shape else targets
+        labels = classes_of(targets, outputs)
         counted = is_counted(targets).reshape(-1, 1)
         best = jnp.where(has_nan(outputs), (labels + 1) % len(classes), outputs.argmax(-1))  # NaN is a wrong class
         predicted, true = ((x.reshape(-1, 1) == classes) & counted for x in (best, labels))

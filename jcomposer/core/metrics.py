@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .errors import require
+from .errors import JComposerError, require
 from .losses import binary_cross_entropy, cross_entropy, is_counted, squared_error
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Metric",
     "Perplexity",
     "Slices",
+    "classes_of",
     "has_nan",
 ]
 
@@ -37,6 +38,17 @@ class Slices(NamedTuple):
 
 def _labels(targets: jax.Array | Slices) -> jax.Array:
     return targets.labels if isinstance(targets, Slices) else targets
+
+
+def classes_of(targets: jax.Array, logits: jax.Array) -> jax.Array:
+    """Indices as they are, and of a distribution its likeliest class. Other shapes would broadcast."""
+    if logits.shape[-1] < 2:
+        raise JComposerError(f"Outputs of shape {logits.shape} have no classes to choose from. Use BinaryAccuracy.")
+    if targets.shape not in (logits.shape, logits.shape[:-1]):
+        raise JComposerError(
+            f"Logits of shape {logits.shape} need labels of shape {logits.shape[:-1]}, not {targets.shape}."
+        )
+    return targets.argmax(-1) if targets.shape == logits.shape else targets
 
 
 def has_nan(logits: jax.Array) -> jax.Array:
@@ -88,7 +100,7 @@ class Accuracy(Mean):
     def observe(self, outputs: jax.Array, targets: jax.Array | Slices) -> tuple[jax.Array, jax.Array]:
         targets = _labels(targets)
         counted = is_counted(targets)
-        labels = targets.argmax(-1) if targets.shape == outputs.shape else targets
+        labels = classes_of(targets, outputs)
         require(1 <= self.top_k <= outputs.shape[-1], "top_k", f"must lie between 1 and {outputs.shape[-1]} classes.")
         best = outputs.argmax(-1, keepdims=True) if self.top_k == 1 else jax.lax.top_k(outputs, self.top_k)[1]
         return jnp.sum(jnp.any(best == labels[..., None], axis=-1) & ~has_nan(outputs) & counted), jnp.sum(counted)
@@ -121,13 +133,13 @@ class BinaryAccuracy(Mean):
 
     def observe(self, outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, int]:
         outputs = outputs.reshape(targets.shape)
-        return jnp.sum(jnp.where(targets > 0.5, outputs > 0, outputs <= 0)), targets.size  # NaN is neither
+        return jnp.sum((targets > 0.5) & (outputs > 0) | (targets <= 0.5) & (outputs <= 0)), targets.size  # not NaN
 
 
 def _overlaps(outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
     """By row and class, how many counted pixels are predicted and labelled so, and how many are either."""
     classes = jnp.arange(outputs.shape[-1])
-    labels = targets.argmax(-1) if targets.shape == outputs.shape else targets
+    labels = classes_of(targets, outputs)
     counted = is_counted(targets)[..., None]
     predicted, true = outputs.argmax(-1)[..., None] == classes, labels[..., None] == classes
     pixels, lost = tuple(range(1, labels.ndim)), has_nan(outputs)[..., None]  # such a pixel is wrong for every class

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .arguments import refuse_torch
 from .batch import TARGET_NAMES, Batch, Key, count_rows, find_input, find_target
 from .calling import call_model
 from .errors import ConfigError, JComposerError
@@ -67,6 +68,8 @@ class Task:
             raise ConfigError("a Task takes one of loss(model, batch, key) and criterion(outputs, targets).")
         if not isinstance(self.metrics, Mapping):
             raise ConfigError("give a dict from names to metrics.", ("metrics",))
+        for name, function in [("loss", self.loss), ("criterion", self.criterion), *self.metrics.items()]:
+            refuse_torch(name, function)
 
     def inputs(self, batch: Batch) -> Any:
         return batch[find_input(batch, self.input_key)]

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..core.arguments import are_alike, checked
+from ..core.arguments import are_alike, checked, countable
 from ..core.errors import at, require, require_within, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
@@ -64,11 +64,11 @@ class EMA(Method):
         """The step at which the average starts, the steps between its updates, and its smoothing."""
         half_life = Time.parse(self.half_life or "1000ba")
         with at("update_interval"):
-            interval = timeline.period(self.update_interval or ("1ep" if half_life.unit == "ep" else "1ba"))
+            interval = countable(timeline.period(self.update_interval or ("1ep" if half_life.unit == "ep" else "1ba")))
         with at("half_life"):
             halving = timeline.period(half_life)
         with at("ema_start"):
-            start = timeline.steps_to_reach(self.ema_start)
+            start = countable(timeline.steps_to_reach(self.ema_start))
         require(interval, "update_interval", "must be at least one step.")
         require(halving, "half_life", "must be at least one step.")
         smoothing = 2 ** (-interval / halving) if self.smoothing is None else self.smoothing
@@ -94,7 +94,7 @@ class EMA(Method):
         def moved() -> Variables:  # up to its start, the average simply follows the weights
             kept = jnp.asarray(smoothing)
             if self._is_ramped:
-                kept = jnp.minimum(kept, 2 ** (-_RAMP * interval / jnp.maximum(state.step - start, 1)))
+                kept = jnp.minimum(kept, 2 ** (-_RAMP * float(interval) / jnp.maximum(state.step - start, 1)))
             return compute_ema(state.variables, context.state, jnp.where(state.step > start, kept, 0.0))
 
         if interval == 1:

@@ -14,7 +14,7 @@ from ..core.errors import require, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
 from ..core.random import needs_key
-from .image_batches import check_images, check_smaller_images, image_key, is_per_pixel, per_pixel_target
+from .image_batches import check_images, check_smaller_images, image_key, is_map, is_per_pixel, per_pixel_target
 
 __all__ = ["ProgressiveResizing", "resize_batch", "resize_inputs"]
 
@@ -51,6 +51,8 @@ def resize_batch(
     def shrink(x: jax.Array) -> jax.Array:
         if x.ndim < 3:  # such as the share of a blended target
             return x
+        is_list = x.ndim == 3 and x.shape[-1] <= 4 and not is_map(x, input)
+        require(not is_list, "resize_targets", f"is for masks, and targets of shape {x.shape} are boxes or points.")
         for axis in (1, 2):
             size = _shrunk(x.shape[axis], scale)
             if mode == "crop":

@@ -1,5 +1,6 @@
 """SAM: the gradient at a nearby worst-case point (Foret et al. 2021, arXiv:2010.01412)."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +10,15 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from ..core.arguments import are_alike
-from ..core.errors import require, warn
+from ..core.arguments import are_alike, countable
+from ..core.errors import ConfigError, require, warn
 from ..core.job import Job
 from ..core.method import Context, Gradient, Method
 
 __all__ = ["SAM", "sam_gradient"]
 
 _USAGE = "must return a loss and its gradients. Write sam_gradient(nnx.value_and_grad(loss), model), or use jax's."
+_ALONE = "For nnx, write sam_gradient(nnx.value_and_grad(lambda model: loss(model, batch)), model)."
 
 
 def sam_gradient(
@@ -34,7 +36,13 @@ def sam_gradient(
     """
     require(callable(value_and_grad) and not isinstance(value_and_grad, nnx.Module), "value_and_grad", _USAGE)
     before = nnx.clone(params) if isinstance(params, nnx.Module) else params  # so that both passes draw alike
-    result = value_and_grad(params)
+    require(jnp.isscalar(rho), "rho", f"must be a number. {_ALONE}")
+    try:
+        result = value_and_grad(params)
+    except TypeError as error:
+        if not re.search("missing .*argument|(State|dict)' object is not callable|grad requires", str(error)):
+            raise
+        raise ConfigError(f"failed on params: {str(error)[:100]}. {_ALONE}", ("value_and_grad",)) from error
     require(isinstance(result, tuple) and len(result) == 2, "value_and_grad", _USAGE)
     value, grads = result
     is_state = isinstance(params, nnx.Module) and isinstance(grads, nnx.State)
@@ -66,7 +74,7 @@ class SAM(Method):
     def __post_init__(self) -> None:
         require(self.rho >= 0, "rho", "must be 0 or more.")
         require(self.epsilon > 0, "epsilon", "must be above 0.")
-        require(self.interval >= 1, "interval", "must be 1 or more.")
+        require(countable(self.interval, "interval") >= 1, "interval", "must be 1 or more.")
 
     def check(self, job: Job) -> None:
         if (total := job.timeline.planned_steps) and self.interval > total:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..core.arguments import checked
+from ..core.arguments import checked, countable
 from ..core.errors import require
 from ..core.health import Verdict
 from ..core.method import Context, Method
@@ -48,9 +48,9 @@ class SkipBadSteps(Method):
     warmup_steps: int = 20
 
     def __post_init__(self) -> None:
-        require(self.max_skips >= 1, "max_skips", "must be 1 or more.")
+        require(countable(self.max_skips, "max_skips") >= 1, "max_skips", "must be 1 or more.")
         require(self.spike_factor is None or self.spike_factor > 1, "spike_factor", "must be above 1.")
-        require(self.warmup_steps >= 1, "warmup_steps", "must be 1 or more.")
+        require(countable(self.warmup_steps, "warmup_steps") >= 1, "warmup_steps", "must be 1 or more.")
 
     def init(self, variables: Variables) -> tuple[jax.Array, NormHistory]:
         return jnp.int32(0), NormHistory(jnp.float32(0), jnp.int32(0))

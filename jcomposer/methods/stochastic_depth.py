@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.arguments import checked
+from ..core.arguments import checked, countable
 from ..core.errors import ConfigError, at, require, require_choice, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
@@ -71,7 +71,11 @@ class StochasticResidual(Residual):
         if drop.per_sample:
             y = run(self)
             return jnp.where(drop.kept((len(y),) + (1,) * (y.ndim - 1)), y, 0)
-        return _run_if(drop.kept(), run, self)
+        y = _run_if(drop.kept(), run, self)
+        if not drop.warmup_steps:
+            return y
+        # Its mean stays what evaluation assumes, so a run may be scored or stopped within the warm-up.
+        return y * (drop.branch_scale / jnp.maximum(1 - drop.current_rate(), 1e-6)).astype(y.dtype)
 
     def _undropped(self, *args: Any, **options: Any) -> jax.Array:
         return super().branch(*args, **options)
@@ -162,7 +166,7 @@ class StochasticDepth(Method):
 
     def _warmup_steps(self, job: Job) -> int:
         with at("drop_warmup"):
-            return job.timeline.steps_to_reach(self._warmup)
+            return countable(job.timeline.steps_to_reach(self._warmup))
 
     def _applied(
         self, model: nnx.Module, key: jax.Array, order: Callable[[], Iterable[str]], warmup_steps: int = 0
@@ -182,8 +186,8 @@ class StochasticDepth(Method):
     def check(self, job: Job) -> None:
         if not self.drop_rate:
             warn("stochastic_depth drops nothing at drop_rate: 0. Try 0.2.")
-        is_over = self._warmup_steps(job) <= (job.timeline.planned_steps or math.inf)
-        require(is_over, "drop_warmup", f"{self._warmup} outlasts the run, whose model assumes drop_rate. Try 0.1dur.")
+        if self._warmup_steps(job) > (job.timeline.planned_steps or math.inf):
+            warn(f"The run ends before stochastic_depth's drop_warmup of {self._warmup} does. Try 0.1dur.")
         if not self.use_same_gpu_seed and self.stochastic_method == "block":
             warn("use_same_gpu_seed: false is ignored. Devices drop the same blocks, or none would save time.")
 

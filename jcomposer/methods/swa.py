@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..core.arguments import checked
+from ..core.arguments import checked, countable
 from ..core.errors import ConfigError, at, require, require_choice, warn
 from ..core.job import Job
 from ..core.method import Context, Method, Stage
@@ -79,7 +79,7 @@ class SWA(Method):
                 return timeline.first_end(timeline.steps_to_reach(getattr(self, key)), of_epoch=by_epoch)
 
         with at("update_interval"):
-            interval = timeline.period(self.update_interval)
+            interval = countable(timeline.period(self.update_interval))
             by_epoch = Time.parse(self.update_interval).unit == "ep"
         require(interval, "update_interval", "must be at least one step.")
         start, end = (timeline.steps_to_reach(time) for time in (self.swa_start, self.swa_end))  # type: ignore[arg-type]
@@ -88,7 +88,9 @@ class SWA(Method):
             "swa_start",
             f"must come before swa_end, which is {self.swa_end}.",
         )
-        return Window(reached("swa_start"), interval, min(reached("swa_end"), timeline.total_steps))
+        return Window(
+            countable(reached("swa_start"), "swa_start"), interval, min(reached("swa_end"), timeline.total_steps)
+        )
 
     def check(self, job: Job) -> None:
         first, interval, last = self.window(job.timeline)

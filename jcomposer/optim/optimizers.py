@@ -174,7 +174,7 @@ class _Moments(Optimizer):
     eps: float = 1e-8
 
     def __post_init__(self) -> None:
-        require(all(0 <= beta < 1 for beta in self.betas), "betas", "must be at least 0 and below 1.")
+        require([0 <= beta < 1 for beta in self.betas] == [True] * 2, "betas", "must be two, at least 0 and below 1.")
         require(self.eps >= 0, "eps", "must be 0 or more.")
         super().__post_init__()
 

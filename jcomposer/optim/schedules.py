@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from ..core.arguments import TakesSettings
+from ..core.arguments import TakesSettings, countable
 from ..core.errors import at, require, require_choice, warn
 from ..core.time import Time
 from ..core.timeline import Timeline
@@ -66,6 +66,10 @@ class Scheduler(metaclass=TakesSettings):
         return 1.0
 
     def plan(self, timeline: Timeline) -> Curve:
+        for factor in ("gamma", "power", "alpha", "alpha_i", "alpha_f", "warmup_factor"):
+            require(
+                not (isinstance(x := getattr(self, factor, 0), int | float) and x < 0), factor, "must be 0 or more."
+            )
         with at("t_warmup"):
             warmup = (timeline.scaled_steps if self.scale_warmup else timeline.steps)(self.t_warmup)
         if self.warmup_ratio is not None:
@@ -82,7 +86,7 @@ class Scheduler(metaclass=TakesSettings):
 
 def check_warmup(steps: int, timeline: Timeline, key: str) -> None:
     """No refusal, since a trial of a recipe is meant to take the first steps of the whole run."""
-    if (total := timeline.planned_steps) and steps >= total:
+    if countable(steps, key) and (total := timeline.planned_steps) and steps >= total:
         warn(
             f"The warm-up takes {steps} steps and this run has {total}, so the rate never reaches lr. "
             f"Unless the run is a trial, shorten {key}."
@@ -91,7 +95,7 @@ def check_warmup(steps: int, timeline: Timeline, key: str) -> None:
 
 def _steps(timeline: Timeline, key: str, time: Time | str, *, positive: bool = False) -> int:
     with at(key):
-        steps = timeline.scaled_steps(time)
+        steps = countable(timeline.scaled_steps(time))
     require(steps or not positive, key, f"{time} is less than one step. Make it longer.")
     return steps
 

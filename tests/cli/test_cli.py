@@ -22,7 +22,7 @@ def command(capsys):
 def test_train_then_eval_and_export(command):
     status, out, err = command("train", "digits", "--methods", "mixup", "ema", "run_dir=a b", *QUICK)
     assert status == 0
-    assert "Warning: After this run's 4 steps" in err
+    assert "Warning: The warm-up takes 22 steps and this run has 4" in err
     assert "mixup" in Path("a b/config.yaml").read_text()
     accuracy = json.loads(command("eval", "a b", "--json")[1])["metrics/eval/accuracy"]
     assert re.search(rf"metrics/eval/accuracy +{accuracy:.4f}", out)

@@ -6,7 +6,7 @@ import optax
 import pytest
 from flax import linen, nnx
 
-from jcomposer import ConfigError, methods, optim
+from jcomposer import ConfigError, Task, Timeline, methods, optim
 from jcomposer import functional as CF
 from tests.support import ConvNet
 
@@ -34,6 +34,14 @@ IMAGES, LABELS = np.zeros((4, 8, 8, 3), np.float32), np.arange(4)
         (lambda: CF.smooth_labels(LABELS, 0.1), "The arguments of smooth_labels are logits, target"),
         (lambda: CF.cutout_batch(np.zeros((4, 3, 8, 8)), centers=[[1, 1]]), "channels last"),
         (lambda: CF.resize_batch(IMAGES[0], None, 0.5), "needs NHWC images"),
+        (lambda: CF.resize_batch(IMAGES, np.ones((4, 5, 4)), 0.5, resize_targets=True), "are boxes or points"),
+        (lambda: CF.sam_gradient(nnx.value_and_grad(lambda model, x: 0.0), ConvNet()), "lambda model: loss"),
+        (lambda: CF.sam_gradient(nnx.value_and_grad(lambda model, x: 0.0), ConvNet(), IMAGES), "rho: must be a number"),
+        (lambda: CF.sam_gradient(nnx.value_and_grad(lambda m: m(IMAGES)), nnx.state(ConvNet(), nnx.Param)), "For nnx"),
+        (lambda: optim.make_schedule({"step": {"step_size": "1ba", "gamma": -1}}, "4ba"), "gamma: must be 0 or more"),
+        (lambda: optim.make_schedule({"linear": {"t_warmup": "1e10ba"}}, "4ba"), "t_warmup: is more than the 2,147"),
+        (lambda: methods.SWA(update_interval="1e10ba").window(Timeline().lasting("9ba")), "update_interval: is more"),
+        (lambda: methods.EMA(ema_start="1e10ba").plan(Timeline()), "ema_start: is more"),
         (lambda: jax.jit(lambda scale: CF.resize_batch(IMAGES, None, scale))(0.5), "static under jit"),
     ],
 )
@@ -52,3 +60,13 @@ def test_tensors_are_taken_as_arrays():
 
     mixed, partner, _ = CF.mixup_batch(torch.eye(2), torch.arange(2), 0.25, indices=np.array([1, 0]))
     np.testing.assert_array_equal([*mixed, partner], [[0.75, 0.25], [0.25, 0.75], [1, 0]])
+
+
+def test_pytorch_s_losses_are_refused_where_they_are_given():
+    import torch
+
+    for loss in (torch.nn.CrossEntropyLoss(), torch.nn.functional.cross_entropy):
+        with pytest.raises(ConfigError, match="criterion: is PyTorch's"):
+            Task(criterion=loss)
+        with pytest.raises(ConfigError, match="loss_fun: is PyTorch's"):
+            CF.select_using_loss(IMAGES, LABELS, ConvNet(), loss)

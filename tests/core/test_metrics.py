@@ -77,6 +77,14 @@ def test_nan_is_no_true_negative():
     assert f1.compute(np.stack(f1.observe(np.array([[0, 1], [np.nan] * 2]), np.array([1, 0])))) == 2 / 3
 
 
+@pytest.mark.parametrize("metric", [metrics.Accuracy(), metrics.MeanIoU(), metrics.MatthewsCorrelation()])
+def test_shapes_that_would_score_as_right_are_refused(metric):
+    with pytest.raises(JComposerError, match="Use BinaryAccuracy"):
+        metric.observe(np.ones((4, 1)), np.zeros((4, 1)))
+    with pytest.raises(JComposerError, match=r"need labels of shape \(4,\), not \(4, 1\)"):
+        metric.observe(np.eye(4), np.arange(4)[::-1, None])
+
+
 def test_a_metric_that_computes_a_dict_logs_each_part():
     class Shares(metrics.Accuracy):
         def compute(self, state):

@@ -134,15 +134,21 @@ def test_export_refuses_to_lose_the_scale():
         interop.to_numpy(apply_stochastic_depth(block, drop_distribution="uniform"))
 
 
-@pytest.mark.parametrize("settings", [{"drop_rate": 0}, {"use_same_gpu_seed": False}])
+@pytest.mark.parametrize("settings", [{"drop_rate": 0}, {"drop_warmup": "9ba"}, {"use_same_gpu_seed": False}])
 def test_settings_that_cannot_take_effect_warn(settings):
     with pytest.warns(JComposerWarning, match=next(iter(settings))):
         step_for(Backwards(1), StochasticDepth(**settings), max_duration="8ba", sample=BATCH)
 
 
-def test_a_warm_up_that_outlasts_the_run_is_refused():
-    with pytest.raises(ConfigError, match="9ba outlasts the run"):
-        step_for(Backwards(1), StochasticDepth(drop_warmup="9ba"), max_duration="8ba", sample=BATCH)
+@pytest.mark.parametrize("done", [0, 4, 8])
+def test_within_the_warm_up_evaluation_gives_the_mean_of_training(done):
+    step, state = step_for(Backwards(1), StochasticDepth(drop_rate=0.8, drop_warmup="8ba"), sample=BATCH)
+
+    def outputs(key, train):
+        return step.program.private_model(state.variables, key, done, train=train)(jnp.ones((1, 6)))
+
+    keys = jax.random.split(jax.random.key(0), 4096)
+    assert_close(jax.vmap(lambda key: outputs(key, True))(keys).mean(0), outputs(keys[0], False), 0.03)
 
 
 def test_only_blocks_warm_up():
