@@ -34,6 +34,8 @@ def write_tokenizer(subject: Subject, folder: Path, name: str | None, size: int)
     tokenizer.save(folder)
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": tokenizer.pad_id}
     if stops := sorted(tokenizer.reply_stop_ids):
-        own = {key: x for key, x in tokenizer.generation_config.items() if not key.startswith(("_", "transformers_"))}
+        is_base_s = known == subject.pretrained or not (name or "model" in subject.config())  # and not just borrowed
+        given = tokenizer.generation_config if is_base_s else {}
+        own = {key: x for key, x in given.items() if not key.startswith(("_", "transformers_"))}
         write_settings(folder / "generation_config.json", own | ids | {"eos_token_id": stops})
     return ids

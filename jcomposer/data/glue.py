@@ -109,6 +109,7 @@ class GLUE(Dataset):
             classes=classes,
             tokenizer=tokenizer,
             length=min(max(longest + -longest % 8, 8), self.max_seq_length),
+            is_training_split=train,
         )
 
     def _classes(self) -> dict[str, int]:
@@ -145,6 +146,7 @@ class _Sentences(IndexedSource):
     classes: Mapping[str, int]
     tokenizer: Tokenizer
     length: int
+    is_training_split: bool
 
     readers: ClassVar[int] = 0
 
@@ -175,5 +177,7 @@ class _Sentences(IndexedSource):
         return {"tokenizer": self.tokenizer.signature} | ({"classes": self.classes} if self.classes else {})
 
     def check_held_out(self, other: Source) -> None:
+        if isinstance(other, _Sentences) and other.origin == self.origin and not other.is_training_split:
+            raise ConfigError("is the split that train_dataset reads. Give them different splits.", ("val_dataset",))
         if isinstance(other, _Sentences) and other.task != self.task:
             warn(f"The run trains on {self.task} and evaluates on {other.task}, whose labels mean something else.")

@@ -6,7 +6,9 @@ __all__ = [
     "MOST_BYTES",
     "MOST_CHARACTERS",
     "MOST_CLASSES",
+    "MOST_COMPRESSION",
     "MOST_ELONGATION",
+    "MOST_MESSAGES",
     "MOST_NAMES",
     "MOST_PIXELS",
     "MOST_ROWS",
@@ -22,6 +24,7 @@ MOST_PIXELS = 2**27  # below the 179 million at which Pillow gives up
 MOST_ELONGATION = 1000  # resizing a picture's shorter side multiplies its longer one
 MOST_NAMES = 10**6  # that a range such as {000..146} stands for
 MOST_CHARACTERS = 2**22  # that are tokenised in one piece, at about 120 bytes of memory each
+MOST_MESSAGES = 2**12  # of a chat
 MOST_ROWS = 2**22  # of a table that is held whole. GLUE's largest has 392,702
 MOST_COMPRESSION = 200  # real text and pictures shrink to a tenth at best
 _HARMLESS_BYTES = 2**28  # however well they were compressed

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -126,7 +127,7 @@ class _Fields:
         return self._row.get(name, default)
 
     def _as_text(self, name: str, value: Any, *, empty: bool, strip: bool = True) -> str:
-        text = str(value) if type(value) in (int, float) and not is_missing(value) else value
+        text = str(value) if type(value) is int or (type(value) is float and math.isfinite(value)) else value
         if not isinstance(text, str) or not (empty or text.strip()):
             raise self.error(f"has {value!r:.40} in '{name}'. Put text there")
         check_length(len(text), f"{self._place}: '{name}'")

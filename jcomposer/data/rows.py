@@ -18,7 +18,7 @@ from ..core.errors import JComposerError, printable
 from ..storage import Location, locate
 from .files import REPLACE_IT, reading
 from .header import Header, IsHeader, find_header
-from .limits import check_size
+from .limits import check_size, check_unpacking
 from .text import TextFile, import_arrow
 
 __all__ = ["Format", "format_of", "read_rows"]
@@ -156,6 +156,8 @@ def _arrow_rows(file: TextFile, is_header: IsHeader, *, parquet: bool) -> Rows:
         try:
             if parquet:  # by default it would read whole columns ahead
                 table = arrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                groups = map(table.metadata.row_group, range(table.num_row_groups))
+                check_unpacking(sum(group.total_byte_size for group in groups), file.path.stat().st_size, file.name)
                 batches, total = table.iter_batches(256, use_threads=False), table.metadata.num_rows
             elif stream.peek(6).startswith(b"ARROW1"):
                 table = arrow.ipc.open_file(stream)

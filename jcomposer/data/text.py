@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..core.errors import JComposerError, printable
 from ..core.text import decode
 from .files import gunzip, is_stray, list_folder, reading
-from .limits import check_size, check_unpacking
+from .limits import MOST_COMPRESSION, check_size, check_unpacking
 
 __all__ = ["TextFile", "any_suffix_case", "decode_text", "find_files", "import_arrow", "read_text", "subfolder_error"]
 
@@ -37,25 +37,37 @@ class TextFile(NamedTuple):
     @contextlib.contextmanager
     def open(self) -> Iterator[Callable[[int], bytes]]:
         """Yields a function that reads it, decompressed. Its first bytes tell how, since suffixes lie."""
-        done = given = 0
+        done, given, is_measured = 0, 0, False
 
         def read(count: int) -> bytes:
-            nonlocal done, given
+            nonlocal done, given, is_measured
             data, before, done = stream.read(count), done, file.tell()
             self.advance(done - before)
-            check_unpacking(given := given + len(data), done, self.name)
+            if (given := given + len(data)) > MOST_COMPRESSION * done and not is_measured:
+                is_measured = self._measure()  # at once, since tokenising up to the limit would take minutes
             return data
 
+        with self._unpacked() as (file, stream):
+            yield read
+
+    def _measure(self) -> bool:
+        size = 0
+        with self._unpacked() as (file, stream):
+            while data := stream.read(1 << 20):
+                check_unpacking(size := size + len(data), file.tell(), self.name)
+        return True
+
+    @contextlib.contextmanager
+    def _unpacked(self) -> Iterator[tuple[Any, Any]]:
         with reading(self.name), self.path.open("rb") as file:
             start = file.peek(16)
             if start.startswith(b"PK\3\4"):
                 raise JComposerError(f"{self.name} is a zip archive. Unpack it, or save it as text or CSV.")
             unpacker = next((found for magic, found in _UNPACKERS.items() if re.match(magic, start)), None)
             if isinstance(unpacker, str):
-                stream = import_arrow(self.name).CompressedInputStream(file, unpacker)
+                yield file, import_arrow(self.name).CompressedInputStream(file, unpacker)
             else:
-                stream = unpacker(file) if unpacker else file
-            yield read
+                yield file, unpacker(file) if unpacker else file
 
     def pieces(self) -> Iterator[str]:
         """Its text, with plain newlines and no byte-order mark."""

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ Ids = list[list[int]]
 MARK = "\ue000\ue001"  # finds a message in a chat's text. It is of private use, so no template or filter knows it
 
 _PROBE = "It's 12345 Cafés,\n\n  日本"  # shows how text is normalised and split; checkpoints depend on it
+_CHARACTERS_AT_ONCE = 1 << 21
 _LEAD = 64  # the characters of a prompt that can bear on how the text after it is split
 
 
@@ -87,7 +89,9 @@ class Tokenizer:
         with contextlib.suppress(JComposerError):
             chat = self.render_chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}])
             after = self.encode([chat.partition(MARK)[2]], special=False)[0]
-            return tuple(dict.fromkeys([*self.stop_ids, *[id for id in after if id in self.special_ids][:1]]))
+            added = self._backend.get_added_tokens_decoder()  # which need not be marked as special
+            enders = [id for id in after if id in added and added[id].content.strip()]
+            return tuple(dict.fromkeys([*self.stop_ids, *enders[:1]]))
         return self.stop_ids
 
     @property
@@ -97,8 +101,7 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], *, special: bool = True) -> Ids:
         """Each text's ids, whole. With `special` they stand in the `frame`, such as BERT's [CLS] and [SEP]."""
-        encodings = self._backend.encode_batch_fast(_valid(texts), add_special_tokens=special)
-        return [encoding.ids for encoding in encodings]
+        return [encoding.ids for encoding in self._encodings(texts, special)]
 
     def encode_after(self, prompts: Sequence[str], texts: Sequence[str]) -> Ids:
         """The ids with which each text goes on from the ids of its prompt, with nothing between them."""
@@ -118,13 +121,11 @@ class Tokenizer:
         """Ids and type ids, with special tokens. What is too long loses the end of its longer text first."""
         backend = self._backend
         room = self._room(max_length, backend.num_special_tokens_to_add(seconds is not None))
-        sides = [
-            backend.encode_batch_fast(_valid(texts), add_special_tokens=False)
-            for texts in ([firsts] if seconds is None else [firsts, seconds])
-        ]
+        sides = [self._encodings(texts, False) for texts in ([firsts] if seconds is None else [firsts, seconds])]
         rows = []
         for row in zip(*sides, strict=True):
             for encoding, length in zip(row, _longest_first(list(map(len, row)), room), strict=True):
+                encoding.truncate(length + 1)  # each cut keeps what it removes, and a pair would combine all those
                 encoding.truncate(length)
             rows.append(backend.post_process(*row))
         return [row.ids for row in rows], [row.type_ids for row in rows]
@@ -179,6 +180,12 @@ class Tokenizer:
     @functools.cached_property
     def _template(self) -> Template:
         return Template(self._backend, self._parts)
+
+    def _encodings(self, texts: Sequence[str], special: bool) -> Iterator[Any]:
+        """Many at a time, for the library to spread over the cores, but few enough to fit in memory."""
+        totals = itertools.accumulate(map(len, texts := _valid(texts)))
+        for _, group in itertools.groupby(zip(texts, totals, strict=True), lambda pair: pair[1] // _CHARACTERS_AT_ONCE):
+            yield from self._backend.encode_batch_fast([text for text, _ in group], add_special_tokens=special)
 
     def _id_of(self, token: str) -> int:
         return self._backend.token_to_id(token)

@@ -1,5 +1,6 @@
 """From prompts to the texts that a model continues them with."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,9 @@ import numpy as np
 
 from ..core.batch import Batch
 from ..core.components import as_list
-from ..core.errors import require
+from ..core.errors import ConfigError, JComposerError, require
 from ..core.validation import validate_arguments
+from ..data.conventions import has_other_tokenizer, heritage_of
 from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..models import generate
 from .buckets import Buckets
@@ -24,7 +26,7 @@ __all__ = ["Completions", "Decoding", "complete"]
 def complete(
     model: Any,
     prompts: Sequence[str],
-    tokenizer: str | os.PathLike[str] | Tokenizer,
+    tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
     *,
     chat: bool = False,
     batch_size: int = 16,
@@ -35,7 +37,7 @@ def complete(
 
     Args:
         model: A causal language model in eval mode.
-        tokenizer: `bytes`, a name on the hub or a folder.
+        tokenizer: `bytes`, a name on the hub or a folder. By default, the one that the model was trained with.
         chat: Whether each prompt is a user's message, to be put in the tokenizer's chat template.
         **generate_kwargs: `max_new_tokens`, `temperature`, `top_k`, `top_p`, `do_sample` and `eos_token_id`.
     """
@@ -43,13 +45,27 @@ def complete(
     fix = "Pass jcomposer.load_model(run), or jcomposer.interop.from_pretrained(name) for one on the hub."
     require(not is_stored, "model", f"must be the model itself, and not a run, a path or a name. {fix}")
     require(batch_size >= 1, "batch_size", "must be 1 or more.")
-    encoder = Encoder(tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer), Limits.of(model))
+    tokenizer = _tokenizer_for(model, tokenizer)
+    encoder = Encoder(tokenizer, Limits.of(model))
     completions = Completions(encoder, prompts, Decoding.of(generate_kwargs), chat=chat)
 
     def tokens(batch: Batch) -> np.ndarray:
         return np.asarray(_generate(completions.decoding, model, batch, jax.random.key(seed)))
 
     return completions.texts(completions.buckets.map(lambda batches: map(tokens, batches), batch_size))
+
+
+def _tokenizer_for(model: Any, given: str | os.PathLike[str] | Tokenizer | None) -> Tokenizer:
+    trained, own = heritage_of(model)
+    if not (given := given or own):
+        raise ConfigError("is needed, since the model brings none. For example, bytes.", ("tokenizer",))
+    tokenizer = given if isinstance(given, Tokenizer) else load_tokenizer(given)
+    if own and "tokenizer" not in trained:
+        with contextlib.suppress(JComposerError):  # a pretrained model may come without one
+            trained = {"tokenizer": load_tokenizer(own).signature}
+    is_other = has_other_tokenizer(trained, {"tokenizer": tokenizer.signature})
+    require(not is_other, "tokenizer", "is not the one that the model was trained with. Leave it out, or name that.")
+    return tokenizer
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from jcomposer.data import LM, Examples
 from jcomposer.data.cache import Cache
 from jcomposer.data.datasets import as_dataset
 from jcomposer.data.language.documents import Encoder
-from jcomposer.storage import locate
-from tests.data.texts import prose, tokenizer_folder, write_rows
+from jcomposer.storage import Location, locate
+from tests.data.texts import CHATML, prose, tokenizer_folder, write_rows
 from tests.stores import Server
 from tests.support import finish, python
 
@@ -150,3 +150,34 @@ def test_rows_as_a_spreadsheet_or_pandas_leaves_them():
     assert LM("ids.jsonl", seq_len=2).read(True).known()["input_ids"].tolist() == [[1, 2]]
     with pytest.raises(JComposerError, match="line 1: input_ids must be a list of whole numbers"):
         content(write_rows("ids.jsonl", [{"input_ids": [1.5, 2.0]}]))
+
+
+@pytest.mark.parametrize("tells_version", [True, False])
+def test_a_remote_file_is_fetched_again_once_it_is_corrected(tells_version, monkeypatch):
+    served, fetches, download = [b"The answer is 0. "], [], Location.download
+
+    def app(environ, start_response):
+        version = [("ETag", f'"{len(served)}"')] if tells_version else []
+        start_response("200 OK", [("Content-Length", "17"), *version])
+        return [served[-1]]
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(Location, "download", lambda *args: fetches.append(download(*args)))
+    server = Server(app)
+
+    def read():
+        return Cache().files([locate(f"{server.url}/a.txt", "")])[0].read_bytes()
+
+    assert read() == read() == served[0] and len(fetches) == (1 if tells_version else 2)
+    served.append(b"The answer is 1. ")
+    assert read() == served[1]
+    server.stop()
+
+
+@pytest.mark.long
+def test_cached_chats_need_no_transformers():
+    tokenizer_folder("llama3", chat_template=CHATML)
+    write_rows("a.jsonl", [{"messages": [{"role": role, "content": "a"} for role in ("user", "assistant")]}])
+    LM("a.jsonl", "llama3").read(True)
+    script = "import sys; from jcomposer.data import LM; LM('a.jsonl', 'llama3').read(True); print(*sys.modules)"
+    assert not {"transformers", "torch"} & set(finish(python("-c", script)).split())

@@ -208,3 +208,17 @@ def test_a_number_that_is_no_label(task, label):
     Path("dev.tsv").write_text(f"sentence\tsentence1\tsentence2\tlabel\tscore\na\tb\tc\t{label}\t{label}\n")
     with pytest.raises(JComposerError, match=f"line 2: .* is '{label}'"):
         read_glue(Path(), task, "dev")
+
+
+def test_the_quotes_that_excel_puts_around_commas_are_no_text():
+    Path("dev.tsv").write_text('sentence\tlabel\r\n"slow , but moving"\t1\r\ndull\t0\r\n')
+    assert read_glue(Path(), "sst2", "dev").texts == [["slow , but moving", "dull"]]
+    Path("dev.tsv").write_text('sentence\tlabel\n"Yes , I do."\t1\ndull , too\t0\n')
+    assert read_glue(Path(), "sst2", "dev").texts == [['"Yes , I do."', "dull , too"]]
+
+
+def test_the_held_out_split_is_not_trained_on():
+    Path("dev.tsv").write_text("sentence\tlabel\ndull\t0\n")
+    trained_on = GLUE("sst2", ".", "bytes", split="validation").source(0, training=True)
+    with pytest.raises(JComposerError, match="the split that train_dataset reads"):
+        trained_on.check_held_out(GLUE("sst2", ".", "bytes").source(0, training=False))

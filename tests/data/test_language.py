@@ -122,6 +122,58 @@ def test_examples_stay_whole_and_only_responses_are_learnt(pack):
     assert batch["attention_mask"].mean() > 0.98 if pack else len(batch["labels"]) == 200
 
 
+@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks", "loss_mask"])
+def test_a_mask_says_which_ids_are_learnt(mask):
+    row = {"input_ids": [*b"abcde"], mask: [0, 0, 1, 1, 1], "labels": [*b"abc", -100, *b"e"]}
+    assert spelled(everything(LM(write_rows("a.jsonl", [row]), seq_len=5)), "labels") == ["__c_e"]
+
+
+def test_a_column_that_seems_meant_for_training_is_named_unless_others_are_chosen():
+    write_rows("a.jsonl", [{"prompt": "a", "response": "b", "system": "c", "id": 1}])
+    with pytest.warns(JComposerWarning, match="the column 'system'"):
+        everything(LM("a.jsonl"))
+    assert spelled(everything(LM("a.jsonl", columns={"prompt": "prompt"}))) == ["ab$"]
+
+
+def test_a_table_to_which_an_editor_added_txt():
+    assert spelled(everything(LM(write_rows("a.jsonl.txt", [{"prompt": "a", "response": "b"}]))), "labels") == ["_b$"]
+
+
+def test_examples_that_fill_no_batch_once_packed_are_counted():
+    rows = write_rows("a.jsonl", [{"prompt": "a", "response": "b"}] * 40)
+    with pytest.raises(JComposerError, match=r"The 40 examples in .* packed into 2 row.* batch of 8.* pack: false"):
+        LM(rows, seq_len=64).loader(8, 0, training=True)
+    assert LM(rows, seq_len=64, pack=False).loader(8, 0, training=True).plan.drop_last
+
+
+def test_held_out_text_that_is_trained_on():
+    def check(train, val):
+        LM(**train, seq_len=4).read(True).check_held_out(LM(**val, seq_len=4).read(False))
+
+    for name, numbers in ("a", range(50)), ("b", range(50, 60)), ("some", range(20, 30)), ("one", [5, 99]):
+        write_rows(f"{name}.jsonl", [{"text": f"row {number}"} for number in numbers])
+    split = {"files": "a.jsonl", "val_fraction": 0.2}
+    for train, val in (split, split), ({"files": "a.jsonl"}, {"files": "one.jsonl"}):
+        check(train, val)
+    for train in {"files": "a.jsonl"}, split | {"val_fraction": 0.1}:
+        with pytest.raises(JComposerError, match="Set the same val_fraction"):
+            check(train, split)
+    with pytest.raises(JComposerError, match=r"has the text of .*b\.jsonl"):
+        check({"files": "?.jsonl"}, {"files": "b.jsonl"})
+    with pytest.warns(JComposerWarning, match=r"some\.jsonl are trained on too"):
+        check({"files": "a.jsonl"}, {"files": "some.jsonl"})
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama2"])
+@pytest.mark.parametrize("letters", ["cat", "1", "日本語"])
+def test_text_without_spaces_is_cut_into_pieces_too(kind, letters):
+    text = "".join(np.random.default_rng(0).choice([*letters], 120_000))
+    tokenizer = load_tokenizer(tokenizer_folder(kind))
+    assert max(len(piece) for piece, _ in long_text._cut(tokenizer, [text])) < 40_000
+    ids = [id for piece in long_text.encode_long(tokenizer, [text]) for id in piece]
+    assert ids == trained(kind).encode(text, add_special_tokens=False).ids
+
+
 def test_examples_that_are_too_long_are_counted_at_every_start():
     write_rows("a.jsonl", [{"prompt": p, "response": r} for p, r in [("a", "b"), ("cd", "efghi"), ("jklm", "n")]])
     for _ in range(2):
@@ -269,7 +321,14 @@ def test_a_paused_run_on_packed_and_mixed_data_goes_on_with_other_devices_and_mo
         ([{"text": "a"}], {"mlm_probability": 0.1, "tokenizer": "gpt2"}, "has no mask token"),
         ([{"messages": CHAT}], {}, "line 1: The tokenizer bytes has no chat template"),
         ([{"messages": CHAT[:2]}], {}, "line 1: no message has the role assistant"),
-        ([{"messages": [{"from": "human", "value": "a"}]}], {}, "line 1: a message needs a role and a content"),
+        ([{"messages": [{"by": "human", "text": "a"}]}], {}, "line 1: a message needs a role and a content"),
+        ([{"prompt": "a", "response": " "}] * 2, {}, "Every response in .*a.jsonl is empty"),
+        ([{"prompt": "a", "response": float("nan")}], {}, "line 1: the response is nan"),
+        ([{"prompt": "a", "completion": "b", "label": False}], {}, "line 1: the label is False"),
+        ([{"text": "a", "label": 1}], {"mlm_probability": 0.1}, "has the column 'label'.* To classify"),
+        ([{"input_ids": [1, 2], "loss_mask": [0, 0.5]}], {}, "line 1: loss_mask must be a list of whole numbers"),
+        ([{"input_ids": [1, 2], "completion_mask": [0, 0]}], {}, "leave no token to learn"),
+        ([{"text": "a"}], {"files": "a.txt"}, "a.txt holds a table.* End its name in .jsonl"),
         ([{"input_ids": [1, 256]}], {"tokenizer": "bytes"}, "line 1: 256 is no id of the tokenizer bytes"),
         ([{"input_ids": [1.5]}], {}, "line 1: input_ids must be a list of whole numbers"),
         ([{"input_ids": [1, 2], "labels": [2, -100]}], {}, "line 1: .*Do not shift"),

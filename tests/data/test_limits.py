@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import pickle
 import struct
 import tarfile
@@ -10,14 +11,16 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from jcomposer import JComposerError
-from jcomposer.data import LM, MNIST, BraTS, ImageFolder, files, limits
+from jcomposer.data import GLUE, ICL, LM, MNIST, BraTS, ImageFolder, files, limits
 from jcomposer.data.cifar import read_cifar10
 from jcomposer.data.decoding import Picture, is_image
 from jcomposer.data.rows import read_rows
 from tests.data.pictures import encoded, noise, tar_of, zip_of
+from tests.data.texts import tokenizer_folder, write_rows
 
 IDX = {"t10k-images-idx3-ubyte": bytes(2000), "t10k-labels-idx1-ubyte": b""}
 
@@ -110,3 +113,33 @@ def test_a_class_s_number():
 def test_a_range_of_names():
     with pytest.raises(JComposerError, match="more than 1,000,000 files"):
         LM("{0..9999}-{0..9999}.txt").read(True)
+
+
+@pytest.mark.parametrize("name", ["train.tsv", "a.jsonl.gz", "a.parquet"])
+def test_what_unpacks_too_far_is_refused_long_before_the_limit_is_read(name, monkeypatch):
+    monkeypatch.setattr(limits, "_HARMLESS_BYTES", 2**22)
+    monkeypatch.setattr(files, "_USUAL_SIZE", 2**22)
+    Path(name).write_bytes(gzip.compress(b"{}\n" * 2**21))
+    if name == "a.parquet":
+        pq.write_table(pa.table({"text": ["a" * 2**23]}), name, compression="zstd")
+    with pytest.raises(JComposerError, match=f"{name} unpacks to more than 200 times"):
+        GLUE("sst2", ".", "bytes").read(True) if name == "train.tsv" else list(itertools.islice(read_rows(name), 2**19))
+
+
+def test_text_that_is_tokenised_or_held_whole(monkeypatch):
+    monkeypatch.setattr(limits, "MOST_CHARACTERS", 50_000)
+    monkeypatch.setattr(limits, "MOST_ROWS", 3)
+    long, row = "a" * 200_000, {"context": "a", "answer": "b"}
+    Path("word.txt").write_text(long)
+    Path("train.tsv").write_text(f"sentence\tlabel\n{long}\t1\n")
+    Path("dev.tsv").write_text("sentence\tlabel\n" + "a\t1\n" * 4)
+    for dataset, problem in [
+        (LM("word.txt", tokenizer_folder("bert")), "The word that begins 'aaa.* 50,000 characters"),
+        (LM(write_rows("a.jsonl", [{"prompt": long, "response": "a"}])), "line 1: the row has more than 50,000"),
+        (GLUE("sst2", ".", "bytes", split="train"), "line 2, has more than 50,000"),
+        (GLUE("sst2", ".", "bytes"), "more than 3 rows"),
+        (ICL([row | {"context": long}], tokenizer="bytes"), "more than 50,000"),
+        (ICL([row] * 4, tokenizer="bytes"), "more than 3 rows"),
+    ]:
+        with pytest.raises(JComposerError, match=problem):
+            dataset.source(0, training=False)

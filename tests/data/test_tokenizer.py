@@ -164,3 +164,33 @@ def test_splitting_special_tokens_changes_the_ids_and_so_the_fingerprint():
     ids, fingerprint = whole.encode(TEXTS), whole.fingerprint
     split = load_tokenizer(tokenizer_folder("llama3", split_special_tokens=True))
     assert split.encode(TEXTS) != ids and split.fingerprint != fingerprint
+
+
+def test_a_bare_vocabulary_gains_no_special_token():
+    Path("vocab.json").write_text('{"a": 0, "aa": 1}')
+    Path("merges.txt").write_text("a a\n")
+    tokenizer = load_tokenizer(Path.cwd())
+    assert (tokenizer.encode(["aaa"]), tokenizer.vocab_size, tokenizer.stop_ids) == ([[1, 0]], 2, ())
+
+
+def test_a_model_s_class_splits_text_its_own_way_and_so_does_the_saved_copy():
+    """Llama's puts no space after a special token, though its tokenizer.json says to."""
+    ours = load_tokenizer(tokenizer_folder("llama2", tokenizer_class="LlamaTokenizer"))
+    ours.save("saved")
+    assert ours.encode(["<s>cat"]) != [trained("llama2").encode("<s>cat").ids]
+    for folder in "llama2", "saved":
+        assert ours.encode(TEXTS) == AutoTokenizer.from_pretrained(folder)(TEXTS).input_ids
+    assert Path("saved/tokenizer.json").read_text() == Path("llama2/tokenizer.json").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [
+        ("bytes", "5c8fd22f68b868025dae4083"),
+        ("bert-base-uncased", "98f3d32b9022e9475fef5ce4"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "eabc55cd7c18839699b4a15d"),
+    ],
+)
+def test_the_signatures_that_checkpoints_hold_never_change(name, digest, monkeypatch):
+    assert from_hub(name, monkeypatch).signature == {"digest": digest, "appended": {}}

@@ -42,6 +42,14 @@ def test_draws_follow_the_seed_and_stop_at_an_end(model, tiny_gpt2, reference):
     assert " cat" not in "".join(first + second)
 
 
+def test_the_tokenizer_is_the_model_s_own(model, reference):
+    assert complete(model, ["red"], max_new_tokens=2) == [reference.generate("red", 2)]
+    with pytest.raises(JComposerError, match="tokenizer: is not the one"):
+        complete(model, ["red"], "bytes")
+    with pytest.raises(JComposerError, match=r"model: .* Pass jcomposer\.load_model"):
+        complete("runs/chat", ["red"], "bytes")
+
+
 def test_a_tokenizer_that_supplies_spaces_and_an_opening_token(tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<s>": 0, "▁a": 1, "▁b": 2, "▁": 3}, "<s>"))
     backend.add_special_tokens(["<s>"])

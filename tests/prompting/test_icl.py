@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning
@@ -187,6 +188,21 @@ ROW = {"query": "a", "choices": ["b", "c"], "gold": 0}
 def test_bad_rows_and_settings_are_named(row, settings, message):
     with pytest.raises(JComposerError, match=message):
         ICL(saved("rows.jsonl", [ROW, row]), **{"tokenizer": "bytes"} | settings).source(0, training=False)
+
+
+@pytest.mark.parametrize("answer", [float("nan"), float("inf")])
+def test_an_empty_cell_of_a_data_frame_is_no_answer(answer):
+    rows = saved("quiz.jsonl", [{"context": "2+2?", "answer": 4}, {"context": "3+3?", "answer": answer}])
+    with pytest.raises(JComposerError, match=r"line 2: .*'answer'"):
+        ICL(rows, tokenizer="bytes").source(0, training=False)
+
+
+def test_outputs_that_are_no_numbers_are_not_scored_as_right():
+    """The first of them counts as the least, and here the first choice is right."""
+    model = jcomposer.models.GPT2(n_layer=1, n_head=1, n_embd=4, n_positions=8, vocab_size=256, rngs=nnx.Rngs(0))
+    nnx.update(model, jax.tree.map(lambda x: x * 1e30, nnx.state(model, nnx.Param)))
+    task = ICL([{"query": "a", "choices": ["b", "c"], "gold": 0}], tokenizer="bytes")
+    assert np.isnan(jcomposer.Trainer(model=model, val_dataset=task, batch_size=2).eval()["metrics/eval/accuracy"])
 
 
 def test_what_cannot_work_is_refused(trainer):

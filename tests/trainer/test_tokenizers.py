@@ -147,3 +147,17 @@ def test_loaded_weights_are_not_fed_bytes_unasked(exported):
         planned(text(), **start)
     planned(text("bytes"), **start)
     assert planned(text(), load_path=f"{exported}/model.safetensors").eval(text(exported, seed=1))
+
+
+def test_an_export_stops_at_the_end_of_a_turn_and_keeps_its_base_s_sampling(exported):
+    from transformers import GenerationConfig
+
+    tokenizer = load_tokenizer(tokenizer_folder("llama3", chat_template=CHATML, eos_token="<unk>"))
+    tokenizer.save(exported)
+    GenerationConfig(do_sample=True, temperature=0.6, eos_token_id=7).save_pretrained(exported)
+    interop.export(interop.from_pretrained(exported), "tuned", format="hf", verify=False)
+    written = GenerationConfig.from_pretrained("tuned")
+    assert (written.eos_token_id, written.temperature) == ([0, 2, 7], 0.6)
+
+    interop.export(planned(text(exported)), "borrowed", format="hf", verify=False)
+    assert not GenerationConfig.from_pretrained("borrowed").do_sample

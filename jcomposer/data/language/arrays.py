@@ -15,7 +15,7 @@ __all__ = ["Append", "cached_arrays"]
 
 Append = Callable[[str, Any], None]
 
-_FORMAT = 3  # goes up whenever the same key would give other arrays
+_FORMAT = 4  # goes up whenever the same key would give other arrays
 
 
 def cached_arrays(

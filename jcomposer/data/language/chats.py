@@ -1,11 +1,12 @@
 """Finds the assistant's tokens in a rendered chat, whatever the template.
 
 A template may write a turn differently once others follow it, so the text of a chat's start need not start its text.
-Instead each message is found by rendering the chat with a mark in place of its content.
+Instead the chat is rendered once more with marks inside each content. A reply starts where its generation prompt ends.
 """
 
 import bisect
-import functools
+import collections
+import re
 from collections.abc import Sequence
 from os.path import commonprefix
 from typing import Any
@@ -13,13 +14,17 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import JComposerError, printable
-from ..limits import check_length
+from ..limits import MOST_MESSAGES, check_length
 from ..tokenizer import MARK, Tokenizer
-from .messages import Message, is_learnt, reasoning_of
+from .messages import Message, answer_of, functions_of, is_learnt, reasoning_of, spellings
 
 __all__ = ["encode_chat"]
 
-_BARE_REPLY = {"role": "assistant", "content": MARK}
+Span = tuple[int, int]
+
+_MARKS = re.compile(rf"{MARK}(\d+){MARK}")  # the turn, and then 0 before its content or 1 after
+# Templates look for tags and switches, such as <tool_response> and /no_think, so the marks stay clear of those.
+_WORD, _WORD_BACKWARDS = re.compile(r"(?<![\w</\[|])\w"), re.compile(r"\b\w++(?![</\[|])")
 
 
 def encode_chat(
@@ -30,92 +35,144 @@ def encode_chat(
         raise JComposerError("no message has the role assistant, so there is nothing to learn. Add one.")
     if not (turns := [turn for turn in range(first, len(messages)) if is_learnt(messages[turn])]):
         raise JComposerError("every reply has a weight or label that switches it off. Remove the row.")
-    chat = _Chat(tokenizer, messages, variables)
-    if chat.lost_call():  # some templates write calls only beside a content of null
-        nulled = [
-            each | {"content": each.get("content") or None} if "tool_calls" in each else each for each in messages
-        ]
-        chat = _Chat(tokenizer, nulled, variables)
-    chat.check_whole()
-
+    if len(messages) > MOST_MESSAGES:
+        raise JComposerError(f"the chat has more than {MOST_MESSAGES:,} messages. Split it.")
+    check_length(sum(len(message.get("content", "")) for message in messages), "the chat")
+    chat = _written_whole(tokenizer, messages, variables)
     ids, ends = tokenizer.offsets(chat.text)
     learnt = np.zeros(len(ids), bool)
     for turn in turns:
-        places = chat.reply_start(turn), chat.content(turn)[1], chat.content(turn + 1)[0]
-        begin, end, following = (bisect.bisect_right(ends, place) for place in places)
+        begin, end, following = (bisect.bisect_right(ends, place) for place in chat.reply(turn))
         # Tool calls follow the content, and may hold special tokens of their own.
         closers = [place for place in range(end, following) if ids[place] in tokenizer.reply_stop_ids]
         if not closers and "tool_calls" in messages[turn]:
-            closers = [bisect.bisect_right(ends, chat.calls_end(turn)) - 1]
+            closers = [min(following, bisect.bisect_right(ends, chat.calls_end(turn))) - 1]
         closers = closers or [place for place in range(end, following) if ids[place] in tokenizer.special_ids]
-        learnt[begin : closers[0] + 1 if closers else end] = True
+        learnt[begin : max(end, closers[0] + 1 if closers else 0)] = True
     return ids, learnt
 
 
+class _LeftOut(JComposerError):
+    """Templates drop what they do not know."""
+
+
+def _written_whole(tokenizer: Tokenizer, messages: Sequence[Message], variables: dict[str, Any]) -> "_Chat":
+    errors: list[JComposerError] = []
+    for spelling in spellings(messages):
+        try:
+            chat = _Chat(tokenizer, spelling, variables)
+            chat.check_whole()
+            return chat
+        except JComposerError as error:
+            errors.append(error)
+    raise max(errors, key=lambda error: isinstance(error, _LeftOut))
+
+
 class _Chat:
-    """Messages, their text, and places in it."""
+    """Messages, their text, and the `spans` of their contents in it, by turn."""
 
     def __init__(self, tokenizer: Tokenizer, messages: Sequence[Message], variables: dict[str, Any]) -> None:
         self.tokenizer, self.messages, self.variables = tokenizer, messages, variables
         self.text = self._render(messages)
-        self._around = functools.cache(lambda turn: self._render(self._marked(turn)).partition(MARK))
         check_length(len(self.text), "the chat")
+        unmarked, self.spans = self._located(messages)
+        if unmarked != self.text:
+            problem = f"the chat template of {tokenizer.name} cuts or rewrites a message, which hides where replies are"
+            raise JComposerError(printable(f"{problem}. Give the row as input_ids with a completion_mask."))
+        self._starts = sorted((start, turn) for turn, (start, _) in self.spans.items())
+        self._openings: dict[str, tuple[str, str]] = {}
 
-    def content(self, turn: int) -> tuple[int, int]:
-        """Where a message's content starts and stops."""
-        if not 0 <= turn < len(self.messages):
-            return (0, 0) if turn < 0 else (len(self.text), len(self.text))
-        before, mark, after = self._around(turn)
-        if not mark:  # beside a call of a tool, some templates write no content
-            before, after = self._render([*self.messages[:turn], _BARE_REPLY]).partition(MARK)[0], self.text
-        start = _shared(before, self.text)
-        return start, max(start, len(self.text) - _shared(after[::-1], self.text[::-1]))
-
-    def reply_start(self, turn: int) -> int:
-        """Where the model would begin to write. Its reasoning or its calls may come before its content."""
-        start = self.content(turn)[0]
-        if not turn:
-            return start
-        history = self._marked(turn - 1)[:turn]
-        if "add_generation_prompt" in str(self.tokenizer.chat_template):
-            asked = self._render(history, add_generation_prompt=True)
-        else:
-            asked = self._render([*history, _BARE_REPLY]).rpartition(MARK)[0]
-        _, mark, opening = asked.partition(MARK)
-        previous = self.content(turn - 1)[1]
-        return min(start, previous + _shared(opening, self.text[previous:])) if mark else start
+    def reply(self, turn: int) -> tuple[int, int, int]:
+        """Where the model would begin to write, where the content ends, and where another message's starts."""
+        begin = self._prompt_end(turn)
+        near = self._starts[(index := bisect.bisect_left(self._starts, (begin, 0))) : index + 2]
+        following = next((start for start, other in near if other != turn), len(self.text))
+        stop = self.spans.get(turn, (begin, begin))[1]
+        return begin, stop if stop <= following else begin, following
 
     def calls_end(self, turn: int) -> int:
-        return max(self.content(turn)[1], _shared(self._render(self.messages[: turn + 1]).rstrip(), self.text))
-
-    def lost_call(self) -> str | None:
-        """The name of a tool whose call is not in the text."""
-        for turn, message in enumerate(self.messages):
-            for call in message.get("tool_calls", ()):
-                own = self.text[self.reply_start(turn) : self.content(turn + 1)[0]]
-                if (name := call.get("function", call)["name"]) not in own:
-                    return name
-        return None
+        return _shared(self._render(self.messages[: turn + 1]).rstrip(), self.text)
 
     def check_whole(self) -> None:
-        """Templates leave out what they do not know. Only the reasoning of earlier turns is meant to go."""
-        lost = [f"the call of the tool {name!r:.40}"] if (name := self.lost_call()) else []
+        """Only the reasoning of earlier turns, and the content beside a call, are meant to go."""
         for turn, message in enumerate(self.messages):
-            if "tool_calls" not in message and message["content"].strip() not in self.text:
-                lost += [] if self._around(turn)[1] else [f"message {turn + 1}, whose role is {message['role']}"]
-        last = {key: value for key, value in self.messages[-1].items() if value is not None}
-        if is_learnt(last) and reasoning_of(last) not in self.text:
-            lost.append("the reasoning of the last reply")
-        if lost:
-            problem = f"the chat template of {self.tokenizer.name} leaves out {lost[0]}"
-            raise JComposerError(printable(f"{problem}. Use a template that writes it, or remove it from the rows."))
+            if "tool_calls" in message:
+                self._check_calls(turn)
+            elif answer_of(message) and turn not in self.spans:
+                raise self._left_out(f"message {turn + 1}, whose role is {message['role']}")
+        if is_learnt(self.messages[-1]) and reasoning_of(self.messages[-1]) not in self.text:
+            raise self._left_out("the reasoning of the last reply")
+        for tool in functions_of(self.variables.get("tools") or ()):
+            if str(tool.get("name", "")) not in self.text:
+                raise self._left_out(f"the tool {tool['name']!r:.40}")
 
-    def _marked(self, turn: int) -> list[Message]:
-        return [*self.messages[:turn], self.messages[turn] | {"content": MARK}, *self.messages[turn + 1 :]]
+    def _check_calls(self, turn: int) -> None:
+        begin, _, following = self.reply(turn)
+        written = self.text[begin:following].replace(answer_of(self.messages[turn]), "", 1)
+        calls = functions_of(self.messages[turn]["tool_calls"])
+        for name, count in collections.Counter(call["name"] for call in calls).items():
+            if written.count(name) < count:
+                raise self._left_out(f"a call of the tool {name!r:.40}")
+        if any(isinstance(given := call.get("arguments"), dict) and given and str(given) in written for call in calls):
+            raise JComposerError("the chat template takes a tool call's arguments as text. Give them as JSON text.")
+
+    def _left_out(self, what: str) -> _LeftOut:
+        problem = f"the chat template of {self.tokenizer.name} leaves out {what}"
+        return _LeftOut(printable(f"{problem}. Use a template that writes it, or remove it from the rows."))
+
+    def _prompt_end(self, turn: int) -> int:
+        """An opening that fitted is used again, or the time would grow with the square of a chat's length."""
+        last = next((earlier for earlier in reversed(range(turn)) if earlier in self.spans), -1)
+        place = self.spans.get(last, (0, 0))[1]
+        key = self.messages[last]["role"] if last == turn - 1 >= 0 else f"turn {turn}"
+        if key not in self._openings or not self.text.startswith(self._openings[key][1], place):
+            opening = self._opening(last, turn)
+            self._openings[key] = opening, opening[: _shared(opening, self.text, place)]
+        opening = self._openings[key][0]
+        end = place + _shared(opening, self.text, place)
+        return end if end == place + len(opening) else min(end, self.spans.get(turn, (end, end))[0])
+
+    def _opening(self, last: int, turn: int) -> str:
+        """What the model is given after the content of message `last`, when it is asked for message `turn`."""
+        if turn and "add_generation_prompt" in str(self.tokenizer.chat_template):
+            text, spans = self._located(self.messages[:turn], add_generation_prompt=True)
+        else:
+            text, spans = self._located([*self.messages[:turn], {"role": "assistant", "content": "a"}])
+        return text[spans.get(last, (0, 0))[1] : spans.get(turn, (len(text), 0))[0]]
+
+    def _located(self, messages: Sequence[Message], **more: Any) -> tuple[str, dict[int, Span]]:
+        parts = [_parts(answer_of(message)) for message in messages]
+        marked = [_marked(message, turn, *parts[turn]) for turn, message in enumerate(messages)]
+        pieces, places, length = _MARKS.split(self._render(marked, **more)), dict[str, int](), 0
+        for piece, mark in zip(pieces[::2], pieces[1::2], strict=False):
+            places.setdefault(mark, length := length + len(piece))
+        text, spans = "".join(pieces[::2]), {}
+        for turn, (head, _, tail) in enumerate(parts):
+            if (start := places.get(f"{turn}0")) is not None:
+                stop, before = places.get(f"{turn}1", start), text[max(0, start - len(head)) : start]
+                spans[turn] = start - _shared(head[::-1], before[::-1]), stop + _shared(tail, text, stop)
+        return text, spans
 
     def _render(self, messages: Sequence[Message], **more: Any) -> str:
         return self.tokenizer.render_chat(messages, **self.variables | more)
 
 
-def _shared(first: str, second: str) -> int:
-    return len(first) if second.startswith(first) else len(commonprefix([first, second]))  # noqa: RUF071
+def _parts(text: str) -> tuple[str, str, str]:
+    """What stands before its first plain word, all from there to its last, and the rest."""
+    first, last = _WORD.search(text), _WORD_BACKWARDS.search(text[::-1])
+    start, stop = (first.start(), len(text) - last.start()) if first and last else (0, len(text))
+    return text[:start], text[start:stop], text[stop:]
+
+
+def _marked(message: Message, turn: int, head: str, words: str, tail: str) -> Message:
+    if not words:
+        return message
+    before, _, after = message["content"].rpartition(head + words + tail)
+    return message | {"content": f"{before}{head}{MARK}{turn}0{MARK}{words}{MARK}{turn}1{MARK}{tail}{after}"}
+
+
+def _shared(part: str, text: str, place: int = 0) -> int:
+    """How much of `part` stands in `text` at that place."""
+    if text.startswith(part, place):
+        return len(part)
+    return len(commonprefix([part, text[place : place + len(part)]]))  # noqa: RUF071

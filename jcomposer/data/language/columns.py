@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 
 from ...core.errors import ConfigError, JComposerError, suggest
 
-__all__ = ["MASKS", "check_columns", "find_columns", "has_columns", "passed_over"]
+__all__ = ["MASKS", "VERDICTS", "check_columns", "find_columns", "has_columns", "passed_over"]
 
 # The first kind that a row has all the columns of. Sets of chats often have a `prompt` or a `text` too.
 _KINDS = (("input_ids",), ("messages",), ("prompt", "response"), ("text",))
 MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")  # which of the ids are learnt
+VERDICTS = ("label", "labels", "weight")  # on a whole row
 _FOR_TEMPLATES = ("tools", "documents", "chat_template_kwargs")
 _EXTRAS = {
     "input_ids": ("labels", "attention_mask", *MASKS),
@@ -18,7 +19,8 @@ _EXTRAS = {
     "prompt": _FOR_TEMPLATES,
     "text": (),
 }
-_TELLING = ("label", "labels", "weight", "system")  # unlike an id or a URL, these would change what is learnt
+# Unlike an id or a URL, these would change what is learnt.
+_TELLING = (*VERDICTS, "system", "loss_weights", "position_ids", "segment_ids", "seq_lengths")
 _SPELLINGS = {"completion": "response"}
 
 

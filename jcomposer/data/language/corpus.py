@@ -20,6 +20,7 @@ __all__ = ["Corpus"]
 
 _QUIET_SIZE = 1 << 18  # less is done before a bar could be read
 _CHUNK = 1 << 16
+_PROBES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +112,18 @@ class Corpus:
         inner = self.ends[np.searchsorted(self.ends, start, "right") : np.searchsorted(self.ends, stop)]
         ends = (end for first in range(0, len(inner), _CHUNK) for end in inner[first : first + _CHUNK].tolist())
         return ((left, right - left) for left, right in itertools.pairwise(itertools.chain([start], ends, [stop])))
+
+    def repeats(self, span: tuple[int, int], other: "Corpus", others: tuple[int, int]) -> bool:
+        """Whether the first documents of the `other`'s split all stand in this split too."""
+        starts, lengths = np.r_[0, self.ends[:-1]], np.diff(self.ends, prepend=0)
+
+        def holds(start: int, length: int) -> bool:
+            found = starts[(lengths == length) & (starts >= span[0]) & (starts < span[1])]
+            for offset in np.linspace(0, length - 1, _PROBES, dtype=int):
+                found = found[self.tokens[found + offset] == other.tokens[start + offset]]
+            return any(np.array_equal(self.tokens[at : at + length], other.tokens[start:][:length]) for at in found)
+
+        return all(itertools.starmap(holds, itertools.islice(other.documents(*others), _PROBES)))
 
 
 def _tell_of_unread(columns: list[str], name: str, *, masked: bool) -> None:

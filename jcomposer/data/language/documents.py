@@ -14,7 +14,7 @@ from ..limits import check_length
 from ..text import read_text
 from ..tokenizer import Tokenizer, load_tokenizer
 from .chats import encode_chat
-from .columns import MASKS, find_columns, passed_over
+from .columns import MASKS, VERDICTS, find_columns, passed_over
 from .inputs import Input, Record, Texts
 from .long_text import encode_all, encode_long
 from .messages import Message, as_json, as_messages, is_missing
@@ -112,7 +112,7 @@ class Encoder:
                 elif kind == "a chat":
                     messages, asked = self._messages(cells)
                     has_reply = has_reply or any(map(_is_reply, messages[asked:]))
-                    yield Span(*encode_chat(self.tokenizer, messages, _variables(cells), asked))
+                    yield Span(*encode_chat(self.tokenizer, messages, _variables(cells, self.tokenizer), asked))
                 else:
                     waiting.append(_texts(cells))
                     has_reply = has_reply or bool(waiting[-1][-1].strip())
@@ -187,7 +187,7 @@ def _has_labels(cells: dict[str, Any]) -> bool:
 def _refuse_rejected(row: dict[str, Any]) -> None:
     """Sets of preferences hold bad responses too."""
     for name in passed_over(tuple(row)):
-        if name.lower() != "system" and str(row[name]).strip().lower() in ("0", "0.0", "false"):
+        if name.lower() in VERDICTS and str(row[name]).strip().lower() in ("0", "0.0", "false"):
             fix = "Remove such rows, or name the columns to read in the setting columns."
             raise JComposerError(f"the {name} is {row[name]}, but the row would be learnt like any other. {fix}")
 
@@ -196,8 +196,10 @@ def _is_reply(message: Message) -> bool:
     return message["role"] == "assistant" and bool(message.get("content", "").strip() or "tool_calls" in message)
 
 
-def _variables(cells: dict[str, Any]) -> dict[str, Any]:
+def _variables(cells: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
     """What a row gives its template beside the messages."""
+    if "documents" not in str(tokenizer.chat_template):  # then it is a column like any other
+        cells = cells | {"documents": None}
     found: dict[str, Any] = {}
     for role, kind in ("tools", list), ("documents", list), ("chat_template_kwargs", dict):
         value = kind() if is_missing(cells.get(role)) else as_json(cells[role], f"the {role}") or kind()

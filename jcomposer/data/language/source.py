@@ -76,6 +76,8 @@ class TokenSource(IndexedSource):
                 if shared := [files[origin] for origin in held_out.corpus.origins if origin in files]:
                     problem = f"has the text of {shared[0]}, which train_dataset reads too. Leave it out of one."
                     raise ConfigError(printable(problem), ("val_dataset",))
+                if own.corpus.repeats(own.span, held_out.corpus, held_out.span):
+                    warn(printable(f"The examples in {held_out.corpus.name} are trained on too. Hold some out."))
             elif own.is_whole and held_out.is_whole:  # nothing is said to be held out
                 warn("The text for evaluation is the training text. Set val_fraction on both data sets.")
             elif own.overlaps(held_out):
@@ -86,10 +88,8 @@ class TokenSource(IndexedSource):
         """A batch counts rows, of which packing may leave far fewer than the files have examples."""
         if (rows := self.size or 0) >= batch_size:
             return
-        count, fix = (
-            sum(1 for part in self.parts for _ in part.corpus.documents(*part.span)),
-            "Lower batch_size or seq_len",
-        )
+        count = sum(1 for part in self.parts for _ in part.corpus.documents(*part.span))
+        fix = "Lower batch_size or seq_len"
         made = f"The text in {self.origin} makes"
         if any(part.shares_rows for part in self.parts):
             made, fix = f"The {count:,} examples in {self.origin} are packed into", f"{fix}, set pack: false"
