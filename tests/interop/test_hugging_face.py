@@ -106,7 +106,7 @@ def test_weights_go_straight_into_shards_and_come_out_in_several_files(monkeypat
             for m in (loaded("mixtral", "out"), module.bfloat16())
         )
     )
-    with pytest.raises(JComposerError, match="holds model.safetensors of another model"):
+    with pytest.raises(JComposerError, match="config.json would be overwritten"):
         interop.export(model, "mixtral", format="hf")
 
 

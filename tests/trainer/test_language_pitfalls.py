@@ -27,7 +27,7 @@ def planned(**changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"val_dataset": {"lm": TEXT | {"val_fraction": 0.2}}}, "is the training text, or part of it"),
+        ({"val_dataset": {"lm": TEXT}}, "is the training text"),
         ({"train_dataset": {"lm": TEXT | {"seq_len": 64}}}, "the model was made for 32"),
         (
             {"train_dataset": {"lm": {"files": "rows.jsonl", "seq_len": 32}}, "methods": "seq_length_warmup"},
