@@ -83,7 +83,8 @@ def gunzip(raw: bytes, name: str) -> bytes:
         del content
         while stream.read(2**20):  # only to measure it
             check_size(stream.tell(), f"Unpacked, {name}")
-            check_unpacking(stream.tell(), len(raw), name)
+            if not name.lower().endswith((".nii", ".nii.gz")):  # a volume of labels is nearly all zeros
+                check_unpacking(stream.tell(), len(raw), name)
         stream.seek(0)
         return stream.read()
 
