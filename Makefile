@@ -26,7 +26,7 @@ test-slow: .venv-slow/installed
 lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/mypy jcomposer interop
+	.venv/bin/mypy jcomposer
 
 docs: .venv-docs/installed
 	.venv-docs/bin/sphinx-build --quiet --fail-on-warning docs build/docs

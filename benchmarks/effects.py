@@ -104,12 +104,12 @@ class FirstBatch(jcomposer.Callback):
 def timer(run, batch):
     """A function of a number below TIMED_STEPS: the seconds of that share of the run, going by one of its steps."""
     step, state = run.train_step, run.train_step.init(0)
-    total = step.program.job.timeline.total_steps
+    total = step.job.timeline.total_steps
 
     def seconds(part):
         nonlocal state
         done = int((part + 0.5) * total / TIMED_STEPS) // 2 * 2 + part % 2  # some methods alternate
-        rows = step.program.layout.put(jax.tree.map(lambda x: x[: step.batch_size(done)], batch))
+        rows = step.layout.put(jax.tree.map(lambda x: x[: step.batch_size(done)], batch))
         state = jax.block_until_ready(state.replace(step=0 * state.step + done, seed=state.seed + 1))
         began = time.perf_counter()
         state, _ = jax.block_until_ready(step(state, rows))

@@ -42,7 +42,7 @@ class TakeTurns(jcomposer.Callback):
     def batch_end(self, run):
         kind = jax.devices()[0].device_kind
         facts = {"parameters": sum(x.size for x in run.state.params.values()), "device": kind}
-        facts["peak"] = peak_flops(kind, run.train_step.program.job.precision)
+        facts["peak"] = peak_flops(kind, run.train_step.job.precision)
         self.turns.after_step(lambda: jax.block_until_ready(run.state), json.dumps(facts))
 
 
@@ -52,7 +52,7 @@ def check_microbatching(tiny, folder):
     settings = config(job) | {"max_duration": "2ba", "memory_limit": "3MiB" if tiny else None}
     result = jcomposer.train(settings, run_dir=f"{folder}/auto")
     step, stats = result.train_step, jax.devices()[0].memory_stats() or {}
-    count, batch = step.program.job.microbatches, step.program.layout.as_put(step.program.job.batch)
+    count, batch = step.job.microbatches, step.layout.as_put(step.job.batch)
     figures = {"the compiler's figure": compiled_bytes(step.trace(batch).lower().compile())}
     figures |= {"the real peak": stats.get("peak_bytes_in_use"), "the limit": stats.get("bytes_limit")}
     sizes = ", ".join(f"{name} {format_bytes(size)}" for name, size in figures.items() if size)

@@ -20,8 +20,8 @@ def network(work):
             *(nn.Conv2d(50, 100, 3, 2, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(100, 10)),
         )
     from flax import nnx
-    from jcomposer.interop.twins import build_twin
 
+    from jcomposer.interop.twins import build_twin
     from jcomposer.models import MODELS
 
     # The form that exports have, which is made of PyTorch's own layers.

@@ -1,21 +1,26 @@
 """The frozen weights that an adapter's checkpoint leaves out, read from the model that it names."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
 from jcomposer.checkpoint import Checkpoint
 from jcomposer.core.errors import JComposerError
 
-from .links import Shape
 from .mapping import Rules, link_model
 from .matching import Match, read_variables
 from .pretrained import Pretrained
 
-__all__ = ["base_reader"]
+__all__ = ["with_base"]
 
 
-def base_reader(checkpoint: Checkpoint, shapes: Mapping[str, Shape]) -> Callable[[str], np.ndarray]:
+def with_base(checkpoint: Checkpoint) -> Checkpoint:
+    """One that can read all its weights. The base model is fetched only when one of its own is asked for."""
+    return dataclasses.replace(checkpoint, base_reader=_base_reader)
+
+
+def _base_reader(checkpoint: Checkpoint) -> Callable[[str], np.ndarray]:
     """Reads a variable, once the base's hash has been found to be the one that the adapter was trained on."""
     base = checkpoint.manifest.base or {}
     lead, pretrained = f"{checkpoint.source} holds only an adapter for {base['name']}", Pretrained(base["name"])
@@ -27,6 +32,7 @@ def base_reader(checkpoint: Checkpoint, shapes: Mapping[str, Shape]) -> Callable
         hashes = f"{found:.19} now, {base['hash']:.19} then"
         raise JComposerError(f"{lead}, whose weights have changed ({hashes}). Put the original ones back there.")
 
+    shapes = {name: checkpoint.shape_of(stored).shape for name, stored in checkpoint.manifest.weights.items()}
     match = Match.of(pretrained.tensors, link_model(checkpoint.manifest.layers, shapes, Rules(), fold=False))
     links = {key: match.links[name] for name, key in match.keys.items() if name in match.links}
     keys = {move.variable: key for key, link in links.items() for move in link.moves}

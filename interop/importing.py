@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 
 from jcomposer.checkpoint.selection import Selection
+from jcomposer.core.abstract_model import AbstractModel
 from jcomposer.core.clock import Clock
 from jcomposer.core.errors import JComposerError, warn
 from jcomposer.core.job import Job
@@ -105,7 +106,7 @@ def read_content(source: str | os.PathLike[str] | Location) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """A state dict for a run to start from. It fulfils `jcomposer.trainer.foreign.Foreign`.
+    """A state dict for a run to start from.
 
     Attributes:
         fresh: The layers that start afresh, such as a head for other classes.
@@ -126,21 +127,24 @@ class Weights:
         return None
 
     def first_state(self, step: Step, seed: int, selection: Selection, optimizer: Any = None) -> TrainState:
-        job, chosen = self.choose(selection, step)
-        layout, like = step.program.layout, job.variables.params | job.variables.buffers
+        return step.init(seed, **self.read(step.abstract_model, selection))
+
+    def read(self, model: AbstractModel, selection: Selection) -> dict[str, Variables]:
+        """Its arrays on the devices, as the argument of `init` that takes them."""
+        job, chosen = self.choose(selection, model)
+        layout, like = model.layout, job.variables.params | job.variables.buffers
 
         def put(name: str, x: np.ndarray) -> Any:
-            waits = job is not step.origin.job and x.dtype == jnp.bfloat16  # a rewrite may keep it in 16 bits
+            waits = job is not model.job and x.dtype == jnp.bfloat16  # a rewrite may keep it in 16 bits
             return _put(layout, name, x if waits else np.asarray(x, like[name].dtype))
 
         read = read_variables(self.weights, chosen, put)
         given = Variables(*({name: read[name] for name in group if name in read} for group in job.variables))
-        return step.init(seed, given) if job is step.origin.job else step.init(seed, stock=given)
+        return {"weights" if job is model.job else "stock": given}
 
-    def choose(self, selection: Selection, step: Step) -> tuple[Job, dict[str, Link]]:
+    def choose(self, selection: Selection, model: AbstractModel) -> tuple[Job, dict[str, Link]]:
         """Weights of the stock architecture go in before its rewrites, and those of a rewritten one after."""
-        origin = step.origin
-        layers = {job: job.inspect(describe_layers) for job in dict.fromkeys([origin.job, origin.stock])}
+        layers = {job: job.inspect(describe_layers) for job in dict.fromkeys([model.job, model.stock])}
         matches = {job: _match(self.weights, layers[job], job.variables, Rules()) for job in layers}
         job = min(matches, key=lambda job: matches[job].misses)
         _check(matches[job], layers[job])

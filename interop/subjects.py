@@ -13,13 +13,12 @@ from flax import nnx
 from jax.experimental import multihost_utils
 
 from jcomposer.checkpoint import Checkpoint, open_checkpoint
-from jcomposer.config import load
+from jcomposer.checkpoint.rebuild import rebuild_job
 from jcomposer.core.batch import find_input
 from jcomposer.core.errors import JComposerError
 from jcomposer.core.job import Job
 from jcomposer.core.linen import LinenModel
 from jcomposer.core.modes import set_mode
-from jcomposer.core.run_files import CONFIG
 from jcomposer.core.variables import Skeleton, Variables, split
 from jcomposer.data.conventions import Conventions, heritage_of
 from jcomposer.layers.description import describe_layers
@@ -111,19 +110,20 @@ def subject_of(
             f"Expected a run's folder, a checkpoint, a result, an nnx model or Linen variables, "
             f"not a {type(source).__name__}."
         )
-    job = source.train_step.program.job
+    job = source.train_step.job
     evaluated = source.model
     live = job.skeleton.merge(source.state.variables, jax.random.key(0)) if raw else evaluated
-    file = (source.run_dir if hasattr(source, "run_dir") else source.folder) / CONFIG
     subject = _live(live, input_of(job.batch, job.task.input_key))
     subject = dataclasses.replace(subject, conventions=heritage_of(evaluated).conventions)
-    return dataclasses.replace(subject, config=lambda: load(file).to_dict() if file.exists() else {})
+    return dataclasses.replace(subject, config=lambda: getattr(source, "resolved_config", source.config))
 
 
 def saved_subject(
     checkpoint: Checkpoint, model: Any = None, *, raw: bool = False, allow_imports: bool = False
 ) -> Subject:
-    manifest = checkpoint.manifest
+    from .bases import with_base  # which builds on this module
+
+    checkpoint, manifest = with_base(checkpoint), checkpoint.manifest
     stored = manifest.weights
     if raw and manifest.weights_only:
         raise JComposerError(f"{checkpoint.source} holds only the weights to evaluate. Leave out raw.")
@@ -132,8 +132,6 @@ def saved_subject(
     reader = functools.cache(lambda: checkpoint.reader(stored.values()))
 
     def rebuild() -> tuple[Skeleton, Variables]:
-        from jcomposer.trainer.loading import rebuild_job
-
         job = rebuild_job(checkpoint, model, allow_imports=allow_imports)
         return job.skeleton, job.variables
 

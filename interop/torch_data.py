@@ -25,14 +25,22 @@ from jcomposer.data.source import IndexedSource, Source, StreamSource
 from .torch_order import Order, begin_epoch, chunks, generators_of, length_of, other_size, samplers_of
 from .torch_reading import Reader, as_batch, workers_of
 
-__all__ = ["torch_loader"]
+__all__ = ["TorchExamples"]
 
 _PROBED_EXAMPLES = 8
 _MOST_HASHED_INDICES = 2**25
 _EMPTY = "The data set is empty, or its DataLoader drops its only batch."
 
 
-def torch_loader(examples: Examples, batch_size: int, seed: int, *, training: bool) -> Loader:
+class TorchExamples(Examples):
+    """`Examples` that hold a PyTorch data set or a `DataLoader`."""
+
+    def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
+        require(self.split is None, "split", "has no meaning for your own examples. Pass each part separately.")
+        return _torch_loader(self, batch_size, seed, training=training)
+
+
+def _torch_loader(examples: Examples, batch_size: int, seed: int, *, training: bool) -> Loader:
     """A `DataLoader` keeps its own order and last batch. A bare data set follows the settings of `examples`."""
     is_bare = not isinstance(examples.data, DataLoader)
     loader = DataLoader(examples.data, batch_size) if is_bare else examples.data

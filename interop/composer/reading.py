@@ -85,17 +85,17 @@ class ComposerRun(Weights):
         return clock
 
     def first_state(self, step: Step, seed: int, selection: Selection, optimizer: Any = None) -> TrainState:
-        job = step.origin.job
+        job = step.job
         state = super().first_state(step, seed, selection)
         arrays, done = named_leaves(state), self.clock(job.timeline).batch
         with warnings.catch_warnings(action="ignore", category=JComposerWarning):  # they have just been given
-            fitted, chosen = self.choose(selection, step)
+            fitted, chosen = self.choose(selection, step.abstract_model)
         if fitted is not job:
             problem = f"rewrite the model, and {self.source} was saved without that. {_ONLY_WEIGHTS}"
             raise ConfigError(problem, ("methods",))
 
         def replace(name: str, value: Any) -> None:
-            arrays[name] = step.program.layout.distribute(np.asarray(value, arrays[name].dtype), arrays[name].sharding)
+            arrays[name] = step.layout.distribute(np.asarray(value, arrays[name].dtype), arrays[name].sharding)
 
         def fill(places: Mapping[str, str], tensors: Mapping[str, Any]) -> None:
             """`places` names the array for each variable."""

@@ -79,7 +79,7 @@ class Benchmarker(Callback):
 
     def _time(self, run: Run, steps: Sequence[int], weight: float) -> _Timing:
         """It trains the run's own state, since a second one may not fit beside it."""
-        layout, shapes = run.train_step.program.layout, run.sample(steps[0])
+        layout, shapes = run.train_step.layout, run.sample(steps[0])
         rows = count_rows(shapes)
         batch = layout.put(jax.tree.map(lambda x: x[layout.share(rows)], _made_up(run, shapes)), rows)
 
@@ -101,7 +101,7 @@ class Benchmarker(Callback):
 
 def _made_up(run: Run, shapes: Batch) -> Batch:
     """Not zeros, which would read as padding, and would all go to one expert."""
-    job, rng = run.train_step.program.job, np.random.default_rng(0)
+    job, rng = run.train_step.job, np.random.default_rng(0)
     tokens = job.inspect(lambda model: getattr(model, "settings", {}).get("vocab_size", 2))
 
     def made_up(path: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError, JComposerError, printable, require
-from ..core.interop import interop
 from ..core.paths import as_file_name
+from ..interop.destinations import check_destination, exported_files, make_room
+from ..interop.files import check_export, export
 from ..storage import Location, locate
 from .callback import Callback
 from .outputs import is_output, note_outputs
@@ -45,22 +46,22 @@ class ExportForInferenceCallback(Callback):
 
     def init(self, run: Run) -> None:
         """What would fail at the end is refused now."""
-        job, target = run.train_step.origin.job, self._target(run)
+        job, target = run.train_step.job, self._target(run)
         with _naming_itself():
-            interop("files").check_export(job, target.name, self._format, self._into, flatten=self._flatten)
+            check_export(job, target.name, self._format, self._into, flatten=self._flatten)
 
     def fit_start(self, run: Run) -> None:
         if run.step == 0 and run.world.rank == 0:
             with _naming_itself():
-                interop("destinations").check_destination(self._target(run), self._format, run.config)
+                check_destination(self._target(run), self._format, run.config)
 
     def fit_end(self, run: Run) -> None:
         target = self._target(run)
         if run.world.rank == 0:
-            interop("destinations").make_room(target, self._format, keeps_exports=not is_output(run, target))
+            make_room(target, self._format, keeps_exports=not is_output(run, target))
         options = {"format": self._format, "sample": self._sample, "into": self._into, "flatten": self._flatten}
-        written = interop("files").export(run, target, **options)
-        note_outputs(run, target, *interop("destinations").exported_files(target, self._format))
+        written = export(run, target, **options)
+        note_outputs(run, target, *exported_files(target, self._format))
         print(printable(written), file=sys.stderr)
 
     def _target(self, run: Run) -> Location:

@@ -60,7 +60,7 @@ def _after_methods(program: Program, state: TrainState, batch: Batch, phase: Any
         (method, Context(program.job, state.step, key, own, state.methods.get(method.name), {}))
         for method, own in zip(program.methods, phase, strict=True)
     ]
-    batch = program.prepare(batch, key) if program.prepare else batch
+    batch = program.model.prepare(batch, key) if program.model.prepare else batch
     for method, context in hooks:
         batch = method.select(context, batch, lambda rows: jnp.zeros(count_rows(rows)))
     for method, context in hooks:

@@ -49,7 +49,7 @@ class Generate(Callback):
 
     def init(self, run: Run) -> None:
         """What would fail at the first interval is refused now."""
-        program, tokenizer = run.train_step.program, self._tokenizer or run.tokenizer
+        model, tokenizer = run.train_step.abstract_model, self._tokenizer or run.tokenizer
         with at("callbacks", "generate"):
             listed = (
                 spec["generate"] for spec in run.config["callbacks"] if "generate" in spec and isinstance(spec, dict)
@@ -60,9 +60,9 @@ class Generate(Callback):
                 raise ConfigError("is required, since the run has none. For example, bytes.", ("tokenizer",))
             with at("interval"):
                 self._interval = Interval.plan([self._period], run.timeline)
-            encoder = Encoder(load_tokenizer(tokenizer), program.job.inspect(Limits.of))
+            encoder = Encoder(load_tokenizer(tokenizer), model.job.inspect(Limits.of))
             self._completions = Completions(encoder, self._prompts, self._decoding, chat=self._chat)
-            self._sweep = Sweep(program, self._completions.buckets, self._completions.decoding)
+            self._sweep = Sweep(model, self._completions.buckets, self._completions.decoding)
             self._sweep.traces(self._batch_size)
 
     def after_load(self, run: Run) -> None:

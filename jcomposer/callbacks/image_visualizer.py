@@ -50,7 +50,7 @@ class ImageVisualizer(Monitor):
         return self._pictures(seen.job, jax.tree.map(lambda x: x[: self._count], seen.batch), predict)
 
     def report(self, run: Run, values: dict[str, Any], name: str = "Images/Train") -> None:
-        images, normalization = values.pop("images"), run.train_step.program.job.normalization
+        images, normalization = values.pop("images"), run.train_step.job.normalization
         if normalization:
             images = np.clip(images * np.array(normalization[1]) + np.array(normalization[0]), 0, 1)
         run.log_images(name, images, {key: mask.astype(np.int32) for key, mask in values.items()} or None)
@@ -61,7 +61,7 @@ class ImageVisualizer(Monitor):
     def eval_batch_start(self, run: Run) -> None:
         if self._is_due and run.preview:
             self._is_due, (batch, outputs) = False, run.preview(self._count)
-            values = self._pictures(run.train_step.program.job, batch, lambda _: outputs)
+            values = self._pictures(run.train_step.job, batch, lambda _: outputs)
             self.report(run, values, "Images/Eval" + f"/{run.evaluator}" * (run.evaluator != "eval"))
 
     def _pictures(self, job: Job, batch: Batch, predict: Callable[[Batch], Any]) -> dict[str, Any]:

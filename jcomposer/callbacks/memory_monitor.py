@@ -50,7 +50,7 @@ class MemoryMonitor(Callback):
         self._keys, self._interval = memory_keys, interval
 
     def init(self, run: Run) -> None:
-        self._devices = run.train_step.program.layout.mesh.local_devices
+        self._devices = run.train_step.layout.mesh.local_devices
         available = self._read()
         with at("callbacks", "memory_monitor"):
             for name in self._keys or ():

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from ..checkpoint.pieces import named_leaves, signature
+from ..core.abstract_model import shapes_of
 from ..core.batch import Batch
 from ..core.errors import format_bytes, printable
-from ..core.origin import shapes_of
 from ..parallel.memory import bytes_a_device
 from .hlo import operations
 from .memory_monitor import memory_stats
@@ -38,7 +38,7 @@ td:first-child { background: linear-gradient(to right, #4a90d977 var(--share), t
 
 def compiled_step(run: Run, batch: Batch, done: int) -> jax.stages.Compiled:
     """JAX still has it, if it has run."""
-    return run.train_step.trace(run.train_step.program.layout.as_put(shapes_of(batch)), done).lower().compile()
+    return run.train_step.trace(run.train_step.layout.as_put(shapes_of(batch)), done).lower().compile()
 
 
 def memory_page(run: Run, title: str, compiled: jax.stages.Compiled | None, most_rows: int, lead: str = "") -> bytes:
@@ -52,7 +52,7 @@ def memory_page(run: Run, title: str, compiled: jax.stages.Compiled | None, most
     if sizes := compiled and compiled.memory_analysis():
         totals["the step's temporaries, at their peak"] = sizes.temp_size_in_bytes
 
-    stats = memory_stats(run.train_step.program.layout.mesh.local_devices)
+    stats = memory_stats(run.train_step.layout.mesh.local_devices)
     figures = {"in use": "bytes_in_use", "at most": "peak_bytes_in_use", "limit": "bytes_limit"}
     usage = ", ".join(f"{name} {format_bytes(stats[key])}" for name, key in figures.items() if key in stats)
     parts = [
@@ -78,7 +78,7 @@ def _temporaries(compiled: jax.stages.Compiled) -> list[Row]:
 
 
 def _other_arrays(run: Run) -> Iterator[Row]:
-    live = jax.live_arrays(run.train_step.program.layout.device.platform)
+    live = jax.live_arrays(run.train_step.layout.device.platform)
     counted = {id(x) for x in jax.tree.leaves(run.state)} | {id(piece) for x in live for piece in _pieces(x)}
     names = {id(x): f"batch.{name}" for name, x in named_leaves(run.batch).items()}
     alike = collections.Counter(

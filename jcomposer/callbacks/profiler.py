@@ -13,8 +13,8 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import psutil
 
+from ..core.abstract_model import shapes_of
 from ..core.errors import at, require, warn
-from ..core.origin import shapes_of
 from ..storage.urls import local
 from .callback import Callback
 from .flops import Uncountable, model_flops
@@ -141,7 +141,7 @@ class Profiler(Callback):
             jax.block_until_ready(run.state)
         counters = {name: value for sensor in self._sensors for name, value in sensor().items()}
         if self._memory:
-            stats = memory_stats(run.train_step.program.layout.mesh.local_devices)
+            stats = memory_stats(run.train_step.layout.mesh.local_devices)
             counters |= {"memory in use, GB": stats["bytes_in_use"] / 1e9} if stats else {}
         self._noted.append(_Noted(run.step, key, shapes_of(run.batch), counters))
         with jax.profiler.TraceAnnotation(MARKER):
@@ -219,7 +219,7 @@ def _keep_for_xprof(recording: Path, trace: Path) -> Path:
 
 
 def _report(run: Run, trace: Trace, path: Path | None) -> None:
-    count = 1000 * len(trace.steps) * len(run.train_step.program.layout.mesh.local_devices)
+    count = 1000 * len(trace.steps) * len(run.train_step.layout.mesh.local_devices)
 
     def means(totals: dict[str, float]) -> list[tuple[str, float]]:
         return sorted(((name, total / count) for name, total in totals.items()), key=lambda row: -row[1])

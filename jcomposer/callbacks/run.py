@@ -84,7 +84,7 @@ class Run:
 
     @property
     def timeline(self) -> Timeline:
-        return self.train_step.program.job.timeline
+        return self.train_step.job.timeline
 
     @property
     def state(self) -> TrainState:
@@ -102,7 +102,7 @@ class Run:
 
         # A copy, since the caller's arrays are not ours to donate.
         step = self.train_step
-        self._state = step.program.layout.distribute(state, jax.tree.map(sharding, state, step.abstract_state))
+        self._state = step.layout.distribute(state, jax.tree.map(sharding, state, step.abstract_state))
 
     @property
     def model(self) -> nnx.Module:

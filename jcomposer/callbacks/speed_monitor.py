@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
+from ..core.abstract_model import shapes_of
 from ..core.errors import require, require_choice, warn
-from ..core.origin import shapes_of
 from .callback import Callback
 from .flops import Uncountable, model_flops
 from .run import Run
@@ -135,7 +135,7 @@ class SpeedMonitor(Callback):
         training = run.clock.seconds
         values = self._times(training) | ({"wall_clock_train": training} if self._old_keys else {})
         if now.batches > marks[0].batches:
-            values |= self._rates(marks[0], now, run.train_step.program.layout.mesh.size)
+            values |= self._rates(marks[0], now, run.train_step.layout.mesh.size)
             marks.append(now)
         run.log(values)
 

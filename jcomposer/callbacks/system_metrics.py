@@ -30,7 +30,7 @@ class SystemMetricsMonitor(Callback):
         self._log_all = log_all_data
 
     def init(self, run: Run) -> None:
-        devices = run.train_step.program.layout.mesh.local_devices
+        devices = run.train_step.layout.mesh.local_devices
         self._gpus = _Gpus([device for device in devices if device.platform == "gpu"])
 
     def after_load(self, run: Run) -> None:

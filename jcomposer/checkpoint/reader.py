@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.interop import interop
 from ..storage import Location
 from ..storage.progress import showing_progress
 from ..storage.retries import retrying
@@ -44,6 +43,7 @@ class Checkpoint:
         folder: Where its files are.
         source: What the user knows it as: the folder, or the archive that was unpacked there.
         checked: A local folder of contents whose files need no further check.
+        base_reader: Gives the function that reads the frozen weights which an adapter's checkpoint leaves out.
     """
 
     folder: Location
@@ -51,6 +51,7 @@ class Checkpoint:
     source: Location
     scratch: Any = field(default=None, compare=False, repr=False)  # keeps temporary files on the disk
     checked: Path | None = None
+    base_reader: Callable[["Checkpoint"], Callable[[str], np.ndarray]] | None = None
 
     @classmethod
     def at(cls, folder: Location) -> "Checkpoint":
@@ -104,8 +105,8 @@ class Checkpoint:
 
     @functools.cached_property
     def _read_base(self) -> Callable[[str], np.ndarray]:
-        shapes = {name: self.shape_of(stored).shape for name, stored in self.manifest.weights.items()}
-        return interop("bases").base_reader(self, shapes)
+        assert self.base_reader, "An adapter's checkpoint must come through interop.bases.with_base."
+        return self.base_reader(self)
 
     def _read_stored(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
         from .pieces import Assembly, Piece

@@ -133,7 +133,7 @@ def evaluate(
     """Evaluate a checkpoint on its run's val_dataset or another, or a model from the hub."""
     from ..config import parse_override
     from ..loggers.journal import finite_or_none
-    from ..trainer.standalone import evaluate_with
+    from ..trainer.inference import evaluate_with
 
     changes = [*map(parse_override, overrides or []), *[("datadir", datadir)] * bool(datadir)]
     results = evaluate_with(run, changes, allow_imports=allow_imports)

@@ -15,9 +15,10 @@ from ..config.resolve import resolve
 from ..core.errors import JComposerError
 from ..core.fingerprint import fingerprint
 from ..data.loader import Loader
-from ..trainer.foreign import first_weights_trace, load_path_of
+from ..trainer.data import following
+from ..trainer.first_weights import first_weights_trace
 from ..trainer.own_code import has_own_code
-from ..trainer.pretrained import Ancestry
+from ..trainer.weights import load_path_of, open_source
 
 __all__ = ["digest_of_inputs"]
 
@@ -37,9 +38,9 @@ def digest_of_inputs(settings: str) -> str:
 
 def _traces(config: Config) -> Iterator[str | None]:
     resolved = resolve(config)
-    ancestry = Ancestry.of(resolved.config, None, None)
-    config = ancestry.settle(resolved.config)
-    yield first_weights_trace(load_path_of(config), ancestry.hub)
+    source = open_source(resolved)
+    config = following(resolved, source)
+    yield first_weights_trace(load_path_of(config), source.hub)
     yield from _content(config.train_dataset.loader(config.batch_size, config.seed, training=True))
     for evaluator in config.val_dataset:
         dataset = evaluator.dataset.for_model(config.tokenizer, False)

@@ -58,13 +58,13 @@ class Trial:
     @property
     def config(self) -> Config:
         """The job itself, as a user would run it."""
-        ratio = resolve(self.variant.config, ("scale_schedule_ratio",)).config.scale_schedule_ratio
+        ratio = resolve(self.variant.config, ("scale_schedule_ratio",)).scale_schedule_ratio
         return dataclasses.replace(self.variant.config, seed=self.seed, scale_schedule_ratio=ratio * self.length)
 
     @property
     def settings(self) -> dict[str, Any]:
         """Those that it sets itself. A stopper needs its evaluations."""
-        is_steered = any(each.steers for each in resolve(self.variant.config, ("callbacks",)).config.callbacks)
+        is_steered = any(each.steers for each in resolve(self.variant.config, ("callbacks",)).callbacks)
         kept = self.variant.overridden | ({"eval_interval"} if is_steered else set())
         kept |= {"eval_interval"} if "keep_best" in kept else set()
         return {key: value for key, value in _SETTINGS.items() if key not in kept}
@@ -131,7 +131,7 @@ class Trial:
 def plan_trials(variants: Sequence[Variant], lengths: Sequence[float], seeds: int, home: Path) -> list[Trial]:
     """The variants take turns, each round in another order, so that a machine's drift favours none."""
     _check_apart(variants)
-    first = resolve(variants[0].config, ("seed",)).config.seed
+    first = resolve(variants[0].config, ("seed",)).seed
     trials = []
     for turn, (seed, length) in enumerate((s, x) for s in range(first, first + seeds) for x in sorted(set(lengths))):
         start = turn % len(variants)

@@ -19,8 +19,9 @@ from ..core.keys import is_evaluated
 from ..core.run_files import ENVIRONMENT, TIME
 from ..loggers.journal import finite_or_none
 from ..trainer import train
-from ..trainer.pretrained import Ancestry
+from ..trainer.data import following
 from ..trainer.process import set_up_process
+from ..trainer.weights import open_source
 from .trials import OUTCOME, Outcome
 
 __all__: list[str] = []
@@ -56,8 +57,8 @@ def fill_caches(config: Config) -> None:
     """Downloads and tokenises before the clock starts, or the first trial would pay for all."""
     with contextlib.suppress(JComposerError), warnings.catch_warnings(action="ignore"):  # the run says it better
         set_up_process(config)
-        config = resolve(config).config
-        config = Ancestry.of(config, None, None).settle(config)
+        config = resolve(config)
+        config = following(config, open_source(config))
         config.train_dataset.source(config.seed, training=True)
         for evaluator in config.val_dataset:
             evaluator.dataset.source(config.seed, training=False)

@@ -1,6 +1,5 @@
 """Which keys of a config hold components, and of what kind."""
 
-import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,26 +7,18 @@ from ..core.components import Registry
 
 __all__ = ["KINDS", "LISTS", "SINGLES", "name_of", "registry_of"]
 
-SINGLES = {
-    "model": "models.MODELS",
-    "task": "models.TASKS",
-    "train_dataset": "data.DATASETS",
-    "val_dataset": "data.DATASETS",
-    "optimizer": "optim.OPTIMIZERS",
-}
-LISTS = {
-    "schedulers": "optim.SCHEDULERS",
-    "methods": "methods.METHODS",
-    "callbacks": "callbacks.CALLBACKS",
-    "loggers": "loggers.LOGGERS",
-}
-KINDS = SINGLES | LISTS
+SINGLES = ("model", "task", "train_dataset", "val_dataset", "optimizer")
+LISTS = ("schedulers", "methods", "callbacks", "loggers")
+KINDS = (*SINGLES, *LISTS)
 
 
 def registry_of(key: str) -> Registry:
     """Imported on use, since it brings JAX, and a mistake in a file or a key is told without that wait."""
-    package, _, name = KINDS[key].partition(".")
-    return getattr(importlib.import_module(f"..{package}", __package__), name)
+    from .. import callbacks, data, loggers, methods, models, optim
+
+    singles = models.MODELS, models.TASKS, data.DATASETS, data.DATASETS, optim.OPTIMIZERS
+    lists = optim.SCHEDULERS, methods.METHODS, callbacks.CALLBACKS, loggers.LOGGERS
+    return dict(zip(KINDS, (*singles, *lists), strict=True))[key]
 
 
 def name_of(spec: Any) -> str | None:

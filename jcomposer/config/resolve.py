@@ -10,14 +10,15 @@ import optax
 from ..callbacks import CALLBACKS, Callback
 from ..checkpoint import Best
 from ..checkpoint.filenames import check_filename
-from ..core.components import as_list
+from ..core.abstract_model import ModelSource
+from ..core.components import Component, as_list
 from ..core.errors import ConfigError, at, require
 from ..core.method import Method
 from ..core.task import Task
 from ..core.time import Time
 from ..core.validation import arguments_of, plain, validate, validate_arguments
 from ..data import DATASETS, ICL, Dataset
-from ..data.datasets import as_dataset
+from ..data.datasets import Examples, as_dataset
 from ..loggers import LOGGERS, Logger
 from ..methods import METHODS
 from ..models import MODELS, TASKS
@@ -28,31 +29,55 @@ from ..storage.credentials import LOST_QUERY, redact, scrub, without_secrets
 from ..storage.urls import is_url
 from .composer.translation import FOLDED_KEYS, translated
 from .kinds import LISTS, SINGLES, registry_of
-from .schema import KEYS, Config, Evaluator, dataset_key
+from .schema import KEYS, Config, Evaluator, dataset_key, is_positive
 
-__all__ = ["Resolved", "resolve", "times"]
+__all__ = ["RunConfig", "resolve", "times", "with_torch_loader"]
 
 _REQUIRED = {"model": "mlp", "train_dataset": "digits", "batch_size": "128", "max_duration": "10ep"}
-_POSITIVE = ("batch_size", "eval_batch_size", "microbatch_size", "microbatches", "scale_schedule_ratio", "dist_timeout")
 
 
-@dataclass(frozen=True)
-class Resolved:
-    """A checked config, twice.
+@dataclass(kw_only=True, eq=False, repr=False)
+class RunConfig(Config):
+    """A checked config that cannot be changed. Each of these keys holds what was built from it.
 
     Attributes:
-        config: Every key holds its built component, or its value in its type. The model is still a
-            `Component`, since the data may fill in its sizes.
-        written: The same as plain data with all defaults spelled out and no credentials, for `config.yaml`.
+        model: Still a `Component` where it has a name, since the data may fill in its sizes.
+        written: All keys as plain data, with the defaults spelled out and no secrets, for `config.yaml`.
         settings: The same with the secrets that lie outside URLs, to tell one job from another. It is never stored.
     """
 
-    config: Config
+    model: Component | ModelSource
+    task: Task | None
+    train_dataset: Dataset
+    val_dataset: list[Evaluator]
+    batch_size: int
+    optimizer: Optimizer | optax.GradientTransformation | optax.MultiSteps
+    schedulers: list[Scheduler | optax.Schedule]
+    methods: list[Method]
+    callbacks: list[Callback]
+    loggers: list[Logger]
+    parallelism: Parallelism
+    activation_checkpointing: Checkpointing | None
+    memory_limit: int | None
+    save_grace_period: Time
+    keep_best: Best | None
+    keep_every: int | Time | None
+    allow_changes: list[str]
+    load_ignore_keys: list[str]
+    eval_interval: list[Time]
+    log_interval: list[Time]
+    save_interval: list[Time]
+
     written: dict[str, Any]
-    settings: dict[str, Any] = dataclasses.field(repr=False)
+    settings: dict[str, Any]
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        if key in vars(self):
+            raise dataclasses.FrozenInstanceError(key)
+        vars(self)[key] = value
 
 
-def resolve(config: Config, keys: tuple[str, ...] = KEYS) -> Resolved:
+def resolve(config: Config, keys: tuple[str, ...] = KEYS) -> RunConfig:
     """Checks these keys, and reports the errors of them all at once."""
     values, written, errors = {}, {}, []
     with config.locating_errors():
@@ -75,7 +100,12 @@ def resolve(config: Config, keys: tuple[str, ...] = KEYS) -> Resolved:
         for key, is_set in (loading | {"load_strict_model_weights": not config.load_strict_model_weights}).items():
             require(config.load_path or not is_set or key not in keys, key, "needs a load_path.")
     public = {key: without_secrets(x, lost_query=LOST_QUERY if "dataset" in key else "") for key, x in written.items()}
-    return Resolved(dataclasses.replace(config, **values), public, _redacted(written))
+    if "train_dataset" in values:
+        values["train_dataset"] = with_torch_loader(values["train_dataset"])
+    if "val_dataset" in values:
+        values["val_dataset"] = [dataclasses.replace(x, dataset=with_torch_loader(x.dataset)) for x in values["val_dataset"]]
+    values = config.to_dict() | values
+    return RunConfig(**values, provenance=config.provenance, written=public, settings=_redacted(written))
 
 
 def times(value: Any) -> list[Time]:
@@ -89,7 +119,7 @@ def _resolve_key(key: str, value: Any) -> Any:
     if key in _BUILDERS:
         return _BUILDERS[key](value)
     value = validate(arguments_of(Config)[key].annotation, value)
-    if key in _POSITIVE and value not in (None, "auto") and value <= 0:
+    if is_positive(key) and value not in (None, "auto") and value <= 0:
         raise ConfigError("must be above 0.")
     if key == "seed" and not 0 <= value < 2**32:
         raise ConfigError("must lie between 0 and 2**32 - 1.")
@@ -148,6 +178,15 @@ def _dataset(spec: Any) -> Dataset:
     if spec is None or isinstance(spec, int | float) or (isinstance(spec, list) and not spec):
         raise ConfigError(f"expected a data set, such as 'digits', not {spec!r}.")
     return as_dataset(spec)
+
+
+def with_torch_loader(dataset: Dataset) -> Dataset:
+    kinds = type(dataset.data).__mro__ if type(dataset) is Examples else ()
+    if not any(kind.__module__.startswith("torch.utils.data.") for kind in kinds):
+        return dataset
+    from ..interop.torch_data import TorchExamples  # late, since it imports torch
+
+    return TorchExamples(**vars(dataset))
 
 
 def _evaluators(value: Any) -> list[Evaluator]:

@@ -1,7 +1,9 @@
 """The keys of a config."""
 
 import contextlib
+import copy
 import dataclasses
+import enum
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +14,42 @@ from ..core.errors import ConfigError, KeyPath, suggest
 from ..core.time import Time
 from .composer.keys import RENAMED, TRANSLATED, turn_of
 
-__all__ = ["KEYS", "Config", "Evaluator", "Provenance", "canonical_key", "dataset_key", "suggest_key"]
+__all__ = [
+    "KEYS",
+    "Config",
+    "Evaluator",
+    "Provenance",
+    "Role",
+    "canonical_key",
+    "dataset_key",
+    "is_positive",
+    "keys_with",
+    "suggest_key",
+]
 
 T = TypeVar("T")
+
+
+class Role(enum.Flag):
+    """What a key takes part in, beside its own effect."""
+
+    NONE = 0
+    NAME = enum.auto()  # it changes what a run computes, and so its default name; the role of a plain field
+    RESUME = enum.auto()  # a run goes on only under the same value
+    SHARED = enum.auto()  # processes that differed in it would run other programs, or at other times
+    EVAL = enum.auto()  # `jcomposer eval` may change it
+    CONTROL = enum.auto()  # it says how to go on, and so is no change to the run
+
+
+NONE, NAME, RESUME, SHARED, EVAL, CONTROL = (Role[name] for name in Role.__members__)
+
+
+def setting(default: Any, role: Role = NAME, *, positive: bool = False) -> Any:
+    """A field of `Config`. Each config gets its own copy of the default."""
+    metadata = {"role": role, "positive": positive}
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -52,69 +87,69 @@ def _taking_composer_s_names(cls: type[T]) -> type[T]:
 class Config:
     """A run's settings, to change and pass to `train`. `docs/config.md` describes each key."""
 
-    run_name: str | None = None
-    seed: int = 17
+    run_name: str | None = setting(None, NONE)
+    seed: int = setting(17, NAME | RESUME)
     composer_version: Literal["0.2", "0.3", "0.4", "0.5", "0.6", "0.7", "0.8"] | None = None
 
     model: Any = None
-    task: Any = None
-    tokenizer: str | None = None
+    task: Any = setting(None, NAME | RESUME | EVAL)
+    tokenizer: str | None = setting(None, NAME | EVAL)
     train_dataset: Any = None
-    val_dataset: Any = None
+    val_dataset: Any = setting(None, NAME | EVAL)
     train_subset_num_batches: int | None = None
     eval_subset_num_batches: int | None = None
 
-    batch_size: int | None = None
-    eval_batch_size: int | None = None
-    microbatch_size: int | Literal["auto"] = "auto"
-    microbatches: int | None = None
+    batch_size: int | None = setting(None, NAME | RESUME, positive=True)
+    eval_batch_size: int | None = setting(None, SHARED | EVAL, positive=True)
+    microbatch_size: int | Literal["auto"] = setting("auto", NAME | SHARED, positive=True)
+    microbatches: int | None = setting(None, positive=True)
 
-    max_duration: Time | str | int | None = None
-    scale_schedule_ratio: float = 1.0
-    replan: bool = False
-    eval_interval: Any = "1ep"
-    eval_first: bool = False
-    log_interval: Any = "20ba"
+    max_duration: Time | str | int | None = setting(None, NAME | SHARED)
+    scale_schedule_ratio: float = setting(1.0, NAME | SHARED, positive=True)
+    replan: bool = setting(False, CONTROL)
+    eval_interval: Any = setting("1ep", SHARED)
+    eval_first: bool = setting(False, SHARED)
+    log_interval: Any = setting("20ba", SHARED)
 
-    optimizer: Any = field(default_factory=lambda: {"decoupled_sgdw": {"lr": 0.1}})
-    schedulers: Any = field(default_factory=list)
-    step_schedulers_every_batch: bool = True
-    methods: Any = field(default_factory=list)
+    optimizer: Any = setting({"decoupled_sgdw": {"lr": 0.1}}, NAME | RESUME)
+    schedulers: Any = setting([], NAME | RESUME)
+    step_schedulers_every_batch: bool = setting(True, NAME | RESUME)
+    methods: Any = setting([])
     grad_clip_norm: float | None = None
 
-    device: Literal["auto", "cpu", "gpu"] = "auto"
-    precision: Literal["auto", "fp32", "bf16", "fp16", "amp", "amp_bf16", "amp_fp16"] = "auto"
-    parallelism: Any = field(default_factory=dict)
+    device: Literal["auto", "cpu", "gpu"] = setting("auto", EVAL)
+    precision: Literal["auto", "fp32", "bf16", "fp16", "amp", "amp_bf16", "amp_fp16"] = setting("auto", NAME | EVAL)
+    parallelism: Any = setting({}, SHARED | EVAL)
     parallelism_config: Any = None
     fsdp_config: Any = None
     tp_config: Any = None
-    activation_checkpointing: Any = False
-    scan_layers: bool | Literal["auto"] = "auto"
-    memory_limit: str | int | None = None
-    dist_timeout: int = 300
+    activation_checkpointing: Any = setting(False, SHARED)
+    scan_layers: bool | Literal["auto"] = setting("auto", SHARED)
+    memory_limit: str | int | None = setting(None, NONE)
+    dist_timeout: int = setting(300, NONE, positive=True)
     deterministic: bool = False
-    fast_paths: bool = True
-    tune_allocator: bool = True
-    compile_cache: bool = True
+    fast_paths: bool = setting(True, NAME | SHARED | EVAL)
+    tune_allocator: bool = setting(True, NONE)
+    compile_cache: bool = setting(True, EVAL)
 
-    run_dir: str | Path | None = None
-    save_folder: str | Path | None = None
-    save_interval: Any = field(default_factory=lambda: ["1ep", "30m"])
-    save_filename: str | None = None
-    save_weights_only: bool = False
-    save_grace_period: Any = "2m"
-    keep_last: int | None = 2
-    keep_best: Any = None
-    keep_every: Any = None
-    autoresume: bool = True
-    allow_changes: Any = False
+    run_dir: str | Path | None = setting(None, NONE)
+    save_folder: str | Path | None = setting(None, NONE)
+    save_interval: Any = setting(["1ep", "30m"], SHARED)
+    save_filename: str | None = setting(None, NONE)
+    save_weights_only: bool = setting(False, SHARED)
+    save_grace_period: Any = setting("2m", NONE)
+    keep_last: int | None = setting(2, NONE)
+    keep_best: Any = setting(None, SHARED)
+    keep_every: Any = setting(None, SHARED)
+    autoresume: bool = setting(True, CONTROL)
+    allow_changes: Any = setting(False, CONTROL)
     load_path: str | Path | None = None
     load_weights_only: bool = False
     load_strict_model_weights: bool = True
-    load_ignore_keys: Any = field(default_factory=list)
+    load_ignore_keys: Any = setting([])
 
-    callbacks: Any = field(default_factory=list)
-    loggers: Any = field(default_factory=lambda: ["progress_bar"])
+    callbacks: Any = setting([])
+    loggers: Any = setting(["progress_bar"], NONE)
 
     provenance: Provenance = field(default=Provenance(), repr=False)
 
@@ -152,7 +187,16 @@ class Config:
             raise
 
 
-KEYS = tuple(field.name for field in dataclasses.fields(Config) if field.name != "provenance")
+_METADATA = {field.name: field.metadata for field in dataclasses.fields(Config) if field.name != "provenance"}
+KEYS = tuple(_METADATA)
+
+
+def keys_with(role: Role) -> tuple[str, ...]:
+    return tuple(key for key in KEYS if role in _METADATA[key].get("role", NAME))
+
+
+def is_positive(key: str) -> bool:
+    return _METADATA[key].get("positive", False)
 
 
 def suggest_key(key: str, known: Iterable[str]) -> str:
@@ -188,8 +232,6 @@ class Evaluator:
     renamed: ClassVar[dict[str, str]] = {
         "eval_dataset": "dataset",
         "dataloader": "dataset",
-        "batch_size": "eval_batch_size",
-        "interval": "eval_interval",
     }
 
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from .abstract_model import AbstractModel
 from .batch import Batch, count_rows
 from .errors import JComposerError, warn
 from .flight import InFlight
 from .metrics import Mean, Metric
-from .program import Program
 from .random import named_key
 from .task import weighted_sums, widened
 from .variables import Variables
@@ -24,24 +24,24 @@ Observations = dict[str, tuple[Any, ...]]
 
 
 class Evaluation:
-    """The loss and `metrics` of a program's model, under keys such as `metrics/<label>/accuracy`."""
+    """The loss and `metrics` of a model, under keys such as `metrics/<label>/accuracy`."""
 
-    def __init__(self, program: Program, label: str, metrics: Mapping[str, Metric | Callable[..., Any]]) -> None:
-        self._program, self._label = program, label
+    def __init__(self, abstract: AbstractModel, label: str, metrics: Mapping[str, Metric | Callable[..., Any]]) -> None:
+        self._model, self._label = abstract, label
         self._metrics = {f"metrics/{label}/{name}": metric for name, metric in metrics.items()}
-        layout = program.layout
+        layout = abstract.layout
         # Every process accumulates the metrics, so each needs all that was observed.
         outputs: Any = {"out_shardings": layout.replicated} if layout.mesh.is_multi_process else {}
         options = outputs | {"compiler_options": dict(layout.compiler_options)}
-        self._observe = jax.jit(program.accelerated(self._observations), **options)
-        self._predict = jax.jit(program.accelerated(self._outputs), **options)
+        self._observe = jax.jit(abstract.accelerated(self._observations), **options)
+        self._predict = jax.jit(abstract.accelerated(self._outputs), **options)
         self._preview = jax.jit(self._first_rows, static_argnums=4, **options)
 
     def trace(self, batch: Batch) -> jax.stages.Traced:
         """The program for such a batch, from shapes alone. A broken metric fails here, and not after the training."""
-        layout = self._program.layout
+        layout = self._model.layout
         scalar = jax.ShapeDtypeStruct((), jnp.uint32, sharding=layout.replicated)
-        return self._observe.trace(layout.abstract(self._program.job.variables), scalar, scalar, layout.as_put(batch))
+        return self._observe.trace(layout.abstract(self._model.job.variables), scalar, scalar, layout.as_put(batch))
 
     def __call__(self, variables: Variables, seed: jax.Array, batches: Iterable[Batch]) -> dict[str, float]:
         states: dict[str, Any] = {}
@@ -79,7 +79,7 @@ class Evaluation:
         return next(self._map(lambda *args: self._preview(*args, rows), variables, seed, [batch]))
 
     def _map(self, function: Any, variables: Variables, seed: jax.Array, batches: Iterable[Batch]) -> Iterator[Any]:
-        layout = self._program.layout
+        layout = self._model.layout
         in_flight: InFlight[Any] = InFlight()
         for index, batch in enumerate(batches):
             counter = layout.distribute(np.uint32(index))
@@ -95,25 +95,25 @@ class Evaluation:
     def _inputs(
         self, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch
     ) -> tuple[nnx.Module, Batch, jax.Array]:
-        program = self._program
+        abstract = self._model
         key = jax.random.fold_in(named_key(jax.random.key(seed), "eval"), index)
-        batch = program.layout.split_rows(batch)
-        batch = program.prepare(batch, None) if program.prepare else batch
-        batch = program.layout.split_inputs(batch)
-        return program.private_model(variables, key, train=False), batch, named_key(key, "loss")
+        batch = abstract.layout.split_rows(batch)
+        batch = abstract.prepare(batch, None) if abstract.prepare else batch
+        batch = abstract.layout.split_inputs(batch)
+        return abstract.instantiate(variables, key, train=False), batch, named_key(key, "loss")
 
     def _outputs(self, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch) -> Any:
         model, batch, _ = self._inputs(variables, seed, index, batch)
-        return widened(self._program.job.task.outputs(model, batch))
+        return widened(self._model.job.task.outputs(model, batch))
 
     def _first_rows(self, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch, rows: int) -> Any:
         model, batch, _ = self._inputs(variables, seed, index, batch)
         batch = jax.tree.map(lambda x: x[:rows], batch)
-        return widened((batch, self._program.job.task.outputs(model, batch)))
+        return widened((batch, self._model.job.task.outputs(model, batch)))
 
     def _observations(self, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch) -> Observations:
         model, batch, key = self._inputs(variables, seed, index, batch)
-        task = self._program.job.task
+        task = self._model.job.task
         accumulated = {name: metric for name, metric in self._metrics.items() if hasattr(metric, "update")}
         sums, observed = task.examine(model, batch, key, accumulated)
         weight = task.loss_weights(batch).sum()

@@ -1,8 +1,7 @@
 """The pure function that a training step compiles: every hook of every method, in order."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,21 +10,16 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from ..kernels.rewriting import with_kernels
-from ..kernels.rows import Rows
+from .abstract_model import AbstractModel
 from .batch import Batch, count_rows, split_microbatches
 from .blocks import Blocks
-from .convolutions import guard_convolutions, refuse_unguarded
 from .errors import ConfigError, JComposerError
-from .fast_paths import use_fast_paths
 from .gradients import noting_gradients
 from .health import Diagnosis, diagnose, guard, judge
 from .job import Job
-from .layout import Layout, Sharded
+from .layout import Layout
 from .method import Context, Gradient, Method
 from .microbatches import Forward, accumulate
-from .modes import pass_mode, set_mode
-from .precision import compute_in
 from .probe import Probe, Reading, Seen, take_reading
 from .random import named_key
 from .state import TrainState
@@ -33,9 +27,8 @@ from .task import weighted_sums
 from .update import apply_gradients
 from .variables import Arrays, Variables, penalties_of, split
 
-__all__ = ["Findings", "Phase", "Prepare", "Program"]
+__all__ = ["Findings", "Phase", "Program"]
 
-Prepare = Callable[[Batch, jax.Array | None], Batch]  # the key is None in evaluation
 Phase = tuple[Hashable, ...]  # one value a method
 Hooks = Sequence[tuple[Method, Context]]
 T = TypeVar("T")
@@ -52,54 +45,18 @@ class Findings(NamedTuple):
 class Program:
     """Everything about a step that is fixed for the whole run."""
 
-    job: Job
+    model: AbstractModel
     optimizer: optax.GradientTransformation
     methods: tuple[Method, ...]
-    layout: Layout
-    prepare: Prepare | None
-    fast_paths: bool
-    blocks: Blocks = Blocks()
     probes: tuple[Probe, ...] = ()
 
-    def private_model(
-        self,
-        variables: Variables,
-        key: jax.Array,
-        step: jax.typing.ArrayLike = 0,
-        *,
-        train: bool,
-        frozen: Collection[str] = (),
-    ) -> nnx.Module:
-        """The model as compiled code runs it: weights gathered, precision set, fast paths in."""
-        layout, skeleton = self.layout, self.job.skeleton
-        weights = skeleton.weights(variables)
-        model = skeleton.merge(self.blocks.gather_rest(variables, weights, layout), named_key(key, "model"), step)
-        set_mode(model, train=train, eval_parts=self.job.eval_parts if train else ())
-        pass_mode(model, train=train)
-        compute_in(model, self.job.precision)
-        if self.fast_paths:
-            use_fast_paths(model, layout)
-        for _, layer in nnx.iter_modules(model):
-            if isinstance(layer, Sharded):
-                layer.layout = layout
-        guard_convolutions(model, layout)
-        self.blocks.arrange(model, weights, layout, frozen)
-        return model
+    @property
+    def job(self) -> Job:
+        return self.model.job
 
-    def accelerated(self, function: Callable[..., T]) -> Callable[..., T]:
-        """For the whole of a function that is about to be jitted, so that the kernels see its gradients too."""
-        if not self.fast_paths or self.layout.device.platform != "cpu":
-            return function
-        rows = Rows(self.layout.mesh, self.layout.axes.get("batch", ()))
-        return functools.wraps(function)(lambda *args: with_kernels(lambda: function(*args), rows))
-
-    def check_layout(self) -> None:
-        def losses(variables: Variables, batch: Batch, key: jax.Array) -> Any:
-            return self.job.task.losses(self.private_model(variables, key, train=True), batch, key)
-
-        if self.layout.shards("features") > 1:
-            key = jax.eval_shape(jax.random.key, 0)
-            refuse_unguarded(jax.make_jaxpr(losses)(self.job.variables, self.job.batch, key).jaxpr, self.layout)
+    @property
+    def layout(self) -> Layout:
+        return self.model.layout
 
     def train(self, state: TrainState, batch: Batch, phase: Phase) -> tuple[TrainState, Arrays, Findings]:
         """One update, and its metrics."""
@@ -115,9 +72,9 @@ class Program:
         hooks = [(method, context(method, own)) for method, own in zip(self.methods, phase, strict=True)]
 
         batch = self.layout.split_rows(batch)
-        if self.prepare:
+        if self.model.prepare:
             with jax.named_scope("prepare"):
-                batch = self.prepare(batch, named_key(key, "data"))
+                batch = self.model.prepare(batch, named_key(key, "data"))
         for method, own in hooks:
             with jax.named_scope(method.name):
                 selected = method.select(own, batch, lambda rows: self._row_losses(whole, rows, key))
@@ -131,7 +88,7 @@ class Program:
         def differentiate(params: Arrays) -> tuple[Forward, Arrays]:
             """As in PyTorch, a parameter that the loss does not reach has no gradient, so nothing decays it."""
             forward, grads = gradient({name: p for name, p in params.items() if name in trainable})
-            grads = self.blocks.unstacked(grads)
+            grads = self.model.blocks.unstacked(grads)
             return forward, {name: grad for name, grad in grads.items() if name in reached or not reached}
 
         def objective(params: Arrays) -> tuple[jax.Array, Arrays]:
@@ -171,7 +128,7 @@ class Program:
     ) -> tuple[nnx.Module, Batch, jax.Array]:
         """With no block scanned or recomputed, so that a probe can see inside each."""
         key, rows = jax.random.fold_in(key, 0), jax.tree.map(lambda x: x[:: self.job.microbatches], batch)
-        model = dataclasses.replace(self, blocks=Blocks()).private_model(variables, key, step, train=True)
+        model = dataclasses.replace(self.model, blocks=Blocks()).instantiate(variables, key, step, train=True)
         return model, self.layout.split_inputs(rows), named_key(key, "loss")
 
     def _gradient(
@@ -189,7 +146,7 @@ class Program:
             own_hooks = [(m, _for_microbatch(context, index, logged)) for m, context in hooks]
             params = noting_gradients(params, reached)
             variables, frozen = whole.replaced(Variables(params, buffers)), state.params.keys() - params.keys()
-            model = self.private_model(variables, own_key, state.step, train=True, frozen=frozen)
+            model = self.model.instantiate(variables, own_key, state.step, train=True, frozen=frozen)
             sums = self._loss_sums(own_hooks, model, microbatch, named_key(own_key, "loss"))
             metrics = {f"loss/train/{name}": total / weight for name, total in sums.items()}
             metrics |= {name: value * count_rows(microbatch) / rows for name, value in logged.items()}
@@ -198,7 +155,7 @@ class Program:
             return scale * metrics["loss/train/total"], Forward(metrics, buffers)
 
         def gradient(params: Arrays) -> tuple[Forward, Arrays]:
-            resharded, count = self.blocks.resharding(objective), self.job.microbatches
+            resharded, count = self.model.blocks.resharding(objective), self.job.microbatches
             forward, grads = accumulate(resharded, params, state.buffers, batch, count, self.layout)
             if state.loss_scale is not None:
                 grads = {name: (grad / scale).astype(grad.dtype) for name, grad in grads.items()}
@@ -225,7 +182,7 @@ class Program:
 
         def score(rows: Batch) -> jax.Array:
             rows = self.layout.split_inputs(rows)
-            losses = task.losses(self.private_model(variables, key, train=False), rows, named_key(key, "loss"))
+            losses = task.losses(self.model.instantiate(variables, key, train=False), rows, named_key(key, "loss"))
             if not all(jnp.ndim(part) for part in jax.tree.leaves(losses)):
                 raise JComposerError("A method selects rows by their loss. Return one loss an example, not a scalar.")
             weights = task.loss_weights(rows)

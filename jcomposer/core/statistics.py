@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .abstract_model import AbstractModel
 from .batch import Batch, count_rows, split_microbatches
 from .flight import InFlight
-from .program import Program
 from .random import named_key
 from .variables import Arrays, Variables, split
 
@@ -18,14 +18,16 @@ __all__ = ["measure_statistics"]
 Sums = tuple[Arrays, Arrays]  # each statistic's weighted sum, and its weight
 
 
-def measure_statistics(program: Program, variables: Variables, seed: jax.Array, batches: Iterable[Batch]) -> Arrays:
+def measure_statistics(
+    abstract: AbstractModel, variables: Variables, seed: jax.Array, batches: Iterable[Batch]
+) -> Arrays:
     """The buffers, with each running statistic replaced by its plain mean over `batches`."""
-    layout, job = program.layout, program.job
+    layout, job = abstract.layout, abstract.job
     names = [name for name in job.skeleton.statistics if jnp.issubdtype(variables.buffers[name].dtype, jnp.floating)]
 
     def updated(variables: Variables, start: float, microbatch: Batch, key: jax.Array) -> Arrays:
         buffers = variables.buffers | {name: jnp.full_like(variables.buffers[name], start) for name in names}
-        model = program.private_model(variables._replace(buffers=buffers), key, train=True)
+        model = abstract.instantiate(variables._replace(buffers=buffers), key, train=True)
         job.task.losses(model, layout.split_inputs(microbatch), named_key(key, "loss"))
         written = split(model)[1].buffers
         return {name: written[name] for name in names}
@@ -37,10 +39,10 @@ def measure_statistics(program: Program, variables: Variables, seed: jax.Array, 
         return {n: is_mean[n] * zero[n] for n in names}, {n: is_mean[n] * (1 - one[n] + zero[n]) for n in names}
 
     @functools.partial(jax.jit, compiler_options=dict(layout.compiler_options))
-    @program.accelerated
+    @abstract.accelerated
     def include(sums: Sums, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch) -> Sums:
         key = jax.random.fold_in(named_key(jax.random.key(seed), "statistics"), index)
-        batch = program.prepare(batch, named_key(key, "data")) if program.prepare else batch
+        batch = abstract.prepare(batch, named_key(key, "data")) if abstract.prepare else batch
         stack = split_microbatches(batch, job.microbatches)[0]
         observed = jax.lax.map(lambda x: observe(variables, *x), (stack, jax.random.split(key, count_rows(stack))))
         return jax.tree.map(lambda total, new: total + new.sum(0), sums, observed)

@@ -11,18 +11,18 @@ import numpy as np
 import optax
 from flax import nnx
 
+from .abstract_model import AbstractModel, ModelSource, Prepare, shapes_of
 from .batch import Batch
-from .blocks import Blocks, Checkpointing
-from .errors import ConfigError, at, require, warn
+from .blocks import Checkpointing
+from .errors import ConfigError, at, require
 from .flight import InFlight
 from .job import Job
 from .layout import Layout
 from .method import Method, Stage, arrange
 from .modes import set_mode
-from .origin import ModelSource, Origin, shapes_of
-from .precision import LossScale, follows_precision, resolve_precision
+from .precision import LossScale
 from .probe import Probe, Reading
-from .program import Findings, Phase, Prepare, Program
+from .program import Findings, Phase, Program
 from .state import TrainState
 from .statistics import measure_statistics
 from .task import Task
@@ -78,13 +78,23 @@ class Step:
         probes: Iterable[Probe] = (),
     ) -> None:
         require(microbatches >= 1, "microbatches", "must be 1 or more.")
-        methods, layout = arrange(methods), layout or Layout.single()
-        layout = layout.deterministic() if deterministic else layout
-        resolved = resolve_precision(precision, layout.device)
-        normalization = getattr(prepare, "normalization", None)
-        facts = {"microbatches": microbatches, "precision": resolved, "normalization": normalization}
-        self.origin = Origin.trace(model, methods, task, timeline, _prepared(sample, prepare), **facts)
-        job = self.origin.job
+        methods = arrange(methods)
+        traced = AbstractModel.trace(
+            model,
+            task,
+            methods,
+            timeline,
+            sample=sample,
+            microbatches=microbatches,
+            precision=precision,
+            layout=layout,
+            activation_checkpointing=activation_checkpointing,
+            scan_layers=scan_layers,
+            prepare=prepare,
+            fast_paths=fast_paths,
+            deterministic=deterministic,
+        )
+        job, layout = traced.job, traced.layout
         require(job.variables.params, "model", "has no nnx.Param to train.")
         transformation = optimizer(job) if callable(optimizer) else optimizer
         require(
@@ -95,12 +105,9 @@ class Step:
         for method in methods:
             with at("methods", method.name):
                 transformation = method.optimizer(transformation, job)
-        with at("parallelism"):
-            layout = layout.fitted(job.variables, self.origin.tensor_plan)
-        blocks = job.inspect(lambda model: Blocks.find(model, layout, activation_checkpointing, scan_layers))
-        self.program = Program(job, transformation, methods, layout, prepare, fast_paths, blocks, tuple(probes))
+        self.program = Program(traced, transformation, methods, tuple(probes))
         self._periods = [probe.period(timeline) for probe in self.program.probes]
-        self._compiler_options = {**layout.compiler_options, **blocks.compiler_options(layout)}
+        self._compiler_options = {**layout.compiler_options, **traced.blocks.compiler_options(layout)}
         self._has_phases = any(method.overrides("phase") for method in methods)
         for method in methods:
             if method.stage == Stage.AVERAGE and is_schedule_free(self.abstract_state):
@@ -109,16 +116,26 @@ class Step:
                 )
         if sample is not None:
             self._check()
-        if precision != "auto" and resolved != "fp32" and not any(job.inspect(_followers)):
-            warn(f"No layer of this model leaves its dtype open, so precision {precision} changes nothing in it.")
         self._in_flight: InFlight[jax.Array] = InFlight()
         self._latest: tuple[jax.Array | None, int] = (None, 0)
+
+    @property
+    def abstract_model(self) -> AbstractModel:
+        return self.program.model
+
+    @property
+    def job(self) -> Job:
+        return self.program.job
+
+    @property
+    def layout(self) -> Layout:
+        return self.program.layout
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Arrays]:
         """The next state and the step's metrics, both still on the device."""
         self._meet(batch)
         done = self._steps_done(state) if self._has_phases else 0
-        with self.program.layout.reading_batches():
+        with self.layout.reading_batches():
             state, metrics, self.findings = self._train(state, batch, self.phase_at(done))
         self._latest = (state.step, done + 1)
         self._in_flight.add(metrics["loss/train/total"])
@@ -138,28 +155,28 @@ class Step:
         `weights` replace some or all of its own, and `stock` those of the model before methods rewrite it.
         """
         require(0 <= seed < 2**32, "seed", "must lie between 0 and 2**32 - 1.")
-        layout, own = self.program.layout, (self.origin.given, np.uint32(seed))
+        layout, own = self.layout, (self.abstract_model.given, np.uint32(seed))
         return self._init(*layout.distribute(own, layout.shardings(own)), weights, stock)
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
         """The shapes, types and shardings of the state."""
-        shapes = jax.eval_shape(self._initial_state, shapes_of(self.origin.given), np.uint32(0))
-        return self.program.layout.abstract(shapes)
+        shapes = jax.eval_shape(self._initial_state, shapes_of(self.abstract_model.given), np.uint32(0))
+        return self.layout.abstract(shapes)
 
     def phase_at(self, step: int) -> Phase:
         """What fixes the program that runs after `step` updates."""
-        return tuple(method.phase(step, self.program.job) for method in self.program.methods)
+        return tuple(method.phase(step, self.job) for method in self.program.methods)
 
     def phases(self, start: int = 0) -> dict[Phase, int]:
         """Those from `start` on, each with a step that has it. Each is one compile. A long run is sampled."""
-        end = max(self.program.job.timeline.total_steps if self._has_phases else 0, start + 1)
+        end = max(self.job.timeline.total_steps if self._has_phases else 0, start + 1)
         stride = (end - start) // _SAMPLED_STEPS * 2 + 1  # an odd one meets both of two that alternate
         return {self.phase_at(step): step for step in [end - 1, *reversed(range(start, end, stride))]}
 
     def batch_size(self, step: int) -> int:
         """The rows to pass after `step` updates, where `make_step` was told the `batch_size`."""
-        if (batches := self.program.job.timeline.batches) is None:
+        if (batches := self.job.timeline.batches) is None:
             raise ConfigError("was not passed to make_step.", ("batch_size",))
         return batches.size_at(step)
 
@@ -170,12 +187,12 @@ class Step:
 
     def try_out(self, batch: Batch, step: int = 0) -> None:
         """Runs the program for after `step` updates once, on a state of its own, to see that it fits in memory."""
-        with self.program.layout.reading_batches():
+        with self.layout.reading_batches():
             jax.block_until_ready(self._train(self.init(0), batch, self.phase_at(step)))
 
     def eval_variables(self, state: TrainState) -> Variables:
         """The weights to evaluate and export: the averaged ones, where a method keeps an average."""
-        variables = self.program.job.skeleton.changing(Variables(averaged_params(state), state.buffers))
+        variables = self.job.skeleton.changing(Variables(averaged_params(state), state.buffers))
         changing = state.replace(buffers=variables.buffers)
         for method in self.program.methods:
             variables = method.eval_variables(variables, changing)
@@ -183,11 +200,11 @@ class Step:
 
     def finish(self, state: TrainState) -> TrainState:
         """The state to end on, also before the planned end. It is `state` itself unless a method has a say."""
-        return functools.reduce(lambda state, m: m.finish(state, self.program.job), self.program.methods, state)
+        return functools.reduce(lambda state, m: m.finish(state, self.job), self.program.methods, state)
 
     def leaves_stale_statistics(self, *, stopped: bool = False) -> bool:
         """Whether the run should end with `with_fresh_statistics`: as planned, or `stopped` before that."""
-        job, methods = self.program.job, self.program.methods
+        job, methods = self.job, self.program.methods
         hook = "leaves_stale_statistics"
         by_method = any(m.overrides(hook) if stopped else m.leaves_stale_statistics(job) for m in methods)
         return bool(job.skeleton.statistics) and (by_method or is_schedule_free(self.abstract_state))
@@ -195,13 +212,13 @@ class Step:
     def with_fresh_statistics(self, state: TrainState, batches: Iterable[Batch]) -> TrainState:
         """`state`, with batch-norm statistics measured on training `batches` for the weights to evaluate."""
         variables = self.eval_variables(state)._replace(buffers=state.buffers)
-        return state.replace(buffers=measure_statistics(self.program, variables, state.seed, batches))
+        return state.replace(buffers=measure_statistics(self.abstract_model, variables, state.seed, batches))
 
     def model(self, state: TrainState) -> nnx.Module:
         """A model in eval mode with a copy of `eval_variables`, which outlives further steps."""
         variables = copy_of(self.eval_variables(state))
         with jax.transfer_guard("allow"):
-            model = self.program.job.skeleton.merge(variables, jax.random.key(int(state.seed)))
+            model = self.job.skeleton.merge(variables, jax.random.key(int(state.seed)))
         set_mode(model, train=False)
         return model
 
@@ -212,9 +229,9 @@ class Step:
     @functools.cached_property
     def _init(self) -> Any:
         # LLVM's fuller optimisation would take four times as long, for a program that runs once.
-        on_cpu, unoptimized = self.program.layout.device.platform == "cpu", jax.config.values[_UNOPTIMIZED]
+        on_cpu, unoptimized = self.layout.device.platform == "cpu", jax.config.values[_UNOPTIMIZED]
         options = {"xla_backend_optimization_level": 1} if on_cpu and not unoptimized else {}
-        options = {**self.program.layout.compiler_options, **options}
+        options = {**self.layout.compiler_options, **options}
         return jax.jit(self._initial_state, out_shardings=self._shardings, compiler_options=options)
 
     @functools.cached_property
@@ -222,9 +239,9 @@ class Step:
         def train_step(state: TrainState, batch: Batch, phase: Phase) -> tuple[TrainState, Arrays, Findings]:
             return self.program.train(state, batch, phase)
 
-        outputs = (self._shardings, *[self.program.layout.replicated] * 2)
+        outputs = (self._shardings, *[self.layout.replicated] * 2)
         return jax.jit(
-            self.program.accelerated(train_step),
+            self.abstract_model.accelerated(train_step),
             static_argnums=2,
             donate_argnums=0,
             out_shardings=outputs,
@@ -235,10 +252,7 @@ class Step:
         self, given: Variables | None, seed: jax.Array, weights: Variables | None = None, stock: Variables | None = None
     ) -> TrainState:
         program = self.program
-        variables = self.origin.make(given, seed, stock)
-        if weights:  # XLA drops the drawing of those that are replaced
-            variables = variables.replaced(weights)
-        variables = program.layout.scatter(variables)
+        variables = program.model.first_variables(given, seed, weights, stock)
         with at("optimizer"):
             opt_state = program.optimizer.init(variables.params)
         changing = program.job.skeleton.changing(variables)
@@ -257,13 +271,12 @@ class Step:
 
     def _meet(self, batch: Batch) -> None:
         """Without a sample, the first batch is when methods learn the job's shapes."""
-        if self.program.job.sample is None:
-            job = dataclasses.replace(self.program.job, sample=_prepared(batch, self.program.prepare))
-            self.program = dataclasses.replace(self.program, job=job)
+        if self.job.sample is None:
+            self.program = dataclasses.replace(self.program, model=self.abstract_model.with_sample(batch))
             self._check()
 
     def _check(self) -> None:
-        job = self.program.job
+        job = self.job
         for method in self.program.methods:
             with at("methods", method.name):
                 if method.overrides("criterion") and job.task.criterion is None:
@@ -273,20 +286,9 @@ class Step:
                     )
                 method.check(job)
                 method.phase(0, job)
-        self.program.check_layout()
+        self.abstract_model.check_layout()
 
     def _steps_done(self, state: TrainState) -> int:
         """Counted on the host. Only a state that this step did not just return is asked."""
         counter, done = self._latest
         return done if state.step is counter else int(jax.device_get(state.step))
-
-
-def _followers(model: nnx.Module) -> list[bool]:
-    return [follows_precision(layer) for _, layer in nnx.iter_modules(model)]
-
-
-def _prepared(sample: Batch | None, prepare: Prepare | None) -> Batch | None:
-    shapes = shapes_of(sample)
-    if sample is None or prepare is None:
-        return shapes
-    return jax.eval_shape(lambda batch: prepare(batch, jax.random.key(0)), shapes)

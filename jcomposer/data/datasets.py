@@ -12,7 +12,6 @@ import numpy as np
 from ..core.batch import Batch, count_rows
 from ..core.components import Component, Registry
 from ..core.errors import require
-from ..core.interop import interop
 from ..core.validation import validate_arguments
 from .brats import BraTS
 from .channels import channels_last
@@ -46,9 +45,6 @@ class Examples(Dataset):
 
     def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
         require(self.split is None, "split", "has no meaning for your own examples. Pass each part separately.")
-        if any(kind.__module__.startswith("torch.utils.data.") for kind in type(self.data).__mro__):
-            bridge = interop("torch_data")
-            return bridge.torch_loader(self, batch_size, seed, training=training)
         return super().loader(batch_size, seed, training=training)
 
     def read(self, train: bool) -> Source:

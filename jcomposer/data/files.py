@@ -83,8 +83,7 @@ def gunzip(raw: bytes, name: str) -> bytes:
         del content
         while stream.read(2**20):  # only to measure it
             check_size(stream.tell(), f"Unpacked, {name}")
-            if not name.lower().endswith((".nii", ".nii.gz")):  # a volume of labels is nearly all zeros
-                check_unpacking(stream.tell(), len(raw), name)
+            check_unpacking(stream.tell(), len(raw), name)
         stream.seek(0)
         return stream.read()
 

@@ -11,7 +11,7 @@ import numpy as np
 from ..core.errors import JComposerError, printable
 from .files import File
 from .header import find_header
-from .limits import MOST_ROWS, check_length, check_rows
+from .limits import check_length, check_rows
 from .search import Search, SplitFiles
 from .text import decode_text
 
@@ -54,7 +54,7 @@ def read_glue(datadir: Path, name: str, split: str, limit: int | None = None) ->
     """The first `limit` examples of a task's `<split>.tsv`."""
     task = GLUE_TASKS[name]
     path, content = _find(datadir, task, f"{split}.tsv")
-    check_rows(max(content.count(b"\n"), content.count(b"\r")), MOST_ROWS, path)
+    check_rows(max(content.count(b"\n"), content.count(b"\r")), path)
     rows = _rows(decode_text(content, str(path)).split("\n"), str(path), task)
     header = list(map(_tidy, rows[0][1])) if rows else []
     if task.unnamed and task.texts[0] not in header:

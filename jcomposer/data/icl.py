@@ -20,7 +20,6 @@ from ..storage import locate
 from ..storage.urls import is_url
 from .conventions import Conventions
 from .dataset import Dataset
-from .limits import MOST_QUESTIONS
 from .questions import Question, TaskType, names_a_task, read_questions
 from .rows import format_of, read_rows
 from .source import Source
@@ -132,8 +131,6 @@ class ICL(Dataset):
         for name, kinds in _ONLY_FOR.items():
             if kind not in kinds and getattr(self, name) != getattr(ICL, name):
                 raise ConfigError(f"is for {' and '.join(kinds)}, but this task is {kind}.", ("icl", name))
-        fits = len(questions[: self.limit]) * self.generations_per_sample <= MOST_QUESTIONS
-        require(fits, "generations_per_sample", f"makes more than {MOST_QUESTIONS:,} generations. Lower it.")
         prompted = [self._prompted(*pair, kind) for pair in self._with_shots(questions)]
         return Questions(prompted, len(prompted), kind=kind, tokenizer=self.tokenizer)
 

@@ -11,8 +11,6 @@ __all__ = [
     "MOST_MESSAGES",
     "MOST_NAMES",
     "MOST_PIXELS",
-    "MOST_POSITIONS",
-    "MOST_QUESTIONS",
     "MOST_ROWS",
     "check_length",
     "check_rows",
@@ -27,9 +25,7 @@ MOST_ELONGATION = 1000  # resizing a picture's shorter side multiplies its longe
 MOST_NAMES = 10**6  # that a range such as {000..146} stands for
 MOST_CHARACTERS = 2**22  # that are tokenised in one piece, at about 120 bytes of memory each
 MOST_MESSAGES = 2**12  # of a chat
-MOST_ROWS = 2**22  # of a GLUE file. Its own largest has 392,702
-MOST_QUESTIONS = 2**20  # of an in-context-learning task, and the generations for one
-MOST_POSITIONS = 2**24  # in a row of tokens
+MOST_ROWS = 2**22  # of a table that is held whole. GLUE's largest has 392,702
 MOST_COMPRESSION = 200  # real text and pictures shrink to a tenth at best
 _HARMLESS_BYTES = 2**28  # however well they were compressed
 
@@ -54,7 +50,7 @@ def check_length(characters: int, name: object) -> None:
         raise JComposerError(printable(f"{problem} Split it."))
 
 
-def check_rows(count: int, most: int, name: object) -> None:
-    if count > most:
-        problem = f"{name} has more than {most:,} rows, the most that are held in memory."
+def check_rows(count: int, name: object) -> None:
+    if count > MOST_ROWS:
+        problem = f"{name} has more than {MOST_ROWS:,} rows, the most that are held in memory."
         raise JComposerError(printable(f"{problem} Keep fewer."))

@@ -1,7 +1,6 @@
 """The rows of an in-context-learning task, checked and brought into one form."""
 
 import contextlib
-import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -10,7 +9,7 @@ from typing import Any, Literal
 
 from ..core.errors import JComposerError, printable
 from .language.messages import is_missing
-from .limits import MOST_QUESTIONS, check_length, check_rows
+from .limits import check_length, check_rows
 
 __all__ = ["Question", "TaskType", "names_a_task", "read_questions"]
 
@@ -50,9 +49,8 @@ def read_questions(
 ) -> tuple[TaskType, list[Question]]:
     """`rows` come with their places. Without a `kind`, the first one's fields tell it."""
     questions: list[Question] = []
-    rows = list(itertools.islice(rows, MOST_QUESTIONS + 1))
-    check_rows(len(rows), MOST_QUESTIONS, "The in-context-learning task")
     for place, row in rows:
+        check_rows(len(questions) + 1, "The in-context-learning task")
         fields = _Fields(place, row)
         kind = kind or fields.kind()
         category = fields.text("category") if categories else None

@@ -9,11 +9,11 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
+from ..core.abstract_model import Prepare
 from ..core.batch import Batch, count_rows
 from ..core.errors import JComposerError
 from ..core.fingerprint import fingerprint
 from ..core.paths import path_name
-from ..core.program import Prepare
 from .conventions import Conventions
 from .generators import keeping_generators, seed_generators
 

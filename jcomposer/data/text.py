@@ -43,7 +43,7 @@ class TextFile(NamedTuple):
             nonlocal done, given, is_measured
             data, before, done = stream.read(count), done, file.tell()
             self.advance(done - before)
-            if (given := given + len(data)) > MOST_COMPRESSION / 8 * done and not is_measured:
+            if (given := given + len(data)) > MOST_COMPRESSION * done and not is_measured:
                 is_measured = self._measure()  # at once, since tokenising up to the limit would take minutes
             return data
 

@@ -161,9 +161,6 @@ class LoRA(Method):
     stage = Stage.REWRITE + 80  # after the rewrites that build layers, which it then freezes too
     by_hand = "nnx.LoRA layers"
     renamed: ClassVar[dict[str, str]] = {
-        "rank": "r",
-        "alpha": "lora_alpha",
-        "dropout": "lora_dropout",
         "should_save_peft_only": "adapter_only",
     }
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import optax
 
+from ..core.abstract_model import ModelSource
 from ..core.errors import at
 from ..core.method import Method, plan_timeline
-from ..core.origin import ModelSource
 from ..core.state import TrainState
 from ..core.step import Step
 from ..core.task import Task

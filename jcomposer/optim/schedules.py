@@ -28,6 +28,8 @@ __all__ = [
     "check_warmup",
 ]
 
+_TOO_LONG = "is more than the 2,147,483,647 steps that a run can have."
+
 Curve = Callable[[jax.Array], jax.Array]
 
 
@@ -77,6 +79,7 @@ class Scheduler(metaclass=TakesSettings):
             require(not Time.parse(self.t_warmup).value, "warmup_ratio", "and t_warmup are both set. Keep one.")
             with at("warmup_ratio"):
                 warmup = timeline.steps(Time(self.warmup_ratio, "dur"))
+        require(warmup < 2**31, "t_warmup", _TOO_LONG)
         curve = self.curve(timeline, warmup)
         check_warmup(warmup, timeline, "t_warmup")
         if warmup == 0:
@@ -97,6 +100,7 @@ def _steps(timeline: Timeline, key: str, time: Time | str, *, positive: bool = F
     with at(key):
         steps = countable(timeline.scaled_steps(time))
     require(steps or not positive, key, f"{time} is less than one step. Make it longer.")
+    require(steps < 2**31, key, _TOO_LONG)
     return steps
 
 

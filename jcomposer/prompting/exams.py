@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..core.abstract_model import AbstractModel
 from ..core.components import as_list, import_named
 from ..core.errors import JComposerError, at, printable, require, warn
-from ..core.program import Program
 from ..core.variables import Variables
 from ..data.icl import ICL, Questions
 from ..data.loader import Loader
@@ -34,16 +34,16 @@ _TOKENS_TO_SEE_A_WORD_END = 2  # as in the ".5" after "1"
 _SPARE_TOKENS = 10
 
 
-def exam_for(task: ICL, loader: Loader, program: Program, label: str) -> "Exam":
+def exam_for(task: ICL, loader: Loader, model: AbstractModel, label: str) -> "Exam":
     source = loader.source
     assert isinstance(source, Questions)
-    limits = program.job.inspect(Limits.of)
+    limits = model.job.inspect(Limits.of)
     if task.max_seq_len:
         fits = task.max_seq_len <= (limits.length or task.max_seq_len)
         require(fits, "max_seq_len", f"is more than the model's {limits.length} positions.")
         limits = dataclasses.replace(limits, length=task.max_seq_len)
     encoder = Encoder(load_tokenizer(source.tokenizer), limits)
-    return _EXAMS[source.kind](task, source.data, encoder, program, label, loader.world)
+    return _EXAMS[source.kind](task, source.data, encoder, model, label, loader.world)
 
 
 class Exam:
@@ -52,7 +52,7 @@ class Exam:
     metrics: tuple[str, ...] = ("accuracy", _CALIBRATION)
 
     def __init__(
-        self, task: ICL, questions: Sequence[Question], encoder: Encoder, program: Program, label: str, world: World
+        self, task: ICL, questions: Sequence[Question], encoder: Encoder, model: AbstractModel, label: str, world: World
     ) -> None:
         self._task, self._questions, self._label, self._world = task, questions, label, world
         # Equal options share a row, so that rounding cannot break their tie.
@@ -68,8 +68,8 @@ class Exam:
                 raise JComposerError(printable(f"{place}: {problem}. Mend it, or raise max_seq_len."))
         prompts = encoder.prompts([prompt for prompt, _ in places], [len(ending) for ending in endings])
         scoring = Scoring(prompts, endings, encoder.limits.length)
-        self.sweeps = [Sweep(program, scoring.buckets, scoring)]
-        self._prepare(encoder, program, longest=max(map(len, endings)))
+        self.sweeps = [Sweep(model, scoring.buckets, scoring)]
+        self._prepare(encoder, model, longest=max(map(len, endings)))
 
     def keys(self, metrics: Collection[str]) -> tuple[str, ...]:
         return (f"loss/{self._label}/total", *(f"{prefix}/{name}" for prefix in self._groups() for name in metrics))
@@ -103,7 +103,7 @@ class Exam:
     def _endings(self, encoder: Encoder, options: list[tuple[str, str]]) -> list[np.ndarray]:
         return encoder.continuations([ending for _, ending in options])
 
-    def _prepare(self, encoder: Encoder, program: Program, longest: int) -> None:
+    def _prepare(self, encoder: Encoder, model: AbstractModel, longest: int) -> None:
         """`longest` is the most tokens of a continuation."""
 
     def _grades(self, scores: Scores, run: Apply, log_table: LogTable | None) -> Grades:
@@ -126,13 +126,13 @@ class _Choices(Exam):
 class _Generated(Exam):
     """The gold continuation gives the loss, and generations give the rest."""
 
-    def _generating(self, encoder: Encoder, program: Program, **defaults: Any) -> None:
+    def _generating(self, encoder: Encoder, model: AbstractModel, **defaults: Any) -> None:
         task = self._task
         prompts = [question.options[0][0] for question in self._questions for _ in range(task.generations_per_sample)]
         defaults["max_new_tokens"] = min(defaults["max_new_tokens"], encoder.room())
         with at("generation_kwargs"):
             self._completions = Completions(encoder, prompts, Decoding.of(task.generation_kwargs or {}, **defaults))
-        self.sweeps.append(Sweep(program, self._completions.buckets, self._completions.decoding))
+        self.sweeps.append(Sweep(model, self._completions.buckets, self._completions.decoding))
         check_samples_path(task.samples_path)
 
     def _texts(self, run: Apply) -> list[str]:
@@ -148,10 +148,10 @@ class _Generated(Exam):
 class _Answers(_Generated):
     metrics = ("accuracy",)
 
-    def _prepare(self, encoder: Encoder, program: Program, longest: int) -> None:
+    def _prepare(self, encoder: Encoder, model: AbstractModel, longest: int) -> None:
         aliases = encoder.continuations([answer for question in self._questions for answer in question.answers])
         spare = _SPARE_TOKENS if self._task.cot_delimiter else _TOKENS_TO_SEE_A_WORD_END
-        self._generating(encoder, program, max_new_tokens=max(longest, *map(len, aliases)) + spare)
+        self._generating(encoder, model, max_new_tokens=max(longest, *map(len, aliases)) + spare)
 
     def _grades(self, scores: Scores, run: Apply, log_table: LogTable | None) -> Grades:
         texts, delimiter, verdicts = self._texts(run), self._task.cot_delimiter, []
@@ -166,13 +166,13 @@ class _Code(_Generated):
     def _endings(self, encoder: Encoder, options: list[tuple[str, str]]) -> list[np.ndarray]:
         return encoder.after(*zip(*options, strict=True))
 
-    def _prepare(self, encoder: Encoder, program: Program, longest: int) -> None:
+    def _prepare(self, encoder: Encoder, model: AbstractModel, longest: int) -> None:
         with at("runner"):
             self._runner = import_named(self._task.runner) if isinstance(self._task.runner, str) else self._task.runner
         require(self._runner is None or callable(self._runner), "runner", "names no function.")
         self._tries = {f"pass@{k}": k for k in as_list(self._task.pass_at_k)} if self._runner else {}
         self.metrics = tuple(self._tries)
-        self._generating(encoder, program, max_new_tokens=longest + _SPARE_TOKENS, temperature=0.2)
+        self._generating(encoder, model, max_new_tokens=longest + _SPARE_TOKENS, temperature=0.2)
 
     def _grades(self, scores: Scores, run: Apply, log_table: LogTable | None) -> Grades:
         if not (self._runner or self._task.samples_path or log_table):

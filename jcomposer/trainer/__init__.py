@@ -1,10 +1,9 @@
 """Builds a run from a config, and drives it."""
 
 from ..config import Config, load
-from .loading import load_model
+from .inference import evaluate, load_model
 from .process import Terminated
 from .session import Result
-from .standalone import evaluate
 from .trainer import Trainer, train
 
 __all__ = ["Result", "Terminated", "Trainer", "TrainerHparams", "evaluate", "load", "load_model", "train"]

@@ -50,7 +50,7 @@ class Accounts:
 
 def _changes(method: Method, step: Step) -> Iterator[dict[str, Any]]:
     """A long run is sampled, and each change between two samples found by halving."""
-    job, current = step.program.job, 0
+    job, current = step.job, 0
     last = (job.timeline.planned_steps or 1) - 1
     yield {"step": 0, "method": method.name, "value": str(phase := method.phase(0, job))}
     for end in [*range(0, last, last // _SAMPLED_STEPS + 1), last]:

@@ -11,14 +11,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..config import Config, Evaluator
+from ..config import Evaluator
+from ..config.resolve import RunConfig
+from ..core.abstract_model import AbstractModel
 from ..core.batch import Batch, count_rows
 from ..core.clock import Interval
 from ..core.errors import ConfigError, at, require, suggest, warn
 from ..core.evaluation import Evaluation
 from ..core.job import Job
 from ..core.layout import Layout
-from ..core.program import Program
 from ..core.variables import Variables
 from ..data import ICL, Dataset
 from ..data.conventions import Conventions, check_inputs, check_targets
@@ -29,9 +30,7 @@ from ..parallel import World
 from ..prompting.exams import exam_for
 from ..prompting.samples import LogTable
 from ..prompting.sweep import Watch
-from .assembly import checked
-from .diagnosis import explaining_mismatches, refuse_pairs, refuse_table
-from .token_labels import check_token_labels
+from .checks import check_token_labels, checked, explaining_mismatches, refuse_pairs, refuse_table
 
 __all__ = ["Examiner", "examiner_for", "zeros"]
 
@@ -111,8 +110,8 @@ def zeros(shapes: Batch, layout: Layout) -> Batch:
 
 def examiner_for(
     evaluator: Evaluator,
-    config: Config,
-    program: Program,
+    config: RunConfig,
+    model: AbstractModel,
     world: World,
     learnt: Conventions,
     trained_on: Source | None = None,
@@ -129,44 +128,44 @@ def examiner_for(
     label = evaluator.label or "eval"
     # One microbatch of training is known to fit in memory.
     asked = evaluator.eval_batch_size or config.eval_batch_size
-    batch_size = asked or math.ceil((config.batch_size or 1) / program.job.microbatches)
+    batch_size = asked or math.ceil((config.batch_size or 1) / model.job.microbatches)
     with at("val_dataset"):
-        dataset = _for_model(evaluator.dataset, config, program).following(learnt, training=False)
+        dataset = _for_model(evaluator.dataset, config, model).following(learnt, training=False)
         evaluator = dataclasses.replace(evaluator, dataset=dataset)
-        loader = evaluator.dataset.loader(batch_size, config.seed, training=False).spread(program.layout, world)
+        loader = evaluator.dataset.loader(batch_size, config.seed, training=False).spread(model.layout, world)
         if loader.source.endless:
             raise ConfigError("repeats for ever. Drop its .repeat() or its endless sampler, or give it a limit.")
-    refuse_table("val_dataset", loader.source, program.job.task)
+    refuse_table("val_dataset", loader.source, model.job.task)
     _check_against(learnt, trained_on, dataset, loader.source, scored=scored)
     with at("eval_interval"):
         times = config.eval_interval if evaluator.eval_interval is None else evaluator.eval_interval
-        interval = Interval.plan(times if scored else [], program.job.timeline)
+        interval = Interval.plan(times if scored else [], model.job.timeline)
     if isinstance(evaluator.dataset, ICL):
         require(scored, "val_dataset", "is in-context learning, which has scores and no outputs. Give predict data.")
-        return _prompter(evaluator, _Prompter(label, loader, None, interval, program.layout, asked), program)
+        return _prompter(evaluator, _Prompter(label, loader, None, interval, model.layout, asked), model)
     with at("val_dataset"):
-        offered = program.job.task.metrics if evaluator.metrics is None else evaluator.metrics
+        offered = model.job.task.metrics if evaluator.metrics is None else evaluator.metrics
         metrics = {name: offered[name] for name in _chosen(evaluator, offered)}
-    evaluation = Evaluation(dataclasses.replace(program, prepare=loader.source.prepare), label, metrics)
+    evaluation = Evaluation(dataclasses.replace(model, prepare=loader.source.prepare), label, metrics)
     if not scored:
         whole = dataclasses.replace(loader, shuffle=False, plan=dataclasses.replace(loader.plan, drop_last=False))
-        return Examiner(label, whole, evaluation, interval, program.layout)
-    _check_numbering(learnt, dataset, loader.source, program.job)
+        return Examiner(label, whole, evaluation, interval, model.layout)
+    _check_numbering(learnt, dataset, loader.source, model.job)
     if not config.task:
-        check_token_labels(loader.source.known(), program.job.task, "val_dataset")
+        check_token_labels(loader.source.known(), model.job.task, "val_dataset")
     if loader.plan.drop_last:
         warn(f"drop_last may leave examples out of the evaluator '{label}'. Remove it to count each one.")
     with explaining_mismatches("val_dataset", loader.sample()):
-        loader = checked(loader, program.job, "val_dataset")
+        loader = checked(loader, model.job, "val_dataset")
         keys = tuple(evaluation.trace(loader.sample()).out_info)
     for name, function in evaluation.functions().items():
         with contextlib.suppress(KeyError):  # it reads an entry that only the evaluator's batches have
-            refuse_pairs(name, function, program.job)
-    return Examiner(label, loader, evaluation, interval, program.layout, asked, keys)
+            refuse_pairs(name, function, model.job)
+    return Examiner(label, loader, evaluation, interval, model.layout, asked, keys)
 
 
-def _for_model(dataset: Dataset, config: Config, program: Program) -> Dataset:
-    settled = dataset.for_model(config.tokenizer, isinstance(program.job.task, MaskedLanguageModeling))
+def _for_model(dataset: Dataset, config: RunConfig, model: AbstractModel) -> Dataset:
+    settled = dataset.for_model(config.tokenizer, isinstance(model.job.task, MaskedLanguageModeling))
     is_a_guess = not config.tokenizer and getattr(settled, "tokenizer", None) != getattr(dataset, "tokenizer", None)
     require(not is_a_guess, "tokenizer", "is needed, since the model's is not known. Name the one it was trained with.")
     return settled
@@ -193,11 +192,11 @@ def _check_against(
             trained_on.check_held_out(source)
 
 
-def _prompter(evaluator: Evaluator, blank: _Prompter, program: Program) -> Examiner:
+def _prompter(evaluator: Evaluator, blank: _Prompter, model: AbstractModel) -> Examiner:
     with at("val_dataset"):
         require(evaluator.metrics is None, "metrics", "cannot replace those of in-context learning. Use metric_names.")
         with at("icl"):
-            exam = exam_for(evaluator.dataset, blank.loader, program, blank.label)
+            exam = exam_for(evaluator.dataset, blank.loader, model, blank.label)
         prompter = dataclasses.replace(blank, evaluation=exam, keys=exam.keys(_chosen(evaluator, exam.metrics)))
     prompter.traces()  # a model that cannot do it fails here, and not after the training
     return prompter

@@ -40,7 +40,7 @@ from ..storage import Location, StorageError, locate
 from ..storage.disk import replacing
 from ..storage.ownership import Ledger
 from ..storage.urls import is_url, local
-from .naming import default_name, may_be_the_same_run
+from .naming import may_be_the_same_run
 
 __all__ = ["RunFolder"]
 
@@ -58,9 +58,8 @@ class RunFolder:
     world: World
 
     @classmethod
-    def of(cls, config: Config, written: Mapping[str, Any], world: World) -> "RunFolder":
-        """Where the run lives. Nothing is created yet."""
-        name = world.first(lambda: default_name(config, written) if config.run_name is None else config.run_name)
+    def of(cls, config: Config, name: str, world: World) -> "RunFolder":
+        """Where the run of this name lives. Nothing is created yet."""
         safe = as_file_name(name)
         require(safe.strip(". ") and len(safe.encode()) < 240, "run_name", "cannot name a folder. Choose another.")
         problem = "must be local. Give the URL as save_folder, and mirror the rest with run_directory_uploader."

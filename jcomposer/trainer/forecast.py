@@ -24,13 +24,13 @@ def forecast(config: Config, devices_per_host: int = 8) -> dict[str, Any]:
     config = dataclasses.replace(config, load_path=None, load_weights_only=False)
     with config.locating_errors():
         resolved = resolve(dataclasses.replace(config, load_ignore_keys=[], load_strict_model_weights=True))
-        if (asked := resolved.config.parallelism).fsdp == "host":  # simulated devices are all on one
+        if (asked := resolved.parallelism).fsdp == "host":  # simulated devices are all on one
             shards = asked.sizes(jax.device_count(), min(devices_per_host, jax.device_count()))["fsdp"]
-            resolved.config.parallelism = dataclasses.replace(asked, fsdp=shards)
+            resolved = dataclasses.replace(resolved, parallelism=dataclasses.replace(asked, fsdp=shards))
         plan = plan_run(resolved, "plan")
-        if limit := resolved.config.memory_limit:
+        if limit := resolved.memory_limit:
             plan = fit_to_memory(plan, int(limit))
-    job, layout = plan.step.program.job, plan.step.program.layout
+    job, layout = plan.step.job, plan.step.layout
     compiled = max((each.lower().compile() for each in large_phases(plan.step, plan).values()), key=compiled_bytes)
     state = state_bytes(plan.step)
 

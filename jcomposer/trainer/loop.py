@@ -38,8 +38,8 @@ class Loop:
     ) -> None:
         self.plan, self.saver = plan, saver
         self._run, self._journal, self._events, self._world = run, journal, events, plan.loader.world
-        self._cursor = plan.continuation and plan.continuation.cursor  # a stream's position
-        self._stopped = bool(plan.continuation and plan.continuation.stopped)  # a callback has finished the run
+        self._cursor = plan.resume.cursor  # a stream's position
+        self._stopped = plan.resume.stopped  # a callback has finished the run
         self._evaluated_at: dict[str, int] = {}
         self._agreed: set[str] = set()
         self._caught: Sequence[signal.Signals] = ()
@@ -49,7 +49,7 @@ class Loop:
 
     @property
     def is_over(self) -> bool:
-        return self._stopped or self.plan.is_over(self._run.clock)
+        return self._stopped or self.plan.resume.is_over(self._run.clock)
 
     @property
     def stop_signal(self) -> signal.Signals | None:
@@ -122,12 +122,12 @@ class Loop:
         plan, run = self.plan, self._run
         items = plan.loader.epochs(run.clock, self._cursor)
         items = plan.reads.noting(items, run.clock, self._world.rank) if plan.reads else items
-        items = prefetch(items, plan.step.program.layout.put)
+        items = prefetch(items, plan.step.layout.put)
         metrics, self._lap = None, time.perf_counter()
         self._agree()
-        while not plan.is_over(run.clock) and self._agreed.isdisjoint({"stop", "pause", *_SIGNALS}):
+        while not plan.resume.is_over(run.clock) and self._agreed.isdisjoint({"stop", "pause", *_SIGNALS}):
             metrics = self._train_batch(items)
-        if metrics is None or plan.is_over(run.clock):
+        if metrics is None or plan.resume.is_over(run.clock):
             return
         self._stopped = "stop" in self._agreed
         if self._stopped:
@@ -159,7 +159,7 @@ class Loop:
 
         run.clock = within = before.after_batch(item.samples, item.tokens, seconds)
         after = within.after_epoch() if item.ends_epoch else within
-        is_last = plan.is_over(after)
+        is_last = plan.resume.is_over(after)
         if is_last or plan.log_interval.fires(before, after):
             self._log(metrics, after)
         elif "check" in run.requests or self._bad_steps.is_overdue or plan.step.has_reading(after.batch):
@@ -206,7 +206,7 @@ class Loop:
         run.adopt(step.finish(trained))
         if step.leaves_stale_statistics(stopped=stopped):
             items = itertools.islice(self.plan.loader.epoch(clock.after_epoch()), _BATCHES_FOR_STATISTICS)
-            batches = (item.batch for item in prefetch(items, step.program.layout.put))
+            batches = (item.batch for item in prefetch(items, step.layout.put))
             run.adopt(step.with_fresh_statistics(run.state, batches))
         if run.state is not trained:
             self._evaluated_at.clear()

@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ..core.abstract_model import shapes_of
 from ..core.batch import Batch
+from ..core.blocks import Blocks
 from ..core.fingerprint import fingerprint_program
 from ..core.job import Job
 from ..core.layout import Layout
 from ..core.modes import pass_mode, set_mode
-from ..core.origin import shapes_of
-from ..core.program import Program
 from ..core.step import Step
 from ..core.update import update_with_extras
 from ..core.validation import PYTHON_OBJECT
@@ -34,7 +34,7 @@ def has_own_code(settings: Any) -> bool:
 
 def code_fingerprints(step: Step, optimizer: Any, identity: Mapping[str, Any], sample: Batch) -> dict[str, str]:
     """What the step's parts compute, each with the versions of the code that traced it."""
-    origin, key = step.origin, jax.eval_shape(jax.random.key, 0)
+    abstract, key = step.abstract_model, jax.eval_shape(jax.random.key, 0)
 
     def loss(job: Job, variables: Any, batch: Any, key: jax.Array) -> Any:
         model = job.skeleton.merge(variables, key)
@@ -48,10 +48,10 @@ def code_fingerprints(step: Step, optimizer: Any, identity: Mapping[str, Any], s
 
         return update_with_extras(optimizer, optimizer.init(params), params, jnp.int32(0), stand_in(params), stand_in)
 
-    stock, job = origin.stock, step.program.job
+    stock, job = abstract.stock, step.job
     digests = {"model or loss": fingerprint_program(functools.partial(loss, stock), stock.variables, job.batch, key)}
-    if has_own_code(identity["model"]) and not origin.given:
-        digests["first weights"] = fingerprint_program(lambda seed: origin.make(None, seed, None), jnp.uint32(0))
+    if has_own_code(identity["model"]) and not abstract.given:
+        digests["first weights"] = fingerprint_program(lambda seed: abstract.make(None, seed, None), jnp.uint32(0))
     if isinstance(optimizer, optax.GradientTransformation):
         digests["optimizer"] = fingerprint_program(functools.partial(update, optimizer), job.variables.params)
     digests["schedule"] = fingerprint_program(functools.partial(update, step.program.optimizer), job.variables.params)
@@ -62,9 +62,9 @@ def code_fingerprints(step: Step, optimizer: Any, identity: Mapping[str, Any], s
 
 def _fingerprint_step(step: Step, sample: Batch) -> str:
     """Of its first and last phases, without what only places or watches the work."""
-    own = step.program
-    job = dataclasses.replace(own.job, microbatches=1)
-    plain = Program(job, own.optimizer, own.methods, Layout.single(), own.prepare, fast_paths=False)
+    job = dataclasses.replace(step.job, microbatches=1)
+    model = dataclasses.replace(step.abstract_model, job=job, layout=Layout.single(), blocks=Blocks(), fast_paths=False)
+    plain = dataclasses.replace(step.program, model=model, probes=())
     phases = list(step.phases())
 
     def train(state: Any, batch: Any) -> Any:

@@ -2,294 +2,190 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import optax
 
 from ..callbacks import Monitor
 from ..checkpoint import Best, Checkpoint, Manifest
 from ..checkpoint.manifest import describe_shapes
-from ..config import Config
-from ..config.resolve import Resolved
-from ..core.clock import Clock, Interval
+from ..config.resolve import RunConfig
+from ..config.schema import Role, keys_with
+from ..core.batch import find_input, find_target
+from ..core.clock import Interval
 from ..core.components import Component
-from ..core.errors import ConfigError, at, require, warn
+from ..core.errors import ConfigError, JComposerError, at, require, warn
 from ..core.job import Job
 from ..core.layout import Layout
-from ..core.method import plan_timeline
 from ..core.paths import matches
 from ..core.precision import resolve_precision
 from ..core.step import Step
+from ..core.task import Task
 from ..core.time import Time
 from ..core.timeline import Timeline
 from ..core.validation import plain
-from ..data.durations import with_tokens_counted
 from ..data.loader import Loader
-from ..data.source import Source
+from ..data.source import ArraySource
 from ..layers.description import describe_layers
+from ..models import MultiLabel, Regression
+from ..models.building import from_class, model_source, task_for
 from ..optim import Optimizer, make_optimizer
 from ..optim.scheduling import plan_schedule
-from ..parallel import World, make_layout
-from ..parallel.mesh import devices_of
+from ..parallel import World
 from ..storage.credentials import without_secrets
-from .assembly import checked, count_microbatches, model_source, sized, task_for
-from .continuity import (
-    Continuation,
+from .checks import check_job, check_token_labels, checked, explaining_mismatches, trace_phases
+from .data import Data, build_data, check_tokenizer, following, learnt_conventions
+from .evaluators import Examiner, examiner_for
+from .first_weights import first_weights_record
+from .identity import (
     check_same_everywhere,
     has_other_held_out,
     identity_of,
-    start_of,
-    steering_callbacks,
     without_tuning,
 )
-from .diagnosis import (
-    explaining_mismatches,
-    refuse_pairs,
-    refuse_table,
-    refuse_unused_weights,
-    trace_phases,
-    warn_of_lengths,
-    warn_of_unsplit_inputs,
-)
-from .evaluators import Examiner, examiner_for
-from .foreign import Foreign, load_path_of, open_load_path
 from .own_code import code_fingerprints, has_own_code
-from .pretrained import Ancestry
 from .reads import Reads
+from .resume import ResumePlan
+from .weights import WeightSource, open_source
 
 __all__ = ["Plan", "plan_run"]
-
-# Beside what decides the result: with any of these apart, processes would run other programs, or at other times.
-_SHARED_BY_PROCESSES = (
-    *("max_duration", "scale_schedule_ratio", "microbatch_size", "eval_batch_size", "parallelism"),
-    *("activation_checkpointing", "scan_layers", "fast_paths", "eval_interval", "eval_first", "log_interval"),
-    *("save_interval", "save_weights_only", "keep_best", "keep_every"),
-)
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    config: Config
+    """All that is known of a run before its first step.
+
+    Attributes:
+        step_with: The same step in another number of microbatches.
+        reads: None where the data's fingerprint covers all of it.
+        keep_interval: Of the checkpoints that stay for good.
+        keys: Those that the step and the evaluators log.
+        manifest: The part that all the run's checkpoints share.
+    """
+
+    config: RunConfig
+    source: WeightSource
+    resume: ResumePlan
     loader: Loader
+    trains: bool
+    reads: Reads | None
     step: Step
-    step_with: Callable[[int], Step]  # the same step in another number of microbatches
+    step_with: Callable[[int], Step]
     examiners: list[Examiner]
-    trained_on: Source | None  # None where the loader only tells the shapes
-    reads: Reads | None  # None where the fingerprint covers all of the data
     log_interval: Interval
     save_interval: Interval
-    keep_interval: Interval  # of the checkpoints that stay for good
-    keys: tuple[str, ...]  # that the step and the evaluators log
+    keep_interval: Interval
+    keys: tuple[str, ...]
     best: Best | None
-    last_step: int | None  # None where a stream is read for a number of epochs
-    last_token: int | None  # ends the run in its place, if max_duration is in tokens
-    manifest: Manifest  # the part that all its checkpoints share
-    own: Checkpoint | None  # the run's own newest checkpoint, to resume from
-    loaded: Checkpoint | None  # or else the one that `load_path` names
-    foreign: Foreign | None  # or else another library's weights
-    continuation: Continuation | None  # of any of them, if the run takes over its clock
+    manifest: Manifest
 
     @property
-    def first_step(self) -> int:
-        return self.continuation.clock.batch if self.continuation else 0
+    def last_step(self) -> int | None:
+        """None where a stream is read for a number of epochs."""
+        return self.resume.ending.planned_steps
 
-    def is_over(self, clock: Clock) -> bool:
-        return _is_over(clock, self.last_step, self.last_token, self.config)
+
+class _Model(NamedTuple):
+    built_from: Any  # a `Component`, or the user's own object
+    precision: str
+    identity: dict[str, Any]  # of the whole run, as far as it is known without tracing
 
 
 def plan_run(
-    resolved: Resolved,
+    given: RunConfig,
     name: str,
-    own: Checkpoint | None = None,
+    resumed: Checkpoint | None = None,
     world: World = World(),  # noqa: B008
     *,
     trains: bool = True,
 ) -> Plan:
     """Unless it `trains`, its `train_dataset` is held-out data that only tells the shapes."""
-    config = resolved.config
-    load_path = load_path_of(config)
-    opened = open_load_path(load_path, weights_only=config.load_weights_only) if load_path and not own else None
-    loaded, foreign = (opened, None) if isinstance(opened, Checkpoint) else (None, opened)
-    continued = own or (None if config.load_weights_only else loaded)
-    ancestry = Ancestry.of(config, own, loaded)
-    config = ancestry.settle(config, trains=trains)
-    written: dict[str, Any] = resolved.written | {"run_name": name, "load_path": load_path and str(load_path)}
-    written |= ancestry.written(written, config)
+    source = open_source(given, resumed)
+    config = following(given, source, trains=trains)
+    data = build_data(config, world, trains=trains)
+    model = _build_model(config, source, data)
+    resume = source.resume_plan(config, model.identity, data.timeline)
+    problem = "is at or past max_duration. Set load_weights_only: true to fine-tune it, or train for longer."
+    require(resumed or not (config.load_path and resume.is_finished), "load_path", problem)
 
-    with at("parallelism"):
-        layout = make_layout(config.parallelism, devices=devices_of(config.device))
-    with at("train_dataset"):
-        loader = config.train_dataset.loader(config.batch_size, config.seed, training=trains).spread(layout, world)
-    refuse_table("train_dataset", loader.source, task_for(config.model, config.task))
-    model = sized(config.model, config.task, loader)
-    precision = continued.manifest.precision if continued and config.precision == "auto" else config.precision
-    precision = resolve_precision(precision, layout.device)
-    identity = identity_of(written, _spec(model), loader, precision)
-    model, pretrained = ancestry.model(model, config, loader.source, trains=trains)
-    foreign = foreign or pretrained
-    timeline = _timeline(config, loader)
-    steering = steering_callbacks(written, config)
-    continuation = (
-        Continuation.of(continued, config, identity, timeline, steering, is_own=bool(own)) if continued else None
-    )
-    if foreign and (clock := foreign.clock(timeline)):
-        continuation = Continuation.from_clock(foreign.source, clock, timeline)
-    batches, last_step, last_token = timeline.batches, timeline.planned_steps, timeline.last_token
-    if continuation:
-        timeline, batches, last_step = continuation.timeline, continuation.batches, continuation.last_step
-    is_over = continuation and _is_over(continuation.clock, last_step, last_token, config)
-    finished = bool(is_over or (continuation and continuation.stopped))
-    _check_resumable(continued, is_own=bool(own), finished=finished)
-
-    loader = dataclasses.replace(loader, plan=batches or loader.plan)
-    step_with = functools.partial(_step, config, model, loader, timeline, layout, precision)
+    loader = dataclasses.replace(data.loader, plan=resume.batches or data.loader.plan)
+    step_with = functools.partial(_build_step, config, model, loader, resume.timeline, data.layout)
     with explaining_mismatches("train_dataset", loader.sample()):
-        step = step_with(count_microbatches(config, layout, continued.manifest if continued else None))
-        job = step.program.job
-        loader = checked(loader, job, "train_dataset")
-        keys = trace_phases(step, loader, continuation.clock.batch if continuation else 0)
-        refuse_unused_weights(job)
-        warn_of_unsplit_inputs(job, layout)
-        warn_of_lengths(job, loader, config.methods)
-        if job.task.loss:
-            refuse_pairs("The loss", job.task.loss, job)
-    ancestry.check_tokens(resolved.config, config, job, loader.source)
-    trained_on = loader.source if trains else None
-    conventions = ancestry.learnt(loader.source, config, pretrained) if trains else ancestry.conventions
-    examiners = [
-        examiner_for(each, config, step.program, world, conventions, trained_on) for each in config.val_dataset
-    ]
-    held_out = [examiner.loader.content for examiner in examiners]
+        step = step_with(_count_microbatches(config, data.layout, resume.saved))
+        loader = checked(loader, step.job, "train_dataset")
+        keys = trace_phases(step, loader, resume.clock.batch)
+        check_job(step.abstract_model, loader, config.methods)
+    if not config.task:
+        check_token_labels(loader.source.known(), step.job.task, "train_dataset")
+    if config.tokenizer:
+        check_tokenizer(given, source, data, step.job)
+
+    learnt, seen = learnt_conventions(config, source, data), loader.source if trains else None
+    examiners = [examiner_for(each, config, step.abstract_model, world, learnt, seen) for each in config.val_dataset]
     keys += [key for examiner in examiners for key in examiner.keys]
     best = _best(config, keys)
 
-    identity["code"] = (
-        code_fingerprints(step, config.optimizer, identity, loader.sample()) if has_own_code(identity) else {}
-    )
-    identity["val_dataset"] = [
-        without_tuning(written["val_dataset"]),
-        held_out,
-        [each.loader.source.checksum() for each in examiners],
-    ]
-    if continuation and own:
-        continuation.check_code(own.manifest, identity["code"], config)
-        if own.manifest.config["max_duration"] != written["max_duration"] and has_own_code(written["optimizer"]):
-            warn("max_duration has changed. If your optimizer has its own schedule, see that its rate is not spent.")
-    start = start_of(step.origin.given, load_path, ancestry.hub, own, config)
-    reads = _reads(loader, config, continuation if own else None, finished=finished)
-    if own and has_other_held_out(own.manifest, identity):
-        start = start | {"scores_from": own.manifest.step + 1}
-    shared = {key: written[key] for key in _SHARED_BY_PROCESSES} | {"microbatches": job.microbatches}
-    start = check_same_everywhere(world, identity | shared, start)
-    written |= {"load_path": start["load_path"], "keep_best": best and dataclasses.asdict(best)}
-    manifest = _manifest(config, written, identity, start, _spec(model), step)
-    ancestry.warn_of_changed_weights(manifest, config, is_loading=bool(loaded or foreign))
-    base = ancestry.base(step, config, pretrained, is_own=bool(own))
+    identity = _whole_identity(config, model.identity, step, loader, examiners)
+    start = _check_continuity(config, source, resume, identity, step, world)
+    written = config.written | {"run_name": name, "load_path": start["load_path"]}
+    written["keep_best"] = best and dataclasses.asdict(best)
+    manifest = _manifest(config, written, identity, start, model, step)
+    source.check(config, manifest)
+    keep_every = [config.keep_every] if isinstance(config.keep_every, Time) else []
     return Plan(
         config=config,
+        source=source,
+        resume=resume,
         loader=loader,
+        trains=trains,
+        reads=_reads(config, source, resume, loader),
         step=step,
         step_with=step_with,
         examiners=examiners,
-        trained_on=trained_on,
-        reads=reads,
-        log_interval=_interval("log_interval", config.log_interval, timeline),
-        save_interval=_interval("save_interval", config.save_interval, timeline),
-        keep_interval=_interval("keep_every", [config.keep_every] * isinstance(config.keep_every, Time), timeline),
+        log_interval=_interval("log_interval", config.log_interval, resume.timeline),
+        save_interval=_interval("save_interval", config.save_interval, resume.timeline),
+        keep_interval=_interval("keep_every", keep_every, resume.timeline),
         keys=tuple(keys),
         best=best,
-        last_step=last_step,
-        last_token=last_token,
-        manifest=dataclasses.replace(manifest, base=base, conventions=dict(conventions)),
-        own=own,
-        loaded=loaded,
-        foreign=foreign,
-        continuation=continuation,
+        manifest=dataclasses.replace(manifest, base=source.adapter_base(step), conventions=dict(learnt)),
     )
 
 
-def _spec(model: Any) -> Any:
-    return without_secrets(model.plain() if isinstance(model, Component) else plain(model))
+def _build_model(config: RunConfig, source: WeightSource, data: Data) -> _Model:
+    model, continued = _sized(config.model, config.task, data.loader), source.continued(config)
+    precision = continued.precision if continued and config.precision == "auto" else config.precision
+    precision = resolve_precision(precision, data.layout.device)
+    identity = identity_of(config.written, _spec(model), data.loader, precision)
+    return _Model(source.architecture(model, config, data.loader.source, trains=data.trains), precision, identity)
 
 
-def _reads(loader: Loader, config: Config, own: Continuation | None, *, finished: bool) -> Reads | None:
-    is_comparable = own and not own.changes and not matches("train_dataset", config.allow_changes)
-    reads = Reads.of(loader, own.saved.reads if own and own.saved and is_comparable else None)
-    if reads and finished:
-        reads.check_first_epoch(loader)
-    return reads
-
-
-def _is_over(clock: Clock, last_step: int | None, last_token: int | None, config: Config) -> bool:
-    if last_token is not None:
-        return clock.token >= last_token
-    return clock.epoch >= Time.parse(config.max_duration or 0).value if last_step is None else clock.batch >= last_step
-
-
-def _check_resumable(continued: Checkpoint | None, *, is_own: bool, finished: bool) -> None:
-    if not is_own:
-        is_whole = not (continued and continued.manifest.weights_only)
-        require(is_whole, "load_path", "holds only weights. Set load_weights_only: true.")
-        problem = "is at or past max_duration. Set load_weights_only: true to fine-tune it, or train for longer."
-        require(not finished, "load_path", problem)
-    elif continued and continued.manifest.weights_only and not finished:
-        raise ConfigError(
-            f"left no optimizer state in {continued.source}, so the run cannot go on. Pass --restart, "
-            "or start a new run from that with load_path and load_weights_only.",
-            ("save_weights_only",),
-        )
-
-
-def _timeline(config: Config, loader: Loader) -> Timeline:
-    sizes = loader.timeline().lasting(config.max_duration, config.scale_schedule_ratio)
-    timeline = with_tokens_counted(plan_timeline(sizes, config.methods), loader)
-    problem = (
-        "is in epochs, but train_dataset repeats for ever. Drop its .repeat() or endless sampler, or give it a limit."
-    )
-    require(timeline.planned_steps or not loader.source.endless, "max_duration", problem)
-    return timeline
-
-
-def _interval(key: str, times: list[Time], timeline: Timeline) -> Interval:
-    with at(key):
-        return Interval.plan(times, timeline)
-
-
-def _best(config: Config, keys: list[str]) -> Best | None:
-    """A key that only a callback of the user's can log is looked for again once the run logs."""
+def _sized(model: Any, task: Task | None, loader: Loader) -> Any:
+    """A model by name or by class, with the sizes that the user left out taken from the data."""
+    if not isinstance(model := from_class(model), Component):
+        return model
+    examples, facts = loader.source.known(), {}
     try:
-        return config.keep_best and config.keep_best.among(keys)
-    except ConfigError:
-        if all(type(callback).__module__.startswith("jcomposer.") for callback in config.callbacks):
-            raise
-        return config.keep_best.among([config.keep_best.metric])
+        inputs = examples[find_input(examples, task.input_key if task else None)]
+        facts = {"in_features": math.prod(inputs.shape[1:]), "in_channels": inputs.shape[-1]}
+        targets = examples[find_target(examples, task.target_key if task else None)]
+        if targets.shape == inputs.shape and jnp.issubdtype(inputs.dtype, jnp.integer) and inputs.ndim == 2:
+            pass  # a label for each token tells no number of classes
+        elif jnp.issubdtype(targets.dtype, jnp.floating) or isinstance(task, Regression | MultiLabel):
+            facts["num_classes"] = targets.shape[-1] if targets.ndim > 1 else 1
+        elif isinstance(loader.source, ArraySource):
+            facts["num_classes"] = int(targets.max()) + 1
+    except (JComposerError, AttributeError):
+        pass  # no plain input or target: the model then asks for what it needs
+    facts |= loader.source.facts
+    return model.given(**facts, **{"num_labels": facts["num_classes"]} if "num_classes" in facts else {})
 
 
-def _manifest(
-    config: Config, written: dict[str, Any], identity: dict[str, Any], start: dict[str, Any], model: Any, step: Step
-) -> Manifest:
-    program = step.program
-    specs = {method.name: spec for method, spec in zip(config.methods, written["methods"], strict=True)}
-    return Manifest(
-        config=written,
-        identity=identity,
-        start=start,
-        model=model,
-        rewrites=[specs[method.name] for method in program.methods if method.overrides("rewrite")],
-        layers=program.job.inspect(describe_layers),
-        sample=describe_shapes(program.job.batch),
-        timeline=dataclasses.asdict(program.job.timeline),
-        microbatches=program.job.microbatches,
-        precision=program.job.precision,
-        mesh=dict(program.layout.mesh.shape),
-        weights_only=config.save_weights_only,
-    )
-
-
-def _step(
-    config: Config, model: Any, loader: Loader, timeline: Timeline, layout: Layout, precision: str, microbatches: int
+def _build_step(
+    config: RunConfig, model: _Model, loader: Loader, timeline: Timeline, layout: Layout, microbatches: int
 ) -> Step:
     with at("schedulers"):
         schedule = plan_schedule(config.schedulers, timeline, every_batch=config.step_schedulers_every_batch)
@@ -303,14 +199,14 @@ def _step(
         return make_optimizer(spec, schedule if config.schedulers else None)
 
     return Step(
-        model_source(model),
-        task_for(model, config.task),
+        model_source(model.built_from),
+        task_for(model.built_from, config.task),
         optimizer,
         config.methods,
         timeline,
         sample=loader.sample(),
         microbatches=microbatches,
-        precision=precision,
+        precision=model.precision,
         layout=layout,
         activation_checkpointing=config.activation_checkpointing,
         scan_layers=None if config.scan_layers == "auto" else config.scan_layers,
@@ -319,3 +215,93 @@ def _step(
         deterministic=config.deterministic,
         probes=[callback for callback in config.callbacks if isinstance(callback, Monitor)],
     )
+
+
+def _count_microbatches(config: RunConfig, layout: Layout, saved: Manifest | None) -> int:
+    """Batch norm and dropout depend on the count, so a resumed run keeps its own where it can."""
+    batch_size, size = config.batch_size, config.microbatch_size
+    needed = 1 if size == "auto" else math.ceil(batch_size / (size * layout.batch_shards))
+    count = config.microbatches or max(needed, saved.microbatches if saved else 1)
+    require(count <= batch_size, "microbatches", f"is more than the {batch_size} examples of a batch.")
+    return count
+
+
+def _whole_identity(
+    config: RunConfig, identity: dict[str, Any], step: Step, loader: Loader, examiners: list[Examiner]
+) -> dict[str, Any]:
+    code = code_fingerprints(step, config.optimizer, identity, loader.sample()) if has_own_code(identity) else {}
+    contents, checksums = [x.loader.content for x in examiners], [x.loader.source.checksum() for x in examiners]
+    return identity | {
+        "code": code,
+        "val_dataset": [without_tuning(config.written["val_dataset"]), contents, checksums],
+    }
+
+
+def _check_continuity(
+    config: RunConfig, source: WeightSource, resume: ResumePlan, identity: dict[str, Any], step: Step, world: World
+) -> dict[str, Any]:
+    """Holds the run against its own checkpoint, and each process against the first. Returns the manifest's `start`."""
+    resumed, written = source.resumed, config.written
+    if resumed:
+        resume.check_code(resumed, identity["code"], config)
+        if resumed.manifest.config["max_duration"] != written["max_duration"] and has_own_code(written["optimizer"]):
+            warn("max_duration has changed. If your optimizer has its own schedule, see that its rate is not spent.")
+    start = first_weights_record(config, source, step.abstract_model.given)
+    if resumed and has_other_held_out(resumed.manifest, identity):
+        start = start | {"scores_from": resumed.manifest.step + 1}
+    shared = {key: written[key] for key in keys_with(Role.SHARED)} | {"microbatches": step.job.microbatches}
+    return check_same_everywhere(world, identity | shared, start)
+
+
+def _reads(config: RunConfig, source: WeightSource, resume: ResumePlan, loader: Loader) -> Reads | None:
+    may_differ = resume.changes or matches("train_dataset", config.allow_changes)
+    reads = Reads.of(loader, source.resumed.manifest.reads if source.resumed and not may_differ else None)
+    if reads and resume.is_finished:
+        reads.check_first_epoch(loader)
+    return reads
+
+
+def _manifest(
+    config: RunConfig,
+    written: dict[str, Any],
+    identity: dict[str, Any],
+    start: dict[str, Any],
+    model: _Model,
+    step: Step,
+) -> Manifest:
+    specs = {method.name: spec for method, spec in zip(config.methods, written["methods"], strict=True)}
+    return Manifest(
+        config=written,
+        identity=identity,
+        start=start,
+        model=_spec(model.built_from),
+        rewrites=[specs[method.name] for method in step.program.methods if method.overrides("rewrite")],
+        layers=step.job.inspect(describe_layers),
+        sample=describe_shapes(step.job.batch),
+        timeline=dataclasses.asdict(step.job.timeline),
+        microbatches=step.job.microbatches,
+        precision=step.job.precision,
+        mesh=dict(step.layout.mesh.shape),
+        weights_only=config.save_weights_only,
+    )
+
+
+def _spec(model: Any) -> Any:
+    return without_secrets(model.plain() if isinstance(model, Component) else plain(model))
+
+
+def _interval(key: str, times: list[Time], timeline: Timeline) -> Interval:
+    with at(key):
+        return Interval.plan(times, timeline)
+
+
+def _best(config: RunConfig, keys: list[str]) -> Best | None:
+    """A key that only a callback of the user's can log is looked for again once the run logs."""
+    if config.keep_best is None:
+        return None
+    try:
+        return config.keep_best.among(keys)
+    except ConfigError:
+        if all(type(callback).__module__.startswith("jcomposer.") for callback in config.callbacks):
+            raise
+        return config.keep_best.among([config.keep_best.metric])

@@ -38,7 +38,7 @@ class Terminated(SystemExit):
 
 def set_up_process(config: Config) -> World:
     """Before the rest of the config is resolved, which imports the user's modules and so may start JAX."""
-    config = resolve(config, ("device", "tune_allocator", "compile_cache", "dist_timeout")).config
+    config = resolve(config, ("device", "tune_allocator", "compile_cache", "dist_timeout"))
     if config.device == "cpu":
         stay_on_the_cpu()
     if config.tune_allocator:

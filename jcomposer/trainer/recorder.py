@@ -61,7 +61,7 @@ class Recorder:
                 return text if resuming and re.fullmatch(r"[0-9a-f]+", text) else None
             return None
 
-        if plan.own or not (earlier := self._folder.world.first(left_behind)):
+        if plan.source.resumed or not (earlier := self._folder.world.first(left_behind)):
             return plan
         manifest = dataclasses.replace(plan.manifest, start=plan.manifest.start | {"id": earlier})
         return dataclasses.replace(plan, manifest=manifest)
@@ -81,7 +81,7 @@ class Recorder:
             if not training:
                 yield
                 return
-            settings = hyperparameters(plan.manifest.config, plan.config.methods, plan.step.program.layout.mesh)
+            settings = hyperparameters(plan.manifest.config, plan.config.methods, plan.step.layout.mesh)
             if self._is_first:
                 self._dispatcher.clear_scratch()
                 self._write(ENVIRONMENT, json.dumps(settings, indent=1) + "\n")

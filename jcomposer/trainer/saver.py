@@ -40,12 +40,12 @@ class Saver:
         self._must_stop: Callable[[], bool] = bool
         self._deadline: float | None = None
         self._is_new = False  # the writer also reports the checkpoint that a run goes on from
-        own = plan.own and plan.own.manifest
+        own = plan.source.resumed and plan.source.resumed.manifest
         self._number = own.number if own else 0
         self._saved = (own.step, own.stopped, own.weights_only) if own else None
         self._kept_step = own.step if own and own.kept else None
         retention = Retention(plan.config.keep_last, plan.best)
-        on_cpu = plan.step.program.layout.device.platform == "cpu"
+        on_cpu = plan.step.layout.device.platform == "cpu"
         self._borrows = on_cpu and bytes_a_device(plan.step.abstract_state) > _MOST_COPIED
         self._scratch = folder.path / f".uploading-{folder.world.rank}"
         self._writer = Writer(
@@ -73,7 +73,7 @@ class Saver:
         self._leases, self._must_stop, self._deadline = leases, must_stop, None
         if leases:
             self._journal.guard = leases[0].check_if_stalled
-        shelf, own, config = self._folder.shelf, self._plan.own, self._plan.config
+        shelf, own, config = self._folder.shelf, self._plan.source.resumed, self._plan.config
         if self._plan.save_interval or config.keep_best or config.keep_every:
             self._folder.world.first(shelf.check_renaming)
         if self._folder.world.first(lambda: max(shelf.steps(), default=None)) != self.committed:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import json
 import os
@@ -18,11 +19,11 @@ from flax import nnx
 from jax.experimental import multihost_utils
 
 from ..callbacks.callback import Events
+from ..checkpoint import DamageError
 from ..checkpoint.lease import Lease
 from ..config import Config, Evaluator, with_overrides
 from ..config.resolve import resolve
 from ..core.batch import Batch, find_input
-from ..core.clock import Clock
 from ..core.errors import ConfigError, JComposerError, RunError, warn
 from ..core.keys import is_evaluated
 from ..core.state import TrainState
@@ -31,18 +32,17 @@ from ..core.variables import copy_of
 from ..parallel.memory import describe_out_of_memory, is_out_of_memory
 from ..storage import Location, StorageError
 from .accounts import Accounts
-from .continuity import has_other_held_out
 from .evaluators import Examiner, examiner_for
 from .folder import RunFolder
+from .identity import has_other_held_out
 from .loop import Loop
-from .naming import is_random
+from .naming import default_name, is_random
 from .own_code import has_own_code
-from .plan import Plan
+from .plan import Plan, plan_run
 from .process import Terminated, catching_signals, set_up_process
 from .recorder import Recorder
 from .saver import GraceExpired, Saver
-from .sizing import is_automatic, microbatch_size
-from .startup import Startup
+from .sizing import fit_to_memory, is_automatic, memory_budget, microbatch_size, note_out_of_memory, ran_out_with
 from .stopwatch import Stopwatch, summarize
 
 __all__ = ["Result", "Session"]
@@ -59,6 +59,7 @@ class Result:
             processes each gets a whole copy, unless it is over 1 GiB: then its arrays stay sharded.
         metrics: The last value of every key.
         history: Every key's `(step, value)` pairs, from the run's first step, across resumes.
+        config: The resolved config as plain data, as in `config.yaml`.
     """
 
     model: nnx.Module = field(repr=False)
@@ -67,6 +68,7 @@ class Result:
     state: TrainState = field(repr=False)
     run_dir: Path
     train_step: Step = field(repr=False)
+    config: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
 class Session:
@@ -77,15 +79,16 @@ class Session:
         self._world = world = set_up_process(config)
         self._watch = watch = Stopwatch()
         with self._reporting(), watch.running("starting"):
-            resolved = resolve(config)
-            config = resolved.config
-            self._folder = folder = RunFolder.of(config, resolved.settings, world)
-            self._startup = Startup(resolved, folder, resuming=config.autoresume and not restart, trains=trains)
+            self._given = config = resolve(config)
+            name = world.first(lambda: default_name(self._given) if config.run_name is None else config.run_name)
+            self._folder = folder = RunFolder.of(config, name, world)
+            self._resuming, self._trains = config.autoresume and not restart, trains
+            self._damaged: dict[int, DamageError] = {}
             self._recorder = recorder = Recorder(folder, config.loggers)
             self._journal = recorder.journal
             self._accounts = Accounts(folder.path if world.rank == 0 else None, watch.spent)
             with folder.claimed():
-                plan = self._startup.plan()
+                plan = self._new_plan()
                 self.run = recorder.new_run(plan, watch.spent)
                 self._events = Events([*config.callbacks, *recorder.loggers], self.run, watch)
                 self._events.fire("init")
@@ -106,7 +109,9 @@ class Session:
         history = {key: list(series) for key, series in journal.history.items()}
         run = self.run
         state = run.state if self._loop.is_over else copy_of(run.state)
-        return Result(_whole_here(run.model), dict(journal.latest), history, state, run.folder, run.train_step)
+        return Result(
+            _whole_here(run.model), dict(journal.latest), history, state, run.folder, run.train_step, run.config
+        )
 
     def eval(self, dataset: Any = None, batches: int = -1) -> dict[str, float]:
         """The results of the run's evaluators, or on another data set, which stay out of the run's record."""
@@ -144,16 +149,16 @@ class Session:
 
     def _examiner_for(self, evaluator: Evaluator, *, scored: bool = True) -> Examiner:
         plan = self._plan
-        training = plan.manifest.conventions, plan.trained_on
-        return examiner_for(evaluator, plan.config, plan.step.program, self._world, *training, scored=scored)
+        training = plan.manifest.conventions, plan.loader.source if plan.trains else None
+        return examiner_for(evaluator, plan.config, plan.step.abstract_model, self._world, *training, scored=scored)
 
     def _evaluators(self, dataset: Any, batches: int) -> list[Evaluator]:
         changes = {} if dataset is None else {"eval_dataloader": dataset}
         config = with_overrides(self.config, changes | ({} if batches == -1 else {"eval_subset_num_batches": batches}))
-        return resolve(config, ("val_dataset",)).config.val_dataset
+        return resolve(config, ("val_dataset",)).val_dataset
 
     def _as_inputs(self, array: Any) -> Batch:
-        job = self._plan.step.program.job
+        job = self._plan.step.job
         key = find_input(job.batch, job.task.input_key)
         if job.normalization and np.asarray(array).dtype.kind != "f":
             raise JComposerError(f"The model takes images scaled to [0, 1], then normalised by {job.normalization}.")
@@ -174,21 +179,61 @@ class Session:
             yield
         self._world.wait_for_all()  # the first may still be uploading to its trackers
 
+    def _new_plan(self) -> Plan:
+        """From the newest checkpoint that is not known to be damaged."""
+        folder, named = self._folder, self._given.run_name is not None
+        resumed = folder.newest(self._damaged, resuming=self._resuming, named=named)
+        return plan_run(self._given, folder.name, resumed, self._world, trains=self._trains)
+
+    def _fitted(self, plan: Plan) -> Plan:
+        def ran_out() -> int:
+            if not self._resuming:
+                self._out_of_memory.delete()
+            return ran_out_with(plan, self._out_of_memory)
+
+        if plan.resume.is_finished:
+            return plan
+        return fit_to_memory(plan, memory_budget(plan, self._world), self._world, self._world.first(ran_out))
+
+    @property
+    def _out_of_memory(self) -> Location:
+        """Among the checkpoints, where the next start finds it on whichever host."""
+        return self._folder.shelf.folder / ".out-of-memory"
+
+    def _restore(self, plan: Plan) -> tuple[Plan, TrainState, bytes]:
+        """Damage shows only as a file is read. Then the run is planned again, from an earlier checkpoint."""
+        while resumed := plan.source.resumed:
+            problem = None
+            try:
+                state, history = plan.source.train_state(plan.config, plan.step, plan.resume), resumed.history()
+            except DamageError as error:
+                problem = error.problem
+            if not (problem := next(filter(None, self._world.exchange(problem)), None)):  # each reads other files
+                return plan, state, history
+            self._damaged[resumed.manifest.step] = DamageError(resumed.source, problem)
+            plan = self._fitted(self._new_plan())
+        return plan, plan.source.train_state(plan.config, plan.step, plan.resume), b""
+
     def _load(self, plan: Plan) -> None:
         run, journal, events, folder = self.run, self._journal, self._events, self._folder
-        plan = self._startup.fitted(plan)
+        plan = self._fitted(plan)
         events.fire("before_load")
-        resuming = self._startup.resuming
-        plan, state, history = self._startup.load(plan)  # before the folder changes, since load_path may lie in it
+        plan, state, history = self._restore(plan)  # before the folder changes, since load_path may lie in it
+        resume, resumed, resuming = plan.resume, plan.source.resumed, self._resuming
+        for step, error in self._damaged.items() if resuming else ():
+            warn(f"{error.summary} It is set aside, and the run goes on from step {resume.clock.batch}.")
+            self._world.first(functools.partial(folder.shelf.set_aside, step))
+        self._damaged, self._resuming = {}, True
+        if resume.saved and (before := resume.saved.microbatches) != (now := plan.manifest.microbatches):
+            warn(f"The run had {before} microbatches, and now {now}. Batch norm and dropout will differ.")
         run.train_step, run.last_step = plan.step, plan.last_step
         run.adopt(state)
-        if self._world.rank == 0 and (aside := folder.create(plan.manifest.config, resuming=plan.own is not None)):
+        if self._world.rank == 0 and (aside := folder.create(plan.manifest.config, resuming=bool(resumed))):
             journal.note(f"Moved the earlier run to {aside}.")
         plan = self._recorder.identified(plan, resuming=resuming)
-        continuation = plan.continuation
-        run.clock = continuation.clock if continuation else Clock()
-        events.load_state_dicts(continuation.saved.callbacks if continuation and continuation.saved else {})
-        journal.restore(history, plan.own.manifest.metrics if plan.own else {}, run.step if plan.own else None)
+        run.clock = resume.clock
+        events.load_state_dicts(resume.saved.callbacks if resume.saved else {})
+        journal.restore(history, resumed.manifest.metrics if resumed else {}, run.step if resumed else None)
         saver = Saver(plan, run, journal, events, folder)
         self._loop = Loop(plan, run, journal, events, saver, self._watch, self._accounts)
         for note in [] if self._loop.is_over else _opening_notes(plan):
@@ -198,7 +243,7 @@ class Session:
     def _fit(self, leases: Sequence[Lease]) -> None:
         run, fire = self.run, self._events.fire
         run.requests.clear()
-        self._accounts.begin(self._plan.step, resuming=self._plan.own is not None)
+        self._accounts.begin(self._plan.step, resuming=bool(self._plan.source.resumed))
         try:
             with catching_signals() as caught, self._watch.running("steps"):
                 fire("fit_start")
@@ -257,7 +302,7 @@ class Session:
             raise RunError(f"{problem} Make the microbatches smaller, or set microbatch_size: auto.")
         if microbatch_size(self._plan) == 1:
             raise RunError(f"{problem} It had one example at a time. Try activation_checkpointing, or more devices.")
-        self._startup.remember_out_of_memory(self._plan)
+        note_out_of_memory(self._plan, self._out_of_memory)
         if self._world.size > 1:  # its peers may be waiting inside the step, where nothing reaches them
             raise RunError(f"{problem} The same command goes on from the last checkpoint, with more microbatches.")
         warn(f"{problem} Going back to step {self._loop.saver.committed or 0}, with more microbatches.")
@@ -265,7 +310,7 @@ class Session:
         self.run.batch = None
         self._events.load_state_dicts(copy.deepcopy(self._fresh_callbacks))
         gc.collect()
-        self._load(self._startup.plan())
+        self._load(self._new_plan())
 
     def _stop(self, number: signal.Signals, outcome: str) -> NoReturn:
         self._journal.note(f"Stopped by {number.name} at step {self.run.step}. {outcome}")
@@ -277,7 +322,7 @@ class Session:
             f"{self.run.folder} has already ended, at step {self.run.step}, so this trained nothing. "
             "Pass --restart (restart=True in Python) to train afresh."
         )
-        identity, saved = plan.manifest.identity, plan.own and plan.own.manifest
+        identity, saved = plan.manifest.identity, plan.resume.saved
         evaluators = json.loads(json.dumps(identity["val_dataset"][0]))
         unchanged = saved and saved.identity["val_dataset"][0] == evaluators and not has_other_held_out(saved, identity)
         # Such code and data can change unseen.
@@ -299,15 +344,8 @@ class Session:
 
 def _opening_notes(plan: Plan) -> list[str]:
     notes = [method.notice for method in plan.config.methods if method.notice]
-    if continuation := plan.continuation:
-        changes = (
-            continuation.describe(plan.own.manifest, plan.manifest) if plan.own else [*continuation.changes.values()]
-        )
-        heading = f"Resuming from {continuation.source}." + " These settings have changed:" * bool(changes)
-        notes.append("\n  ".join([heading, *changes]))
-    elif plan.foreign:
-        notes.append(f"Starting from the weights of {plan.foreign.source}. {plan.foreign.remark}".strip())
-    if parts := plan.step.program.job.eval_parts:
+    notes += filter(None, [plan.source.describe(plan.resume, plan.manifest)])
+    if parts := plan.step.job.eval_parts:
         named = ", ".join(parts[:3]) + (f" and {len(parts) - 3} more" if len(parts) > 3 else "")
         notes.append(f"{named} came in eval mode, and will stay so. To train all of a model, call its train() first.")
     if is_automatic(plan.config) and (count := plan.manifest.microbatches) > 1:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import json
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from ..config import Config
+from ..config.resolve import RunConfig
 from ..core.batch import count_rows
 from ..core.errors import ConfigError, format_bytes, warn
 from ..core.layout import Layout
@@ -26,24 +27,34 @@ from ..parallel.memory import (
     traced_bytes,
     tuning_bytes,
 )
-from .diagnosis import couples_rows
+from ..storage import Location
+from .checks import couples_rows
 from .evaluators import Examiner, zeros
 from .own_code import has_own_code
 from .plan import Plan
 from .process import release_freed_memory
 
-__all__ = ["fit_to_memory", "is_automatic", "large_phases", "memory_budget", "microbatch_size", "state_bytes"]
+__all__ = [
+    "fit_to_memory",
+    "is_automatic",
+    "large_phases",
+    "memory_budget",
+    "microbatch_size",
+    "note_out_of_memory",
+    "ran_out_with",
+    "state_bytes",
+]
 
 _SURELY_FITS = 1 / 4  # of the budget; a program whose every value fits in that at once is not measured
 
 
-def is_automatic(config: Config) -> bool:
+def is_automatic(config: RunConfig) -> bool:
     return config.microbatch_size == "auto" and config.microbatches is None
 
 
 def memory_budget(plan: Plan, world: World) -> int | None:
     """The same in every process."""
-    limits = [*world.exchange(capacity(plan.step.program.layout)), plan.config.memory_limit]
+    limits = [*world.exchange(capacity(plan.step.layout)), plan.config.memory_limit]
     return min((int(limit) for limit in limits if limit), default=None)
 
 
@@ -63,8 +74,8 @@ def state_bytes(step: Step) -> dict[str, int]:
 
 def large_phases(step: Step, plan: Plan) -> dict[int, jax.stages.Traced]:
     """Of the phases still to come, those that may need the most memory: each one's program, by one of its steps."""
-    steps = step.phases(plan.first_step).values()
-    traced = {done: step.trace(step.program.layout.as_put(plan.loader.sample(done)), done) for done in steps}
+    steps = step.phases(plan.resume.clock.batch).values()
+    traced = {done: step.trace(step.layout.as_put(plan.loader.sample(done)), done) for done in steps}
     sizes = {done: traced_bytes(program) for done, program in traced.items()}
     return {done: traced[done] for done, size in sizes.items() if 2 * size >= max(sizes.values())}
 
@@ -80,7 +91,7 @@ def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, mo
     automatic = is_automatic(plan.config)
     if not automatic and plan.config.memory_limit is None:
         return plan
-    rows, layout, first = count_rows(plan.loader.sample()), plan.step.program.layout, plan.step.program.job.microbatches
+    rows, layout, first = count_rows(plan.loader.sample()), plan.step.layout, plan.step.job.microbatches
     search = functools.partial(_Search, budget or math.inf, world, layout)
     step_with = functools.cache(lambda count: plan.step if count == first else plan.step_with(count))
     phases_of = functools.cache(lambda count: large_phases(step_with(count), plan))
@@ -114,21 +125,41 @@ def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, mo
 def _check_batch(plan: Plan, budget: int | None) -> None:
     """A batch goes to the devices whole, however many microbatches it is then split into."""
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(plan.loader.sample()))
-    share, state = size // plan.step.program.layout.mesh.size, sum(state_bytes(plan.step).values())
+    share, state = size // plan.step.layout.mesh.size, sum(state_bytes(plan.step).values())
     if budget and state <= budget < share:  # a state that is too large has its own refusal
         problem = f"takes {format_bytes(share)} on each device for the batch alone, and {format_bytes(budget)} fit."
         raise ConfigError(f"{problem} Lower it, or make the examples smaller.", ("batch_size",))
 
 
+def note_out_of_memory(plan: Plan, file: Location) -> None:
+    file.write(json.dumps({"job": _memory_key(plan), "microbatches": plan.manifest.microbatches}).encode())
+
+
+def ran_out_with(plan: Plan, file: Location) -> int:
+    """The number of microbatches with which this job has run out of memory, or 0."""
+    try:
+        record = json.loads(file.read())
+        return int(record["microbatches"]) if record["job"] == _memory_key(plan) else 0
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return 0
+
+
+def _memory_key(plan: Plan) -> list[Any]:
+    """What an out-of-memory error was true of."""
+    manifest, device = plan.manifest, plan.step.layout.device
+    settings = [manifest.config[key] for key in ("model", "batch_size", "parallelism", "activation_checkpointing")]
+    return [device.device_kind, manifest.mesh, manifest.precision, *settings]
+
+
 def _may_couple_rows(plan: Plan) -> bool:
-    return isinstance(plan.step.program.job.task, DiceSegmentation) or has_own_code(plan.manifest.identity["task"])
+    return isinstance(plan.step.job.task, DiceSegmentation) or has_own_code(plan.manifest.identity["task"])
 
 
 def _fit_examiner(
-    examiner: Examiner, step: Step, config: Config, search: Callable[..., "_Search"], limit: int
+    examiner: Examiner, step: Step, config: RunConfig, search: Callable[..., "_Search"], limit: int
 ) -> Examiner:
     """Metrics do not depend on the size of a batch, so even one that the user gave may be split."""
-    layout, state = step.program.layout, state_bytes(step)
+    layout, state = step.layout, state_bytes(step)
     is_free = is_automatic(config) and not examiner.loader.plan.drop_last
     whole = examiner.resized(examiner.asked_size or config.batch_size or 1) if is_free else examiner
     rows = whole.rows
@@ -228,7 +259,7 @@ class _Search:
         return None if None in results else max(results)
 
 
-def _too_large(config: Config, what: str, search: _Search, count: int, state: dict[str, int]) -> ConfigError:
+def _too_large(config: RunConfig, what: str, search: _Search, count: int, state: dict[str, int]) -> ConfigError:
     need = search.needs.get(count, min(search.needs.values(), default=math.inf))
     parts = state | ({"activations and gradients": int(need) - search.fixed} if math.isfinite(need) else {})
     lines = [

@@ -35,7 +35,7 @@ def stand_in(config: Config, data: Any = None) -> Session:
             changes |= {"batch_size": config.eval_batch_size or config.batch_size or _BATCH_SIZE}
         elif config.train_dataset is None:
             held_out = config if data is None else with_overrides(config, {"eval_dataloader": data})
-            evaluators = resolve(held_out, ("val_dataset",)).config.val_dataset
+            evaluators = resolve(held_out, ("val_dataset",)).val_dataset
             require(evaluators, "val_dataset", "or train_dataset is needed, to learn the shapes of the inputs.")
             size = evaluators[0].eval_batch_size or held_out.eval_batch_size or config.batch_size or _BATCH_SIZE
             changes |= {"train_dataset": _shapes_from(evaluators[0].dataset, Path(scratch.name)), "batch_size": size}
@@ -62,7 +62,7 @@ def _shapes_from(dataset: Dataset, scratch: Path) -> Dataset:
 def _own_checkpoints(config: Config, world: World) -> str | None:
     if not config.autoresume or not (config.run_name or config.run_dir or config.save_folder):
         return None
-    shelf = RunFolder.of(dataclasses.replace(config, run_name=config.run_name or "run"), {}, world).shelf
+    shelf = RunFolder.of(config, config.run_name or "run", world).shelf
     key = next(key for key in ("save_folder", "run_dir", "run_name") if getattr(config, key))
     problem = f"leads to {shelf.folder}, which holds no checkpoint. Correct it, or set autoresume: false"
     require(shelf.steps() or config.load_path, key, f"{problem} to use the model as it is.")

@@ -76,6 +76,11 @@ class Trainer:
     def run_dir(self) -> Path:
         return self._session().run.folder
 
+    @property
+    def resolved_config(self) -> Mapping[str, Any]:
+        """As plain data with every default spelled out, as in `config.yaml`."""
+        return self._session().run.config
+
     def fit(self, duration: Time | str | int | None = None, *, reset_time: bool = False, **overrides: Any) -> Result:
         """Trains to `max_duration`, or until a callback stops the run.
 
@@ -162,8 +167,7 @@ def _loaded_clock(config: Config) -> Clock:
         return Clock()
     endless, world = dataclasses.replace(config, max_duration="1e9ba"), set_up_process(config)
     with config.locating_errors():
-        continuation = plan_run(resolve(endless), "run", world=world).continuation
-    return continuation.clock if continuation else Clock()
+        return plan_run(resolve(endless), "run", world=world).resume.clock
 
 
 def _end(duration: Time | str | int, clock: Clock, *, is_scaled: bool) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from ..checkpoint.pieces import named_leaves, signature
+from ..core.abstract_model import shapes_of
 from ..core.batch import Batch
 from ..core.errors import DivergenceError
 from ..core.health import Diagnosis, are_finite
-from ..core.origin import shapes_of
 from ..core.state import TrainState
 from ..data.loader import Item
 from .plan import Plan
@@ -93,7 +93,7 @@ class BadSteps:
         self._note = note
         self._may_skip = any(method.overrides("judge") for method in plan.step.program.methods)
         self._unchecked: dict[int, Diagnosis] = {}
-        self._statistics = plan.step.program.job.skeleton.statistics
+        self._statistics = plan.step.job.skeleton.statistics
 
     @property
     def is_overdue(self) -> bool:

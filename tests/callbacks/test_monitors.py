@@ -132,7 +132,7 @@ def on_gpus(devices, peers):
     run = types.SimpleNamespace(step=4, has_logged=True, metrics={"time/batch": 4}, clock=Clock())
     run.world = types.SimpleNamespace(size=1 + len(peers), exchange=lambda own: [own, *peers])
     mesh = types.SimpleNamespace(local_devices=[types.SimpleNamespace(platform="gpu", **own) for own in devices])
-    run.train_step = types.SimpleNamespace(program=types.SimpleNamespace(layout=types.SimpleNamespace(mesh=mesh)))
+    run.train_step = types.SimpleNamespace(layout=types.SimpleNamespace(mesh=mesh))
     run.log = run.metrics.update
     return run
 

@@ -153,7 +153,7 @@ def test_the_page_names_the_temporary_that_did_not_fit_and_the_arrays_beside_it(
 def test_a_run_that_goes_on_keeps_its_page_and_a_saved_shard_is_not_counted_twice():
     class Hungry(jcomposer.Callback):
         def batch_start(self, run):
-            if run.step == 7 and run.train_step.program.job.microbatches == 1:
+            if run.step == 7 and run.train_step.job.microbatches == 1:
                 assert run.state.params["layer.kernel"].addressable_shards
                 jnp.zeros(2**46).block_until_ready()
 

@@ -177,7 +177,7 @@ def test_overrides_reach_objects_and_change_no_original():
 def test_methods_and_datadir_flags():
     assert with_listed(load(file()), "methods", ["sam", "mixup"]).methods == ["sam", {"mixup": {"alpha": 0.4}}]
     config = with_datadir(load("mnist"), "~/a b")
-    resolved = resolve(config).config
+    resolved = resolve(config)
     assert resolved.train_dataset.datadir == resolved.val_dataset[0].dataset.datadir == Path.home() / "a b"
 
 
@@ -191,12 +191,12 @@ def test_a_scheduler_is_the_same_under_each_of_its_names():
 @pytest.mark.parametrize("wrap", [lambda x: {"dataloader": x}, lambda x: {"eval_dataset": x}, jcomposer.Evaluator])
 def test_datadir_moves_an_evaluator_however_it_is_written(wrap):
     config = with_overrides(load("mnist"), {"val_dataset": [wrap({"mnist": {"datadir": "/old"}})]})
-    assert resolve(with_datadir(config, "/new")).config.val_dataset[0].dataset.datadir == Path("/new")
+    assert resolve(with_datadir(config, "/new")).val_dataset[0].dataset.datadir == Path("/new")
 
 
 def test_a_subset_counts_batches_of_the_evaluator_s_own_size():
-    changes = {"val_dataset": [{"dataset": "digits", "batch_size": 50}], "eval_subset_num_batches": 3}
-    assert resolve(with_overrides(load("digits"), changes)).config.val_dataset[0].dataset.limit == 150
+    changes = {"val_dataset": [{"dataset": "digits", "eval_batch_size": 50}], "eval_subset_num_batches": 3}
+    assert resolve(with_overrides(load("digits"), changes)).val_dataset[0].dataset.limit == 150
 
 
 def test_datadir_moves_the_training_text_and_leaves_other_text():

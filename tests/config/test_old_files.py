@@ -322,7 +322,7 @@ def test_a_resnet_recipe_of_0_8_is_the_shipped_one():
 )
 def test_a_file_gets_the_defaults_of_the_release_that_its_names_are_from(keys, release, delay, scale):
     config = load({"train_batch_size": 8, "algorithms": ["progressive_resizing", "selective_backprop"]} | keys)
-    resizing, selective = resolve(config, ("methods",)).config.methods
+    resizing, selective = resolve(config, ("methods",)).methods
     assert (config.composer_version, resizing.delay_fraction, selective.scale_factor) == (release, delay, scale)
 
 

@@ -50,7 +50,7 @@ def trained(model=Deep, **options):
     step = step_of(model, **options)
     state = step.init(0)
     for _ in range(2):
-        state, metrics = step(state, step.program.layout.put(BATCH))
+        state, metrics = step(state, step.layout.put(BATCH))
     return state, metrics
 
 
@@ -58,7 +58,7 @@ unrolled = functools.cache(trained)
 
 
 def compiled(step, batch=BATCH):
-    return step.trace(step.program.layout.as_put(batch)).lower().compile()
+    return step.trace(step.layout.as_put(batch)).lower().compile()
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_offloading_reaches_a_gpu_s_program_and_falls_back_on_a_cpu():
         step = step_of(activation_checkpointing=Checkpointing("offload"))
         assert "pinned_host" in step.trace(BATCH).lower(lowering_platforms=("cuda",)).as_text()
     with pytest.warns(JComposerWarning, match="uses the policy 'dots'"):
-        assert step_of(activation_checkpointing=Checkpointing("offload")).program.blocks.policy == "dots"
+        assert step_of(activation_checkpointing=Checkpointing("offload")).abstract_model.blocks.policy == "dots"
 
 
 def test_settings_that_find_nothing_say_so():
@@ -141,7 +141,7 @@ def test_settings_that_find_nothing_say_so():
         step_of(mlp, activation_checkpointing=Checkpointing(blocks=["fc_1"]))
     with pytest.raises(JComposerError, match="scan_layers: found nothing to scan"):
         step_of(mlp, scan_layers=True)
-    assert jax.tree.leaves(step_of(activation_checkpointing=Checkpointing()).program.blocks.recomputed) == [
+    assert jax.tree.leaves(step_of(activation_checkpointing=Checkpointing()).abstract_model.blocks.recomputed) == [
         f"blocks.{index}" for index in range(3)
     ]
 

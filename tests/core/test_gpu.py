@@ -123,7 +123,7 @@ def test_the_gpu_matches_the_cpu(precision, tolerance):
 @pytest.mark.gpu
 def test_fused_attention_equals_the_plain_one():
     step, fused = train_on("gpu", gpt2(), LanguageModeling(), TOKENS)
-    if step.program.job.precision != "bf16":
+    if step.job.precision != "bf16":
         pytest.skip("cuDNN's attention needs Ampere or newer")
     assert FUSED in step.trace(TOKENS).lower().as_text()
     assert_close(fused, train_on("gpu", gpt2(), LanguageModeling(), TOKENS, fast_paths=False)[1], 2e-2)

@@ -138,7 +138,7 @@ def test_a_duration_in_tokens_is_planned_to_the_step(methods, extra):
 
     seen = np.cumsum([item.tokens for item in itertools.islice(planned(2000).loader.epochs(), 12)])
     plan = planned(seen[-2] + extra)
-    assert plan.last_step == plan.step.program.job.timeline.total_steps == 11 + extra
+    assert plan.last_step == plan.step.job.timeline.total_steps == 11 + extra
 
 
 def test_a_run_in_tokens_resumes_to_the_same_end():

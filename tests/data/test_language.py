@@ -332,7 +332,6 @@ def test_a_paused_run_on_packed_and_mixed_data_goes_on_with_other_devices_and_mo
         ([{"input_ids": [1, 256]}], {"tokenizer": "bytes"}, "line 1: 256 is no id of the tokenizer bytes"),
         ([{"input_ids": [1.5]}], {}, "line 1: input_ids must be a list of whole numbers"),
         ([{"input_ids": [1, 2], "labels": [2, -100]}], {}, "line 1: .*Do not shift"),
-        ([], {"seq_len": 10**10}, "seq_len: must be at most 16,777,216"),
         ([], {"files": None}, "files: is required"),
         ([], {"files": [{"text": "a"}]}, "files: expected files"),
         ([], {"files": ["a.jsonl", "a.txt"]}, "a.txt is plain text, but .*a.jsonl is a table"),

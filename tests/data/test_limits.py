@@ -22,7 +22,6 @@ from jcomposer.data.rows import read_rows
 from tests.data.pictures import encoded, noise, tar_of, zip_of
 from tests.data.texts import tokenizer_folder, write_rows
 
-CODE = {"prompt": "a", "canonical_solution": "b"}
 IDX = {"t10k-images-idx3-ubyte": bytes(2000), "t10k-labels-idx1-ubyte": b""}
 
 
@@ -127,16 +126,9 @@ def test_what_unpacks_too_far_is_refused_long_before_the_limit_is_read(name, mon
         GLUE("sst2", ".", "bytes").read(True) if name == "train.tsv" else list(itertools.islice(read_rows(name), 2**19))
 
 
-def test_a_volume_of_labels_may_unpack_further(monkeypatch):
-    monkeypatch.setattr(limits, "_HARMLESS_BYTES", 100)
-    monkeypatch.setattr(files, "_USUAL_SIZE", 100)
-    assert files.gunzip(gzip.compress(bytes(2**21)), "a.nii.gz") == bytes(2**21)
-
-
 def test_text_that_is_tokenised_or_held_whole(monkeypatch):
     monkeypatch.setattr(limits, "MOST_CHARACTERS", 50_000)
-    monkeypatch.setattr("jcomposer.data.glue_files.MOST_ROWS", 3)
-    monkeypatch.setattr("jcomposer.data.questions.MOST_QUESTIONS", 3)
+    monkeypatch.setattr(limits, "MOST_ROWS", 3)
     long, row = "a" * 200_000, {"context": "a", "answer": "b"}
     Path("word.txt").write_text(long)
     Path("train.tsv").write_text(f"sentence\tlabel\n{long}\t1\n")
@@ -148,7 +140,6 @@ def test_text_that_is_tokenised_or_held_whole(monkeypatch):
         (GLUE("sst2", ".", "bytes"), "more than 3 rows"),
         (ICL([row | {"context": long}], tokenizer="bytes"), "more than 50,000"),
         (ICL([row] * 4, tokenizer="bytes"), "more than 3 rows"),
-        (ICL([CODE], tokenizer="bytes", generations_per_sample=10**10), "more than 1,048,576 generations"),
     ]:
         with pytest.raises(JComposerError, match=problem):
             dataset.source(0, training=False)

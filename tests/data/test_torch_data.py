@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import jcomposer
 from jcomposer import JComposerError
+from jcomposer.config.resolve import with_torch_loader
 from jcomposer.core.clock import Clock
 from jcomposer.core.errors import JComposerWarning
 from jcomposer.data import Examples
@@ -55,7 +56,7 @@ class NoisyStream(data.IterableDataset):
 
 
 def loader_of(dataset, batch_size=4, seed=0, training=True):
-    return as_dataset(dataset).loader(batch_size, seed, training=training)
+    return with_torch_loader(as_dataset(dataset)).loader(batch_size, seed, training=training)
 
 
 def ids(dataset, epoch=0, **options):

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from jcomposer.interop.families import Unsupported, classes_in, find_language_model
-from jcomposer.interop.families.preprocessing import of_timm, of_transformers, to_transformers
-from jcomposer.interop.pretrained import Pretrained
 from PIL import Image
 
 import jcomposer
 from jcomposer import JComposerError, interop
 from jcomposer.data import ImageFolder
+from jcomposer.interop.families import Unsupported, classes_in, find_language_model
+from jcomposer.interop.families.preprocessing import of_timm, of_transformers, to_transformers
+from jcomposer.interop.pretrained import Pretrained
 from tests.data.pictures import CLASSES, encoded, everything, noise, write, write_set
 from tests.interop.hub_models import FAMILIES, padded_tokens, saved
 from tests.support import StopAt, assert_same_bits, losses, tiny

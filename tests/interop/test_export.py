@@ -11,13 +11,13 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 from flax import nnx
-from jcomposer.interop import verification
-from jcomposer.interop.twins import models
 
 import jcomposer
 from jcomposer import JComposerError, interop
 from jcomposer.checkpoint import arrays as stored_arrays
 from jcomposer.cli import main
+from jcomposer.interop import verification
+from jcomposer.interop.twins import models
 from jcomposer.models import LanguageModeling
 from tests.interop import twins
 from tests.reference import nchw

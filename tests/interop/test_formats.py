@@ -29,12 +29,12 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from jcomposer.interop import formats
-from jcomposer.interop.formats import Opaque, Tensor, read, write_compressed, write_safetensors
 
 from jcomposer import JComposerError
 from jcomposer.checkpoint.archives import pack
 from jcomposer.data.tokenizer import load_tokenizer
+from jcomposer.interop import formats
+from jcomposer.interop.formats import Opaque, Tensor, read, write_compressed, write_safetensors
 from jcomposer.storage import locate
 from jcomposer.storage.hub import visiting
 from tests.stores import Server

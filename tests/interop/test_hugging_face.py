@@ -9,12 +9,12 @@ import pytest
 import torch
 import transformers
 from flax import nnx
-from jcomposer.interop import hugging_face
 
 import jcomposer
 from jcomposer import JComposerError, interop
 from jcomposer import functional as CF
 from jcomposer.cli import main
+from jcomposer.interop import hugging_face
 from jcomposer.models import Bert, generate
 from jcomposer.parallel import make_layout
 from tests.interop.hub_models import DECODERS, FAMILIES, assert_same_logits, loaded, padded_tokens, saved

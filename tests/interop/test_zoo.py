@@ -8,7 +8,7 @@ from flax import nnx
 
 import jcomposer
 from jcomposer import JComposerError, Timeline, interop, models
-from jcomposer.core.origin import Origin
+from jcomposer.core.abstract_model import AbstractModel
 from jcomposer.core.variables import Variables, split
 from jcomposer.methods import METHODS
 from tests.interop import twins
@@ -33,7 +33,7 @@ def drawn(build, side, listed=(), seed=0):
     """Rewritten, with random weights and statistics that keep the signal alive. Nothing is compiled for it."""
     batch = jax.ShapeDtypeStruct((2, side, side, 3), "float32")
     task = models.Regression(criterion=lambda outputs, targets: outputs, target_key="x")
-    job = Origin.trace(build, METHODS.build_all(list(listed)), task, Timeline(), {"x": batch}).job
+    job = AbstractModel.trace(build, task, METHODS.build_all(list(listed)), Timeline(), sample={"x": batch}).job
     rng = np.random.default_rng(seed)
 
     def value(name, like):

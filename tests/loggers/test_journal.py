@@ -144,7 +144,7 @@ def test_a_name_stays_one_printable_part_of_a_path(name):
 
 def test_a_run_s_name_stays_one_printable_part_of_its_folder():
     settings = load({"run_name": "../a\x1b[2J\x9b\u202e"})
-    assert RunFolder.of(settings, {}, World()).path == Path.cwd() / "runs" / ".._a_[2J__"
+    assert RunFolder.of(settings, settings.run_name, World()).path == Path.cwd() / "runs" / ".._a_[2J__"
 
 
 def test_names_that_look_alike_on_disk_keep_their_own_files():

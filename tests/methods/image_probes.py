@@ -47,7 +47,7 @@ def assert_images_stay_on_their_devices(method, **options):
     """Of 64 images on 4 devices, no device holds more than its 16, however they are grouped."""
     batch = labelled(pictures(64, 11, 13).astype(np.float32))
     step = checked(method, PixelNet(), batch, layout=make_layout(replicas=4, fsdp=1), **options)
-    program = step.trace(step.program.layout.put(batch)).lower().compile().as_text()
+    program = step.trace(step.layout.put(batch)).lower().compile().as_text()
     assert "[16,11,13,3]" in program
     assert "[64,11,13,3]" not in program
     assert "[4,16,11,13,3]" not in program

@@ -61,7 +61,7 @@ def recorded_run(case, method):
         batches_per_epoch=args["batches_per_epoch"],
         microbatches=size // args["microbatch_size"],
     )
-    for done in range(step.program.job.timeline.total_steps):
+    for done in range(step.job.timeline.total_steps):
         start = done % args["batches_per_epoch"] * size
         state, metrics = step(state, (case["x"][start : start + size], case["y"][start : start + size]))
         yield step, state, metrics

@@ -99,7 +99,7 @@ def test_its_model_is_served_by_pytorch(name):
 def test_its_state_keeps_shapes_and_types_under_bf16(name):
     class Inspect(jcomposer.Callback):
         def init(self, run):
-            step, job = run.train_step, run.train_step.program.job
+            step, job = run.train_step, run.train_step.job
             expected = jax.tree.map(lambda like: (like.shape, like.dtype), step.abstract_state)
             for done in step.phases().values():
                 rows = step.batch_size(done)

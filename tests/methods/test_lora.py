@@ -7,12 +7,12 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from jcomposer.interop.subjects import Subject
 
 import jcomposer
 from jcomposer import ConfigError, JComposerError, interop, make_step, methods
 from jcomposer import functional as CF
 from jcomposer.checkpoint import open_checkpoint
+from jcomposer.interop.subjects import Subject
 from jcomposer.models import GPT2, LanguageModeling, Llama
 from jcomposer.parallel import make_layout
 from tests.interop.hub_models import assert_same_logits, loaded, padded_tokens, saved

@@ -36,7 +36,7 @@ CONTRACT = Contract(job=mixed_precision, tolerance=3e-2, twin=twins.NormedNet)
 
 def norm_types(method, precision):
     step = Step(NormedNet(), Classification(), optax.sgd(0.1), [method], Timeline(), precision=precision)
-    return step.origin.job.inspect(lambda model: (model.norm.dtype, model.down.layers[1].dtype))
+    return step.job.inspect(lambda model: (model.norm.dtype, model.down.layers[1].dtype))
 
 
 def test_each_method_lowers_its_own_norms_to_the_runs_type():

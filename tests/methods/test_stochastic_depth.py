@@ -63,7 +63,7 @@ def test_warmup_ends_at_the_logged_rate(case):
     step, state = step_for(model, StochasticDepth(**args), max_duration=duration, sample=BATCH)
     logged, used = [], []
     for done in range(12):
-        model = step.program.private_model(state.variables, jax.random.key(0), done, train=True)
+        model = step.abstract_model.instantiate(state.variables, jax.random.key(0), done, train=True)
         used.append([block.stochastic_depth.current_rate() for block in reversed(model.blocks)])
         state, metrics = step(state, BATCH)
         logged.append(metrics["stochastic_depth/drop_rate"])

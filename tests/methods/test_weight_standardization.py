@@ -28,9 +28,7 @@ def standardized(model):
 
 
 def standardized_by(*methods, **options):
-    return Step(ConvNet(), Classification(), optax.sgd(0.1), methods, Timeline(), **options).origin.job.inspect(
-        standardized
-    )
+    return Step(ConvNet(), Classification(), optax.sgd(0.1), methods, Timeline(), **options).job.inspect(standardized)
 
 
 @cases("weight_standardization")

@@ -15,12 +15,12 @@ SMALLEST = {"jcomposer.models:CifarResNet": {"depth": 8, "initializers": ["linea
 def test_every_vision_model_has_a_recipe():
     for name in MODELS.entries:
         if name.startswith(("resnet", "efficientnet", "unet")):
-            assert resolve(load(recipes()[name])).config.model.name == name
+            assert resolve(load(recipes()[name])).model.name == name
 
 
 @pytest.mark.parametrize(("name", "epochs"), [("resnet50_mild", 32.4), ("resnet50_medium", 135), ("resnet50_hot", 270)])
 def test_the_faster_resnet_50s_scale_the_baseline_s_length(name, epochs):
-    config = resolve(load(name)).config
+    config = resolve(load(name))
     assert config.max_duration.value * config.scale_schedule_ratio == pytest.approx(epochs)
 
 

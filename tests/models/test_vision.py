@@ -151,7 +151,7 @@ def test_a_step_traces_with_every_rewrite_on_every_kind_of_block():
     batch = images(4, size=48)
     step = Step(EveryBlock, Classification(), optax.sgd(0.1), REWRITES, Timeline(1), sample=batch)
     assert step.trace(batch).out_info[1]["loss/train/total"].shape == ()
-    layers = step.origin.job.inspect(layers_by_path)
+    layers = step.job.inspect(layers_by_path)
     dropped = {path for path, layer in layers.items() if hasattr(layer, "stochastic_depth")}
     assert dropped == {"blocks.0", "blocks.1", "blocks.3", "down"}
     assert all(f"{path}.{layers[path].last_layer}" in layers for path in dropped)

@@ -90,7 +90,7 @@ def test_overlap_options_are_ones_that_xla_has_and_yield_to_the_user_s(monkeypat
 
 def placements(model, **sizes):
     step = Step(model, Classification(), optax.sgd(0.1), [], Timeline(), layout=make_layout(**sizes))
-    return step.program.layout.placements
+    return step.layout.placements
 
 
 def test_rules_split_outputs_inputs_and_heads():
@@ -129,7 +129,7 @@ def test_a_plan_that_would_do_nothing_is_refused(sizes, message):
 
 
 def native(**keys):
-    return resolve(jcomposer.load(keys), ("parallelism", "activation_checkpointing")).config
+    return resolve(jcomposer.load(keys), ("parallelism", "activation_checkpointing"))
 
 
 @pytest.mark.parametrize(

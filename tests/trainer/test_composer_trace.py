@@ -4,11 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jcomposer.interop import to_numpy
 
 import jcomposer
 from jcomposer import layers
 from jcomposer.callbacks import EVENTS
+from jcomposer.interop import to_numpy
 from tests.reference import from_torch_layout, load_arrays, load_json, nhwc
 
 TRACE = load_json("trainer_trace/trace.json")

@@ -63,7 +63,13 @@ def test_evaluators_have_their_own_metrics_batch_sizes_and_intervals():
         def eval_batch_start(self, run):
             self.seen.add((run.evaluator, len(run.batch["x"])))
 
-    often = {"label": "often", "dataset": points(6), "eval_interval": "4ba", "batch_size": 3, "metric_names": ["Acc"]}
+    often = {
+        "label": "often",
+        "dataset": points(6),
+        "eval_interval": "4ba",
+        "eval_batch_size": 3,
+        "metric_names": ["Acc"],
+    }
     top2 = Evaluator(points(8), "top", metrics={"top2": jcomposer.metrics.Accuracy(2)})
     result = jcomposer.train(tiny(val_dataset=[often, top2, points(8)], eval_first=True, callbacks=[Sizes()]))
     steps = {key: [step for step, _ in pairs] for key, pairs in result.history.items() if key.startswith("metrics/")}

@@ -60,19 +60,19 @@ def start_from(path, **changes):
 
 
 def test_every_task_and_size_has_a_recipe():
-    assert {resolve(load(f"glue_{task}")).config.train_dataset.task for task in GLUE_TASKS} == set(GLUE_TASKS)
+    assert {resolve(load(f"glue_{task}")).train_dataset.task for task in GLUE_TASKS} == set(GLUE_TASKS)
     sizes = {name for name in MODELS.entries if name.startswith("gpt2_")}
     assert {name for name in recipes() if name.startswith("gpt2")} == sizes | {"gpt2_tiny", "gpt2_tiny_fast"}
     for name in sizes:
-        assert resolve(load(name)).config.model.name == name
-    assert resolve(load("gpt2_1,3b")).config.model.name == "gpt2_1_3b"
+        assert resolve(load(name)).model.name == name
+    assert resolve(load("gpt2_1,3b")).model.name == "gpt2_1_3b"
 
 
 def test_mnli_has_three_classes_and_two_evaluators():
     for split in ("train", "dev_matched", "dev_mismatched"):
         write("mnli", split, first=split)
     plan = plan_run(resolve(from_scratch("mnli", "glue", batch_size=2)), "mnli")
-    assert plan.step.program.job.outputs.shape == (2, 3)
+    assert plan.step.job.outputs.shape == (2, 3)
     assert [each.keys[-1] for each in plan.examiners] == [
         f"metrics/{label}/matthews_correlation" for label in ("matched", "mismatched")
     ]

@@ -9,8 +9,7 @@ from jcomposer.config.resolve import resolve
 from jcomposer.data import DATASETS
 from jcomposer.methods import METHODS
 from jcomposer.optim import OPTIMIZERS, SCHEDULERS
-from jcomposer.parallel import initialize
-from jcomposer.trainer.folder import RunFolder
+from jcomposer.trainer import naming
 from tests.support import StopAt, tiny
 
 CONFIG = tiny(train_dataset="digits", val_dataset="digits", max_duration="4ba", save_interval="2ba")
@@ -25,8 +24,7 @@ def with_one_more_argument(monkeypatch):
 
 
 def default_name(config):
-    resolved = resolve(jcomposer.load(config))
-    return RunFolder.of(resolved.config, resolved.settings, initialize()).name
+    return naming.default_name(resolve(jcomposer.load(config)))
 
 
 def test_the_default_name_outlives_new_arguments_and_follows_their_values(monkeypatch):

@@ -141,7 +141,7 @@ def test_automatic_microbatches_split_only_a_loss_whose_rows_are_independent():
         return jnp.cos(outputs + jax.random.normal(key, outputs.shape)).cumsum(-1).mean()
 
     config = tiny(model=linear(), train_dataset=points(1024), batch_size=1024, memory_limit="1MiB")
-    assert jcomposer.Trainer(config, task=Task(denoising)).fit().train_step.program.job.microbatches > 1
+    assert jcomposer.Trainer(config, task=Task(denoising)).fit().train_step.job.microbatches > 1
     with pytest.raises(ConfigError, match="this loss relates the rows"):
         jcomposer.Trainer(config, task=Task(contrastive))
 

@@ -7,11 +7,11 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from jcomposer.interop import to_numpy
 
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning, Task
 from jcomposer.checkpoint import open_checkpoint
+from jcomposer.interop import to_numpy
 from tests.support import ConvNet, StopAt, assert_close, assert_same_bits, images, losses, points, tiny
 
 

@@ -54,7 +54,7 @@ def test_auto_takes_the_largest_size_that_fits_for_training_and_evaluation():
         def eval_batch_start(self, run):
             self.rows, self.count = (
                 max(len(run.batch["x"]), getattr(self, "rows", 0)),
-                run.train_step.program.job.microbatches,
+                run.train_step.job.microbatches,
             )
 
     whole = jcomposer.train(wide(val_dataset=points(500)))
@@ -78,7 +78,7 @@ def test_it_is_sized_for_the_largest_phase_and_compiles_that_once():
     class Check(jcomposer.Callback):
         def fit_start(self, run):
             step = run.train_step
-            self.needs = [compiled_bytes(step.trace(step.program.job.batch, done).lower().compile()) for done in (0, 3)]
+            self.needs = [compiled_bytes(step.trace(step.job.batch, done).lower().compile()) for done in (0, 3)]
 
     resizing = {"progressive_resizing": {"initial_scale": 0.25, "buckets": 2}}
     config = tiny(model=Pooled, train_dataset=images(32), batch_size=32, max_duration="4ba", methods=[resizing])
@@ -94,13 +94,13 @@ def test_a_size_whose_trial_step_fails_is_passed_over(monkeypatch):
     tried = []
 
     def try_out(step, batch, done):
-        tried.append(step.program.job.microbatches)
+        tried.append(step.job.microbatches)
         if len(tried) == 1:
             jnp.zeros(2**46).block_until_ready()
 
     monkeypatch.setattr(Step, "try_out", try_out)
     trainer = jcomposer.Trainer(wide(memory_limit=LIMIT))
-    assert tried[0] < tried[1] == trainer.train_step.program.job.microbatches
+    assert tried[0] < tried[1] == trainer.train_step.job.microbatches
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_several_processes_compile_no_size_whose_kernels_could_not_be_timed(monk
 
 def test_a_refusal_on_a_gpu_names_the_pool_that_could_be_larger(monkeypatch):
     plan = plan_run(resolve(jcomposer.load(wide())), "run")
-    monkeypatch.setitem(vars(plan.step.program.layout), "device", SimpleNamespace(platform="gpu"))
+    monkeypatch.setitem(vars(plan.step.layout), "device", SimpleNamespace(platform="gpu"))
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.5")
     with pytest.raises(JComposerError, match="Try XLA_CLIENT_MEM_FRACTION=0.9 in the environment"):
         sizing.fit_to_memory(plan, 2**10)
@@ -153,7 +153,7 @@ class Hungry(jcomposer.Callback):
 
     def batch_start(self, run):
         self.batches += 1
-        if run.step == 7 and run.train_step.program.job.microbatches == 1:
+        if run.step == 7 and run.train_step.job.microbatches == 1:
             jnp.zeros(2**46).block_until_ready()
 
     def state_dict(self):

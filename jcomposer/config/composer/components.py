@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from ...core.components import Registry
 from ...core.errors import ConfigError, JComposerError, at, require
-from ...core.interop import interop
 from ...core.validation import arguments_of, validate
 from .keys import bucket_url, no_effect
 from .releases import defaults_of, without_nulls
@@ -197,7 +196,8 @@ def _transformer(entry: Entry) -> None:
         labels = entry.take("num_labels", int, 2 if entry.name == "bert_classification" else None)
         entry.name, entry.args = "pretrained", {"name": source, "num_classes": labels} | entry.args
     elif described or source:
-        families = interop("families")
+        from ...interop import families  # late, since it brings JAX
+
         with at("model_config" if described else "pretrained_model_name"):
             try:
                 entry.args = families.arguments_for(entry.name.partition("_")[0], described or source) | entry.args

@@ -13,7 +13,6 @@ from ...core.errors import ConfigError, at, require, warn
 from ...core.validation import expand_path, validate_arguments
 from ..cache import Cache
 from ..dataset import Dataset
-from ..limits import MOST_POSITIONS
 from ..loader import Loader
 from ..source import Source
 from ..tokenizer import Tokenizer, load_tokenizer
@@ -86,7 +85,6 @@ class LM(Dataset):
         require(self.files is not None or self.mix, "files", "is required, unless there is a mix.")
         require(self.files is None or not self.mix, "files", "cannot stand beside mix. Make it one of the sources.")
         require(self.seq_len is None or self.seq_len >= 2, "seq_len", "must be 2 or more.")
-        require((self.seq_len or 0) <= MOST_POSITIONS, "seq_len", f"must be at most {MOST_POSITIONS:,}.")
         for key in ("val_fraction", "mlm_probability"):
             require(getattr(self, key) is None or 0 < getattr(self, key) < 1, key, "must lie between 0 and 1.")
         require(0 < self.subsample_ratio <= 1, "subsample_ratio", "must be above 0, and 1 at most.")

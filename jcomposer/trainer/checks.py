@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..checkpoint.pieces import signature
+from ..core.abstract_model import AbstractModel
 from ..core.batch import Batch, count_rows
 from ..core.calling import arguments_by_name
 from ..core.errors import ConfigError, JComposerError, warn
@@ -27,22 +28,58 @@ from ..core.variables import Variables
 from ..data.loader import Loader
 from ..data.source import ArraySource, Source
 from ..methods import Alibi, SeqLengthWarmup
+from ..models import LanguageModeling, MaskedLanguageModeling
+from ..models.building import vocabulary_of
 from ..models.language import context_length
 
 __all__ = [
+    "check_job",
+    "check_token_labels",
+    "checked",
     "couples_rows",
     "explaining_mismatches",
     "refuse_pairs",
     "refuse_table",
-    "refuse_unused_weights",
     "trace_phases",
-    "warn_of_lengths",
-    "warn_of_unsplit_inputs",
 ]
 
 _LIBRARIES = {"jcomposer", "jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names}
 
 _WEIGHT_COLUMNS = re.compile(r"((sample|example|loss)_)?weights?|loss_mask")
+_LABEL_ROWS = 256
+_FEWEST_LABELS = 4  # labels, to tell anything from
+
+
+def check_job(model: AbstractModel, loader: Loader, methods: Sequence[Method]) -> None:
+    job = model.job
+    _refuse_unused_weights(job)
+    _warn_of_unsplit_inputs(job, model.layout)
+    _warn_of_lengths(job, loader, methods)
+    if job.task.loss:
+        refuse_pairs("The loss", job.task.loss, job)
+
+
+def checked(loader: Loader, job: Job, name: str) -> Loader:
+    """Checks the examples against the model: all at once if they are in memory, else each batch as it is read."""
+    task, source = job.task, loader.source
+    needed = source.facts.get("vocab_size", 0)
+    if needed and needed > (own := vocabulary_of(job) or needed):
+        raise ConfigError(f"has a tokenizer of {needed} tokens, but the model has {own}. Use the model's own.", (name,))
+    if type(task).check is Task.check:
+        return loader
+    sample = loader.sample()
+    if source.prepare:
+        sample = jax.eval_shape(lambda batch: source.prepare(batch, None), sample)  # type: ignore[misc]
+    same_rows = jax.tree.map(lambda x: x.shape[1:], sample) == jax.tree.map(lambda x: x.shape[1:], job.batch)
+    outputs = (job if same_rows else dataclasses.replace(job, sample=sample)).outputs
+
+    def check(examples: Any, rows: Any) -> None:
+        try:
+            task.check(examples, outputs, rows)
+        except JComposerError as error:
+            raise ConfigError(str(error), (name,)) from None
+
+    return loader.checked_by(check)
 
 
 @contextlib.contextmanager
@@ -75,7 +112,7 @@ def refuse_table(key: str, source: Source, task: Task) -> None:
         raise ConfigError(f"is a table of {len(columns)} columns, and the model takes one input. {fix}", (key,))
 
 
-def refuse_unused_weights(job: Job) -> None:
+def _refuse_unused_weights(job: Job) -> None:
     columns = job.task.columns(job.batch) if _is_plain(job.task) else {}
     for name in filter(_WEIGHT_COLUMNS.fullmatch, columns):
         if name not in job.inspect(arguments_by_name):
@@ -92,14 +129,14 @@ def couples_rows(step: Step, examples: Batch) -> bool:
 
     If it does not, swapping the second halves of two batches leaves the sum of their losses as it is.
     """
-    job = dataclasses.replace(step.program.job, precision="fp32")
-    program, key = dataclasses.replace(step.program, job=job, fast_paths=False), jax.random.key(0)
+    job = dataclasses.replace(step.job, precision="fp32")
+    model, key = dataclasses.replace(step.abstract_model, job=job, fast_paths=False), jax.random.key(0)
     rows = np.array([[0, 1, 2, 3], [4, 5, 6, 7], [0, 1, 6, 7], [4, 5, 2, 3]]) % count_rows(examples)
 
     def is_coupled(variables: Variables, batches: Batch) -> jax.Array:
         def loss(batch: Batch) -> tuple[jax.Array, float]:
-            batch = program.prepare(batch, key) if program.prepare else batch
-            losses = job.task.losses(program.private_model(variables, key, train=False), batch, key)
+            batch = model.prepare(batch, key) if model.prepare else batch
+            losses = job.task.losses(model.instantiate(variables, key, train=False), batch, key)
             rounding = max(jnp.finfo(jnp.result_type(x, float)).eps for x in jax.tree.leaves(losses))
             return weighted_sums(losses, job.task.loss_weights(batch))["total"], float(rounding)
 
@@ -107,15 +144,15 @@ def couples_rows(step: Step, examples: Batch) -> bool:
         return jnp.abs(sums[:2].sum() - sums[2:].sum()) > 32 * rounding[0] * jnp.abs(sums).sum()
 
     with jax.transfer_guard("allow"):
-        batches = program.layout.distribute(jax.tree.map(lambda x: np.asarray(x)[rows], examples))
-        return bool(jax.jit(is_coupled, out_shardings=program.layout.replicated)(step.init(0).variables, batches))
+        batches = model.layout.distribute(jax.tree.map(lambda x: np.asarray(x)[rows], examples))
+        return bool(jax.jit(is_coupled, out_shardings=model.layout.replicated)(model.init(0), batches))
 
 
 def trace_phases(step: Step, loader: Loader, start: int) -> list[str]:
     """Traces each phase now, so that none fails in mid-run. Returns the keys that the step logs."""
 
     def logged(done: int) -> list[str]:
-        return list(step.trace(step.program.layout.as_put(loader.sample(done)), done).out_info[1])
+        return list(step.trace(step.layout.as_put(loader.sample(done)), done).out_info[1])
 
     (last, done), *earlier = step.phases(start).items()
     keys = logged(done)  # where the last one works, a fault is a method's
@@ -132,13 +169,13 @@ def trace_phases(step: Step, loader: Loader, start: int) -> list[str]:
     return list(dict.fromkeys(keys))
 
 
-def warn_of_unsplit_inputs(job: Job, layout: Layout) -> None:
+def _warn_of_unsplit_inputs(job: Job, layout: Layout) -> None:
     is_split = any(layout.input_axes(x) != ("batch",) for x in jax.tree.leaves(job.batch))
     if (shards := layout.shards("length")) > 1 and not is_split:
         warn(f"sequence: {shards} divides the length of no input, so its devices may all do the same work.")
 
 
-def warn_of_lengths(job: Job, loader: Loader, methods: Sequence[Method]) -> None:
+def _warn_of_lengths(job: Job, loader: Loader, methods: Sequence[Method]) -> None:
     if getattr(loader.source, "has_responses", False) and any(isinstance(each, SeqLengthWarmup) for each in methods):
         warn("seq_length_warmup cuts responses off their prompts. A step with none left learns nothing, and logs 0.")
     length = getattr(loader.source, "seq_len", 0)
@@ -164,3 +201,27 @@ def refuse_pairs(name: str, function: Callable[[Any, Batch, jax.Array], Any], jo
             f"{name} has a value for every pair of rows, as when outputs of shape (N, 1) meet targets of shape (N,). "
             "Give both one shape; or, if pairs are meant, reduce them to one value a row."
         )
+
+
+def check_token_labels(examples: Batch, task: Task, key: str) -> None:
+    """Only for a task that the user did not name, so that naming it overrules this."""
+    if not isinstance(task, LanguageModeling | MaskedLanguageModeling) or not isinstance(examples, Mapping):
+        return
+    ids, labels = (np.asarray(examples.get(name, [])[:_LABEL_ROWS]) for name in ("input_ids", "labels"))
+    if ids.ndim != 2 or ids.shape != labels.shape:
+        return
+    counted = (labels >= 0) & (np.asarray(examples.get("attention_mask", ids + 1)[:_LABEL_ROWS]) != 0)
+    if (changed := counted & (labels != ids)).sum() < _FEWEST_LABELS:
+        return
+    name = "language_modeling" if isinstance(task, LanguageModeling) else "masked_language_modeling"
+    otherwise = f"If they are right as they are, set task: {name}."
+    ahead = counted[:, :-1] & counted[:, 1:]
+    if name == "language_modeling" and ahead.any() and (labels[:, :-1] == ids[:, 1:])[ahead].all():
+        problem = "has labels that are the next tokens, and the task would shift them again. Leave them out."
+        raise ConfigError(f"{problem} {otherwise}", (key,))
+    # Masking puts one token in the place of many. Tags put a few small numbers on many tokens.
+    _, counts = np.unique(ids[changed], return_counts=True)
+    is_masked = 2 * counts.max() >= counts.sum() or len(counts) <= len(np.unique(labels[changed]))
+    if not is_masked and labels[changed].max() < ids.max():
+        problem = "has labels that look like a tag for each token, but this model predicts tokens of its vocabulary."
+        raise ConfigError(f"{problem} Token classification needs a model of your own. {otherwise}", (key,))

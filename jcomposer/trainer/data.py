@@ -1,0 +1,132 @@
+"""A run's training data, read as the first weights expect it: with their tokenizer, classes and preprocessing."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from flax import nnx
+
+from ..config.resolve import RunConfig
+from ..core.components import Component
+from ..core.errors import ConfigError, at, require, warn
+from ..core.job import Job
+from ..core.layout import Layout
+from ..core.method import plan_timeline
+from ..core.timeline import Timeline
+from ..core.validation import plain
+from ..data.conventions import PREPROCESSING, Conventions, Heritage, check_fine_tuning, names_classes
+from ..data.durations import with_tokens_counted
+from ..data.loader import Loader
+from ..data.tokenizer import load_tokenizer
+from ..data.tokenizer_files import absolute_name
+from ..models import LanguageModeling, MaskedLanguageModeling
+from ..models.building import task_for, vocabulary_of
+from ..parallel import World, make_layout
+from ..parallel.mesh import devices_of
+from .checks import refuse_table
+from .weights import WeightSource, may_replace_head
+
+__all__ = ["Data", "build_data", "check_tokenizer", "following", "learnt_conventions"]
+
+_MOST_TOKENS_FOR_BYTES = 1024  # a larger vocabulary is more than padding
+
+
+class Data(NamedTuple):
+    """`timeline` is what the config asks for. A resumed run may follow its stored one."""
+
+    loader: Loader
+    timeline: Timeline
+    layout: Layout
+    trains: bool  # or else this is held-out data, which only tells the shapes
+
+
+def following(config: RunConfig, source: WeightSource, *, trains: bool = True) -> RunConfig:
+    """`config`, with a model's folder absolute, one tokenizer throughout, and data that follows the model."""
+    model, written = config.model, dict(config.written)
+    if source.hub and isinstance(model, Component):
+        model = dataclasses.replace(model, args={**model.args, "name": source.hub.address})
+        written["model"] = model.plain()
+    own = getattr(config.train_dataset, "tokenizer", None) if trains else None
+    if own and config.tokenizer:
+        with at("tokenizer"):
+            is_same = load_tokenizer(own).signature == load_tokenizer(config.tokenizer).signature
+        require(is_same, "tokenizer", "is not the one that train_dataset names. Keep one.")
+    name = config.tokenizer or own or source.heritage.tokenizer
+    dataset = config.train_dataset.for_model(name, source.is_masked(config))
+    # Fewer classes than the model has get a head of their own, where that may be replaced.
+    of_all = trains and bool(source.hub or may_replace_head(config)) and not source.resumed
+    with at("train_dataset"):
+        followed = _inherited(source) if trains else source.heritage.conventions
+        dataset = dataset.following(followed, training=trains, of_all=of_all)
+    name = name or (getattr(dataset, "tokenizer", None) if trains else None)
+    written["tokenizer"] = tokenizer = name and absolute_name(name)
+    if dataset.usual and isinstance(written["train_dataset"], dict):
+        ((kind, args),) = written["train_dataset"].items()
+        settled = {key: plain(dataset.setting(key)) for key in args if key in dataset.usual}
+        written["train_dataset"] = {kind: args | settled}
+    return dataclasses.replace(config, model=model, train_dataset=dataset, tokenizer=tokenizer, written=written)
+
+
+def build_data(config: RunConfig, world: World, *, trains: bool) -> Data:
+    with at("parallelism"):
+        layout = make_layout(config.parallelism, devices=devices_of(config.device))
+    with at("train_dataset"):
+        loader = config.train_dataset.loader(config.batch_size, config.seed, training=trains).spread(layout, world)
+    refuse_table("train_dataset", loader.source, task_for(config.model, config.task))
+    sizes = loader.timeline().lasting(config.max_duration, config.scale_schedule_ratio)
+    timeline = with_tokens_counted(plan_timeline(sizes, config.methods), loader)
+    problem = "is in epochs, but train_dataset repeats for ever."
+    fix = "Drop its .repeat() or endless sampler, or give it a limit."
+    require(timeline.planned_steps or not loader.source.endless, "max_duration", f"{problem} {fix}")
+    return Data(loader, timeline, layout, trains)
+
+
+def learnt_conventions(config: RunConfig, source: WeightSource, data: Data) -> Conventions:
+    """After training. What the data does not tell stays as the first weights had it.
+
+    Under `inherited` is what the data set could follow, so that it follows the same when the run resumes.
+    """
+    if not data.trains:
+        return source.heritage.conventions
+    first = dict(source.heritage.conventions)
+    told = dict(config.train_dataset.conventions(data.loader.source, training=True))
+    if not source.resumed and (may_replace_head(config) or source.new_layers):
+        first.pop("classes", None)
+    check_fine_tuning(first, told)
+    if "classes" in first and not names_classes(told):
+        told["classes"] = first["classes"]
+    is_numbered = getattr(config.train_dataset, "class_index", None) is not None
+    follows = (*PREPROCESSING, "classes") if is_numbered else PREPROCESSING
+    inherited = {key: x for key, x in _inherited(source).items() if key in follows}
+    kept = {key: x for key, x in first.items() if key in PREPROCESSING}
+    tokenizer = {} if "tokenizer" in told else _tokenizer_of(config, source.heritage)
+    return kept | tokenizer | told | ({"inherited": inherited} if inherited else {})
+
+
+def check_tokenizer(given: RunConfig, source: WeightSource, data: Data, job: Job) -> None:
+    """Refuses bytes in place of the tokens that weights were trained on. `given` is the config before `following`."""
+    if given.tokenizer or getattr(given.train_dataset, "tokenizer", None) or source.heritage.tokenizer:
+        return
+    predicts_tokens = isinstance(job.task, LanguageModeling | MaskedLanguageModeling)
+    size = vocabulary_of(job) or (job.outputs.shape[-1] if predicts_tokens else 0)
+    problem = f"Text would be read as bytes, since no tokenizer is named, but the model has {size:,} tokens."
+    is_loaded = bool(given.load_path) and size > data.loader.source.facts.get("vocab_size", size)
+    if is_loaded or (size > _MOST_TOKENS_FOR_BYTES and isinstance(given.model, nnx.Module)):
+        raise ConfigError(f"{problem} Name the one that its weights were trained with, or bytes.", ("tokenizer",))
+    if size > _MOST_TOKENS_FOR_BYTES:
+        warn(f"{problem.replace('would be', 'is')} Name its own.")
+
+
+def _inherited(source: WeightSource) -> Conventions:
+    """What the training data follows: the same at every start of a run."""
+    conventions = source.heritage.conventions
+    return conventions.get("inherited", {}) if source.resumed else conventions
+
+
+def _tokenizer_of(config: RunConfig, heritage: Heritage) -> dict[str, Any]:
+    """Bare ids are taken to be those of the run's tokenizer."""
+    if not config.tokenizer:
+        return {}
+    if heritage.tokenizer and config.tokenizer == absolute_name(heritage.tokenizer):
+        return {key: x for key, x in heritage.conventions.items() if key == "tokenizer"}
+    with at("tokenizer"):
+        return {"tokenizer": load_tokenizer(config.tokenizer).signature}
