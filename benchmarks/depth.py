@@ -12,7 +12,7 @@ import jax
 import optax
 
 from jcomposer import Timeline, models
-from jcomposer.core.step import Step
+from jcomposer.core.step.step import Step
 from jcomposer.parallel import Checkpointing
 from jcomposer.parallel.memory import bytes_a_device, compiled_bytes
 

@@ -10,8 +10,8 @@ from turns import Turns
 
 import jcomposer
 from jcomposer.callbacks.speed_monitor import peak_flops
-from jcomposer.core.errors import format_bytes
 from jcomposer.parallel.memory import compiled_bytes
+from jcomposer.utils.errors import format_bytes
 
 
 def config(job):

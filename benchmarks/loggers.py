@@ -14,7 +14,7 @@ import time
 import types
 from pathlib import Path
 
-from jcomposer.core.clock import Clock
+from jcomposer.core.timeline.clock import Clock
 from jcomposer.loggers import LOGGERS, RunInfo
 from jcomposer.loggers.dispatcher import Dispatcher
 

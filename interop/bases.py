@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jcomposer.checkpoint import Checkpoint
-from jcomposer.core.errors import JComposerError
+from jcomposer.utils.errors import JComposerError
 
 from .mapping import Rules, link_model
 from .matching import Match, read_variables

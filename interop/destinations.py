@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from jcomposer.checkpoint.compression import unpacked_head
-from jcomposer.core.errors import JComposerError
 from jcomposer.storage import Location
 from jcomposer.storage.ownership import Ledger, check_replaceable, in_the_way, set_aside, stamp, unused_name
 from jcomposer.storage.urls import local
+from jcomposer.utils.errors import JComposerError
 
 __all__ = ["MARK", "check_destination", "drafting", "exported_files", "make_room", "marked_path"]
 

@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jcomposer.core.errors import JComposerError, suggest
-from jcomposer.core.job import Job
+from jcomposer.core.model.job import Job
 from jcomposer.storage import Location, locate
+from jcomposer.utils.errors import JComposerError, suggest
 
 from . import formats
 from .composer import write_composer
 from .destinations import MARK, check_destination, drafting
 from .donors import metadata_of
+from .export_source import ExportSource, export_source_of
 from .hazards import warn_of_alibi
 from .hugging_face import check_stock, load_written, write_adapter, write_model
 from .mapping import Rules
 from .modules import loaded_module, streaming_twin
 from .serving import require_onnx, write_onnx, write_program
 from .state_dict import StateDict, import_torch, save_torch
-from .subjects import Subject, subject_of
 from .verification import MismatchError, Trial, made_up_inputs
 
 __all__ = ["Export", "check_export", "export"]
@@ -84,14 +84,14 @@ def export(
     }
     if option := next(filter(meaningless.get, meaningless), None):
         raise JComposerError(f"{option} has no meaning for {target.name}. Leave it out.")
-    subject = subject_of(source, model, sample, raw=raw, allow_imports=allow_imports)
+    exported = export_source_of(source, model, sample, raw=raw, allow_imports=allow_imports)
     if jax.process_index():
         return Export(str(target), None, "the first process writes it.")
-    check_destination(target, kind, subject.config())
+    check_destination(target, kind, exported.config())
     if kind in _FOLDERS:
-        state = StateDict(subject, Rules(), dtype or "float32")
+        state = StateDict(exported, Rules(), dtype or "float32")
         return _export_folder(state, target, kind, tokenizer, sample, verify)
-    exact, written = StateDict(subject, Rules(**rules), "float32"), StateDict(subject, Rules(**rules), dtype)
+    exact, written = StateDict(exported, Rules(**rules), "float32"), StateDict(exported, Rules(**rules), dtype)
     is_needed = kind in _PROGRAMS or into is not None
     difference, unverified = None, "that was turned off."
     try:
@@ -99,14 +99,14 @@ def export(
             module, trial = _trial(exact, into, sample, whole=is_needed)
             difference = trial.check(module) if verify else None
     except JComposerError as error:
-        is_guessed = subject.layers[""]["type"] == "Sequential"  # its twin may take another axis for the channels
+        is_guessed = exported.layers[""]["type"] == "Sequential"  # its twin may take another axis for the channels
         if is_needed or (isinstance(error, MismatchError) and not is_guessed):
             raise
         unverified = str(error)
     if not is_needed:  # the weights will go into a module that has not been seen
-        subject.check_hazards(exact.rules)
+        exported.check_hazards(exact.rules)
     if kind not in _PROGRAMS:
-        warn_of_alibi(subject.layers)
+        warn_of_alibi(exported.layers)
 
     with drafting(target, kind) as draft:
         if kind in _PROGRAMS:
@@ -115,7 +115,7 @@ def export(
         elif kind == "composer":
             write_composer(source, exact.rules, draft)
         elif kind == "safetensors":
-            metadata = {"format": "pt", "origin": MARK, **metadata_of(subject.served)}
+            metadata = {"format": "pt", "origin": MARK, **metadata_of(exported.served)}
             formats.write_safetensors(draft, list(written), written.values(), metadata)
         else:
             save_torch(written.tensors(), draft)
@@ -128,13 +128,13 @@ def export(
 
 def check_export(job: Job, name: str, format: str | None, into: Any, **rules: Any) -> None:
     """Raises now what `export` would once this job is trained."""
-    kind, state = _format_of(name, format), StateDict(Subject.outline(job), Rules(**rules))
+    kind, state = _format_of(name, format), StateDict(ExportSource.outline(job), Rules(**rules))
     if kind in _FOLDERS:
-        check_stock(state.subject, kind)
+        check_stock(state.exported, kind)
     elif into is None and kind in _PROGRAMS:
         streaming_twin(state)
     elif into is None:
-        state.subject.check_hazards(state.rules)
+        state.exported.check_hazards(state.rules)
 
 
 def _export_folder(
@@ -142,17 +142,17 @@ def _export_folder(
 ) -> Export:
     """Checked as its own library loads it. Without that, or in 16 bits, a whole model is checked against its twin."""
     write, config = _FOLDERS[kind]
-    subject, exact = state.subject, StateDict(state.subject, Rules(), "float32")
-    check_stock(subject, kind)
+    exported, exact = state.exported, StateDict(state.exported, Rules(), "float32")
+    check_stock(exported, kind)
     with drafting(target / config, kind) as draft:
         write(state, draft.parent, tokenizer)
         if not verify:
             return Export(str(target), None, "that was turned off.")
-        module = load_written(subject, draft.parent, kind) if state.dtype == exact.dtype else None
+        module = load_written(exported, draft.parent, kind) if state.dtype == exact.dtype else None
         if module is None and (kind == "peft" or importlib.util.find_spec("torch") is None):
             needs = "peft, float32 and a pretrained base" if kind == "peft" else "PyTorch"
             return Export(str(target), None, f"that needs {needs}.")
-        trial = Trial(exact, made_up_inputs(subject) if sample is None else sample)
+        trial = Trial(exact, made_up_inputs(exported) if sample is None else sample)
         difference = trial.check(module or streaming_twin(exact))
     return Export(str(target), difference, largest_output=trial.largest_output)
 
@@ -179,7 +179,7 @@ def _trial(state: StateDict, into: Any, sample: Any, *, whole: bool) -> tuple[An
     if importlib.util.find_spec("torch") is None:
         raise JComposerError("PyTorch is not installed.")
     module = loaded_module(state, into) if whole else streaming_twin(state)
-    if (inputs := made_up_inputs(state.subject) if sample is None else sample) is None:
+    if (inputs := made_up_inputs(state.exported) if sample is None else sample) is None:
         raise JComposerError("The model's input is not known. Pass one as sample=.")
     # Traced with one row, a program would take no other number.
     inputs = jax.tree.map(

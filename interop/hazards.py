@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 
-from jcomposer.core.errors import JComposerError, warn
+from jcomposer.utils.errors import JComposerError, warn
 
 from .links import Shape
 from .mapping import Layers, Rules

@@ -13,22 +13,22 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jcomposer.core.errors import JComposerError
-from jcomposer.core.modules import layers_by_path
-from jcomposer.core.variables import split
+from jcomposer.core.model.modules import layers_by_path
+from jcomposer.core.model.variables import split
 from jcomposer.layers.description import describe_layers
 from jcomposer.methods.lora import Adapted
 from jcomposer.storage.hub import full_name
+from jcomposer.utils.errors import JComposerError
 
 from . import formats
 from .experts import as_stored
+from .export_source import ExportSource
 from .families import config_of, resnet_config, transformers_name
 from .families.preprocessing import to_transformers
 from .formats.hub import write_settings
 from .links import Link
 from .mapping import Rules, link_model
 from .state_dict import StateDict, import_torch
-from .subjects import Subject
 from .tokenizer_export import write_tokenizer
 from .verification import MismatchError
 
@@ -37,40 +37,40 @@ __all__ = ["check_stock", "load_written", "write_adapter", "write_model"]
 _SHARD_SIZE = 2**30  # values
 
 
-def check_stock(subject: Subject, format: str) -> dict[str, Any]:
+def check_stock(exported: ExportSource, format: str) -> dict[str, Any]:
     """The model's `config.json`, if it is one that transformers or timm has."""
-    model = subject.outline_model()
-    resnet = resnet_config(model, subject.served) if format == "hf" else None
-    if (config := resnet or config_of(model, subject.conventions)) is None:
+    model = exported.outline_model()
+    resnet = resnet_config(model, exported.served) if format == "hf" else None
+    if (config := resnet or config_of(model, exported.conventions)) is None:
         kinds = "language models" + " and the ResNets that timm has" * (format == "hf")
         raise JComposerError(f"The format {format} is for the built-in {kinds}. Export to .safetensors.")
     stock = nnx.eval_shape(lambda: type(model)(**model.settings, rngs=nnx.Rngs(0)))  # type: ignore[attr-defined, call-arg]
     shapes = {name: x.shape for group in split(stock)[1] for name, x in group.items()}
-    theirs, ours = link_model(describe_layers(stock), shapes, Rules()), StateDict(subject, Rules()).links
+    theirs, ours = link_model(describe_layers(stock), shapes, Rules()), StateDict(exported, Rules()).links
     changed = [name for name in ours if name not in theirs or ours[name].shape != theirs[name].shape]
-    if changed := changed or [path for path, layer in subject.layers.items() if layer.get("has_alibi")]:
+    if changed := changed or [path for path, layer in exported.layers.items() if layer.get("has_alibi")]:
         raise JComposerError(
             f"A method has changed {changed[0]}, and transformers has no such model. "
             "Export to .pt2 or .onnx, or use jcomposer.interop.to_torch_module."
         )
-    if format == "peft" and not any("lora_scale" in layer for layer in subject.layers.values()):
+    if format == "peft" and not any("lora_scale" in layer for layer in exported.layers.values()):
         raise JComposerError("This model has no adapter. Train with the method lora, or use the format hf.")
     return config
 
 
 def write_model(state: StateDict, folder: Path, tokenizer: str | None) -> None:
-    config = check_stock(state.subject, "hf")
+    config = check_stock(state.exported, "hf")
     if "vocab_size" in config:
-        config |= write_tokenizer(state.subject, folder, tokenizer, config["vocab_size"])
+        config |= write_tokenizer(state.exported, folder, tokenizer, config["vocab_size"])
     elif tokenizer:
         raise JComposerError("tokenizer has no meaning for a model of images. Leave it out.")
     is_renamed = config.get("model_type") == "resnet"
-    if is_renamed and (processor := to_transformers(state.subject.served)):
+    if is_renamed and (processor := to_transformers(state.exported.served)):
         write_settings(folder / "preprocessor_config.json", processor)
-    if "id2label" in config and "multi_label" in (state.subject.config().get("task") or ()):
+    if "id2label" in config and "multi_label" in (state.exported.config().get("task") or ()):
         config["problem_type"] = "multi_label_classification"
     write_settings(folder / "config.json", config | dict.fromkeys(("dtype", "torch_dtype"), str(state.dtype)))
-    tied = {name for layer in state.subject.layers.values() for name in layer.get("tied_weights", ())}
+    tied = {name for layer in state.exported.layers.values() for name in layer.get("tied_weights", ())}
     names = [name for name in state if name not in tied]
     ends = itertools.accumulate(math.prod(state.links[name].shape) for name in names)
     shards = [[name for name, _ in own] for _, own in itertools.groupby(zip(names, ends, strict=True), _shard_of)]
@@ -93,17 +93,17 @@ def write_model(state: StateDict, folder: Path, tokenizer: str | None) -> None:
 
 
 def write_adapter(state: StateDict, folder: Path, tokenizer: str | None) -> None:
-    subject, stock = state.subject, check_stock(state.subject, "peft")
-    model, architecture = subject.outline_model(), stock["architectures"][0]
+    exported, stock = state.exported, check_stock(state.exported, "peft")
+    model, architecture = exported.outline_model(), stock["architectures"][0]
     adapted = {path: layer for path, layer in layers_by_path(model).items() if isinstance(layer, Adapted)}
     trained, first = split(model)[1].params, next(iter(adapted.values()))
-    links = link_model(subject.layers, subject.shapes, Rules(), fold=False)
+    links = link_model(exported.layers, exported.shapes, Rules(), fold=False)
     links = {name: link for name, link in links.items() if any(move.variable in trained for move in link.moves)}
     whole, bias = _trained_besides(links, set(adapted))
     if len(set(links.values())) < len(links):
         raise JComposerError("A tied weight trains beside the adapter, and peft would untie it. Use the format hf.")
 
-    rank, base, revision = first.lora_A.shape[1], subject.pretrained, ""
+    rank, base, revision = first.lora_A.shape[1], exported.pretrained, ""
     if base and not Path(base).exists():  # peft knows neither hf:// nor name@revision
         base, _, revision = (full_name(base) or base).partition("@")
     config = {
@@ -121,27 +121,27 @@ def write_adapter(state: StateDict, folder: Path, tokenizer: str | None) -> None
         "inference_mode": True,
     }
     write_settings(folder / "adapter_config.json", config)
-    write_tokenizer(subject, folder, tokenizer, stock["vocab_size"])
+    write_tokenizer(exported, folder, tokenizer, stock["vocab_size"])
     names = [f"{name[:-4]}base_layer.bias" if name.removesuffix(".bias") in adapted else name for name in links]
-    arrays = (link.to_torch(subject.read).astype(state.dtype) for link in links.values())
+    arrays = (link.to_torch(exported.read).astype(state.dtype) for link in links.values())
     names = [f"base_model.model.{name}" for name in names]
     formats.write_safetensors(folder / "adapter_model.safetensors", names, arrays, {"format": "pt"})
 
 
-def load_written(subject: Subject, folder: Path, format: str) -> Any:
+def load_written(exported: ExportSource, folder: Path, format: str) -> Any:
     """The folder as its own library loads it, in float32; or None without a recent library, or an adapter's base."""
     needed = ["torch", "transformers", *["peft"] * (format == "peft")]
-    if not all(map(importlib.util.find_spec, needed)) or (format == "peft" and not subject.pretrained):
+    if not all(map(importlib.util.find_spec, needed)) or (format == "peft" and not exported.pretrained):
         return None
-    config, transformers = check_stock(subject, format), importlib.import_module("transformers")
+    config, transformers = check_stock(exported, format), importlib.import_module("transformers")
     if int(transformers.__version__.partition(".")[0]) < 5 or "architectures" not in config:
         return None
     kind, options = getattr(transformers, config["architectures"][0]), {"dtype": import_torch().float32}
     with _quietly(transformers.logging), jax.transfer_guard("allow"):
         if format == "peft":
             options |= {"id2label": config["id2label"], "ignore_mismatched_sizes": True} if "id2label" in config else {}
-            base = kind.from_pretrained(formats.fetch(str(subject.pretrained)), **options)
-            if any(x.dtype == "bfloat16" for x in split(subject.outline_model())[1].buffers.values()):
+            base = kind.from_pretrained(formats.fetch(str(exported.pretrained)), **options)
+            if any(x.dtype == "bfloat16" for x in split(exported.outline_model())[1].buffers.values()):
                 for matrix in (x for x in base.parameters() if x.ndim > 1):  # as base_dtype rounded them
                     matrix.data = matrix.data.bfloat16().float()
             return importlib.import_module("peft").PeftModel.from_pretrained(base, str(folder)).eval()

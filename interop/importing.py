@@ -13,27 +13,27 @@ import numpy as np
 from flax import nnx
 
 from jcomposer.checkpoint.selection import Selection
-from jcomposer.core.abstract_model import AbstractModel
-from jcomposer.core.clock import Clock
-from jcomposer.core.errors import JComposerError, warn
-from jcomposer.core.job import Job
-from jcomposer.core.layout import Layout
-from jcomposer.core.modes import set_mode
-from jcomposer.core.modules import tensor_plan_of
-from jcomposer.core.state import TrainState
-from jcomposer.core.step import Step
-from jcomposer.core.timeline import Timeline
-from jcomposer.core.variables import Variables, split
+from jcomposer.core.model.abstract_model import AbstractModel
+from jcomposer.core.model.job import Job
+from jcomposer.core.model.layout import Layout
+from jcomposer.core.model.modes import set_mode
+from jcomposer.core.model.modules import tensor_plan_of
+from jcomposer.core.model.variables import Variables, split
+from jcomposer.core.step.state import TrainState
+from jcomposer.core.step.step import Step
+from jcomposer.core.timeline.clock import Clock
+from jcomposer.core.timeline.timeline import Timeline
 from jcomposer.layers.description import describe_layers
 from jcomposer.storage import Location
+from jcomposer.utils.errors import JComposerError, warn
 
 from . import formats
+from .export_source import export_source_of, input_of
 from .hazards import check_hazards, is_own_model
 from .links import Link
 from .mapping import Layers, Rules, link_model
 from .matching import Match, read_variables, weights_in
 from .state_dict import StateDict, import_torch
-from .subjects import input_of, subject_of
 from .verification import Trial
 
 __all__ = ["Weights", "from_torch", "read_content"]
@@ -91,7 +91,7 @@ def from_torch(
     set_mode(loaded, train=False)
     if is_compared:
         module = copy.deepcopy(state_dict).to("cpu", import_torch().float32).eval()
-        Trial(StateDict(subject_of(loaded), Rules(**rules), "float32"), sample).check(module)
+        Trial(StateDict(export_source_of(loaded), Rules(**rules), "float32"), sample).check(module)
     elif verify and (is_module or is_own_model(layers)):
         warn(
             "The weights fit, but it is not verified that the outputs do: padding, epsilons or activations may differ. "

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jcomposer.core.errors import JComposerError
+from jcomposer.utils.errors import JComposerError
 
 from .links import Link, Move, Shape
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jcomposer.core.components import as_list
-from jcomposer.core.errors import JComposerError, suggest
 from jcomposer.core.paths import matches
+from jcomposer.utils.components import as_list
+from jcomposer.utils.errors import JComposerError, suggest
 
 from .layer_rules import RULES, Layer, packed_attention, packed_experts, with_adapter
 from .links import Link, Shape

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jcomposer.checkpoint.selection import Selection
-from jcomposer.core.errors import JComposerError
+from jcomposer.utils.errors import JComposerError
 
 from .experts import with_stacked_experts
 from .formats import Opaque

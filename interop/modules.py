@@ -6,11 +6,11 @@ from typing import Any
 import jax
 
 from jcomposer.checkpoint.selection import Selection
-from jcomposer.core.errors import JComposerError, warn
+from jcomposer.utils.errors import JComposerError, warn
 
+from .export_source import ExportSource, export_source_of
 from .mapping import Rules, torch_path
 from .state_dict import StateDict, as_tensor, import_torch
-from .subjects import Subject, subject_of
 from .verification import Trial, made_up_inputs
 
 __all__ = ["apply_rewrites", "loaded_module", "streaming_twin", "to_torch_module"]
@@ -39,11 +39,11 @@ def to_torch_module(
         MismatchError: With the first layer that diverges.
     """
     import_torch()
-    subject = subject_of(source, model, sample, raw=raw, allow_imports=allow_imports)
-    state = StateDict(subject, Rules(**rules), "float32")
+    exported = export_source_of(source, model, sample, raw=raw, allow_imports=allow_imports)
+    state = StateDict(exported, Rules(**rules), "float32")
     module = loaded_module(state, into)
-    if (inputs := made_up_inputs(subject) if sample is None else sample) is None:
-        subject.check_hazards(state.rules)
+    if (inputs := made_up_inputs(exported) if sample is None else sample) is None:
+        exported.check_hazards(state.rules)
         warn("Not verified: the model's input is not known. Pass one as sample=.")
     else:
         like = next(module.parameters())
@@ -55,7 +55,7 @@ def to_torch_module(
 def apply_rewrites(module: Any, source: Any, model: Any = None, *, allow_imports: bool = False, **rules: Any) -> Any:
     """Makes in a stock PyTorch module the changes that methods made in the source's model, so that its export loads."""
     import_torch()
-    _rewrite(module, subject_of(source, model, allow_imports=allow_imports), Rules(**rules))
+    _rewrite(module, export_source_of(source, model, allow_imports=allow_imports), Rules(**rules))
     return module
 
 
@@ -64,7 +64,7 @@ def loaded_module(state: StateDict, into: Any = None) -> Any:
     torch = import_torch()
     if into is not None and not isinstance(into, torch.nn.Module):
         raise JComposerError(f"into: expected a torch.nn.Module, not a {type(into).__name__}.")
-    module = _twin(state) if into is None else _rewrite(into, state.subject, state.rules)
+    module = _twin(state) if into is None else _rewrite(into, state.exported, state.rules)
     _check_names(module, state)
     tensors = state.tensors()
     if into is None:  # it has no memory of its own, and tied weights must be one parameter
@@ -101,18 +101,18 @@ def _twin(state: StateDict) -> Any:
     if state.rules.rename:
         raise NoCounterpart("renamed weights have no built-in PyTorch counterpart. Pass your module as into=.")
     try:
-        return build_twin(state.subject.outline_model())
+        return build_twin(state.exported.outline_model())
     except NoCounterpart as error:
         raise NoCounterpart(f"{error}. Pass your module as into= (--into).") from None
 
 
-def _rewrite(module: Any, subject: Subject, rules: Rules) -> Any:
+def _rewrite(module: Any, exported: ExportSource, rules: Rules) -> Any:
     from .twins import rewrite_in_place
 
     def name_of(path: str) -> str:
-        return rules.renamed(f"{torch_path(path, subject.layers)}.weight".lstrip(".")).rpartition(".")[0]
+        return rules.renamed(f"{torch_path(path, exported.layers)}.weight".lstrip(".")).rpartition(".")[0]
 
-    rewrite_in_place(module, subject.outline_model(), name_of)
+    rewrite_in_place(module, exported.outline_model(), name_of)
     return module
 
 

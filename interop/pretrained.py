@@ -12,19 +12,19 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jcomposer.core.errors import ConfigError, JComposerError
-from jcomposer.core.layout import Layout
+from jcomposer.core.model.layout import Layout
 from jcomposer.core.paths import matches
 from jcomposer.core.random import traced_rngs
-from jcomposer.core.validation import expand_path
 from jcomposer.data.conventions import Conventions, with_heritage
-from jcomposer.data.tokenizer import load_tokenizer
+from jcomposer.data.language.tokenizer import load_tokenizer
 from jcomposer.models import MODELS
+from jcomposer.utils.errors import ConfigError, JComposerError
+from jcomposer.utils.validation import expand_path
 
 from . import formats
 from .families import (
     FAMILIES,
-    Found,
+    ModelMatch,
     Unsupported,
     arguments_for,
     classes_in,
@@ -172,7 +172,7 @@ class Pretrained:
         return weights_in(formats.read(self._folder), self.name)
 
     @functools.cached_property
-    def _found(self) -> Found:
+    def _found(self) -> ModelMatch:
         try:  # first from the config alone, so that no weights are downloaded in vain
             if self._is_resnet:
                 resnet_form(self._config)

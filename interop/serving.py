@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jcomposer.core.errors import JComposerError
+from jcomposer.utils.errors import JComposerError
 
 from .destinations import MARK, marked_path
 from .state_dict import import_torch

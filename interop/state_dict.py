@@ -9,12 +9,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jcomposer.core.errors import JComposerError
+from jcomposer.utils.errors import JComposerError
 
 from .destinations import marked_path
+from .export_source import ExportSource, export_source_of
 from .hazards import warn_of_alibi
 from .mapping import Rules, link_model
-from .subjects import Subject, subject_of
 
 __all__ = ["StateDict", "as_tensor", "import_torch", "save_torch", "to_numpy", "to_torch"]
 
@@ -43,22 +43,22 @@ def to_numpy(source: Any, **options: Any) -> dict[str, np.ndarray]:
 def _unchecked(
     source: Any, *, raw: bool = False, dtype: Any = None, model: Any = None, sample: Any = None, **rules: Any
 ) -> "StateDict":
-    subject = subject_of(source, model, sample, raw=raw)
-    state = StateDict(subject, Rules(**rules), dtype)
-    subject.check_hazards(state.rules)
-    warn_of_alibi(subject.layers)
+    exported = export_source_of(source, model, sample, raw=raw)
+    state = StateDict(exported, Rules(**rules), dtype)
+    exported.check_hazards(state.rules)
+    warn_of_alibi(exported.layers)
     return state
 
 
 class StateDict(Mapping[str, np.ndarray]):
     """Converts each entry when it is asked for, and keeps none."""
 
-    def __init__(self, subject: Subject, rules: Rules, dtype: Any = None) -> None:
-        self.subject, self.rules, self.dtype = subject, rules, _parse_dtype(dtype)
-        self.links = link_model(subject.layers, subject.shapes, rules)
+    def __init__(self, exported: ExportSource, rules: Rules, dtype: Any = None) -> None:
+        self.exported, self.rules, self.dtype = exported, rules, _parse_dtype(dtype)
+        self.links = link_model(exported.layers, exported.shapes, rules)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        array = self.links[name].to_torch(self.subject.read)
+        array = self.links[name].to_torch(self.exported.read)
         if self.dtype is None or not jnp.issubdtype(array.dtype, jnp.floating):
             return array
         with np.errstate(over="ignore"):

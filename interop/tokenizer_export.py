@@ -3,20 +3,20 @@
 from pathlib import Path
 from typing import Any
 
-from jcomposer.core.errors import JComposerError, warn
 from jcomposer.data.conventions import has_other_tokenizer
-from jcomposer.data.tokenizer import load_tokenizer
+from jcomposer.data.language.tokenizer import load_tokenizer
+from jcomposer.utils.errors import JComposerError, warn
 
+from .export_source import ExportSource
 from .formats.hub import write_settings
-from .subjects import Subject
 
 __all__ = ["write_tokenizer"]
 
 
-def write_tokenizer(subject: Subject, folder: Path, name: str | None, size: int) -> dict[str, Any]:
+def write_tokenizer(exported: ExportSource, folder: Path, name: str | None, size: int) -> dict[str, Any]:
     """`size` is that of the model's vocabulary. Returns the keys of a config that it decides."""
     try:
-        if not (known := name or subject.config().get("tokenizer")):
+        if not (known := name or exported.config().get("tokenizer")):
             raise JComposerError("The model's is not known.")
         tokenizer = load_tokenizer(known)
     except JComposerError as error:
@@ -26,7 +26,7 @@ def write_tokenizer(subject: Subject, folder: Path, name: str | None, size: int)
         return dict.fromkeys(("bos_token_id", "eos_token_id"))
     if tokenizer.vocab_size > size:
         raise JComposerError(f"The tokenizer {known} has {tokenizer.vocab_size} tokens, and the model only {size}.")
-    if has_other_tokenizer(subject.conventions, {"tokenizer": tokenizer.signature}):
+    if has_other_tokenizer(exported.conventions, {"tokenizer": tokenizer.signature}):
         problem = f"The tokenizer {known} is not the one that the model was trained with"
         if not name:
             raise JComposerError(f"{problem} any more. Name that with --tokenizer (tokenizer= in Python).")
@@ -34,7 +34,7 @@ def write_tokenizer(subject: Subject, folder: Path, name: str | None, size: int)
     tokenizer.save(folder)
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": tokenizer.pad_id}
     if stops := sorted(tokenizer.reply_stop_ids):
-        is_base_s = known == subject.pretrained or not (name or "model" in subject.config())  # and not just borrowed
+        is_base_s = known == exported.pretrained or not (name or "model" in exported.config())  # and not just borrowed
         given = tokenizer.generation_config if is_base_s else {}
         own = {key: x for key, x in given.items() if not key.startswith(("_", "transformers_"))}
         write_settings(folder / "generation_config.json", own | ids | {"eos_token_id": stops})

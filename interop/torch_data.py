@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from jcomposer.core.batch import Batch, count_rows
-from jcomposer.core.batch_plan import BatchPlan
-from jcomposer.core.errors import JComposerError, require, warn
 from jcomposer.core.fingerprint import fingerprint
-from jcomposer.data.channels import refuse_channels_first
+from jcomposer.core.task.batch import Batch, count_rows
+from jcomposer.core.timeline.batch_plan import BatchPlan
 from jcomposer.data.datasets import Examples
-from jcomposer.data.generators import mixed, seed_generators, seeded
-from jcomposer.data.loader import Loader
-from jcomposer.data.source import IndexedSource, Source, StreamSource
+from jcomposer.data.pipeline.generators import mixed, seed_generators, seeded
+from jcomposer.data.pipeline.loader import Loader
+from jcomposer.data.pipeline.source import IndexedSource, Source, StreamSource
+from jcomposer.data.vision.channels import refuse_channels_first
+from jcomposer.utils.errors import JComposerError, require, warn
 
 from .torch_order import Order, begin_epoch, chunks, generators_of, length_of, other_size, samplers_of
 from .torch_reading import Reader, as_batch, workers_of

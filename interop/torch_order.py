@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, SequentialSampler
 
-from jcomposer.core.errors import JComposerError
-from jcomposer.data.generators import mixed, seed_generators, seeded
+from jcomposer.data.pipeline.generators import mixed, seed_generators, seeded
+from jcomposer.utils.errors import JComposerError
 
 __all__ = ["Order", "begin_epoch", "chunks", "generators_of", "length_of", "other_size", "samplers_of"]
 

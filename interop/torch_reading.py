@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, default_collate, get_worker_info
 
-from jcomposer.core.batch import Batch, count_rows
-from jcomposer.core.errors import JComposerError
-from jcomposer.data.channels import channels_last
-from jcomposer.data.generators import keeping_generators, mixed, seed_generators
-from jcomposer.data.source import checked
+from jcomposer.core.task.batch import Batch, count_rows
+from jcomposer.data.pipeline.generators import keeping_generators, mixed, seed_generators
+from jcomposer.data.pipeline.source import checked
+from jcomposer.data.vision.channels import channels_last
+from jcomposer.utils.errors import JComposerError
 
 __all__ = ["Reader", "as_batch", "workers_of"]
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
 
-from jcomposer.core.errors import JComposerError, RunError
-from jcomposer.core.modules import extend, layers_by_path
+from jcomposer.core.model.modules import extend, layers_by_path
+from jcomposer.utils.errors import JComposerError, RunError
 
+from .export_source import ExportSource
 from .state_dict import StateDict, as_tensor, import_torch
-from .subjects import Subject
 
 __all__ = ["MismatchError", "Trial", "made_up_inputs"]
 
@@ -34,25 +34,25 @@ class MismatchError(RunError):
     """The PyTorch module does not compute what the Flax model does."""
 
 
-def made_up_inputs(subject: Subject) -> np.ndarray | None:
+def made_up_inputs(exported: ExportSource) -> np.ndarray | None:
     """Two rows that the model can take, if their shape is known."""
-    like, rng = subject.inputs or _input_by_weights(subject), np.random.default_rng(0)
-    if table := _TABLES.get(subject.layers[""]["type"]):
-        positions = [layer["num_embeddings"] for path, layer in subject.layers.items() if path.endswith(_POSITIONS)]
-        return rng.integers(subject.layers[table]["num_embeddings"], size=(2, min([_MOST_TOKENS, *positions])))
+    like, rng = exported.inputs or _input_by_weights(exported), np.random.default_rng(0)
+    if table := _TABLES.get(exported.layers[""]["type"]):
+        positions = [layer["num_embeddings"] for path, layer in exported.layers.items() if path.endswith(_POSITIONS)]
+        return rng.integers(exported.layers[table]["num_embeddings"], size=(2, min([_MOST_TOKENS, *positions])))
     if like is None:
         return None
-    tables = [x.shape[0] for name, x in subject.like.items() if name.endswith("embedding")]
+    tables = [x.shape[0] for name, x in exported.like.items() if name.endswith("embedding")]
     if jnp.issubdtype(like.dtype, jnp.floating) or not tables:
         return rng.standard_normal((2, *like.shape[1:]), np.float32)
     return rng.integers(min(tables), size=(2, *like.shape[1:])).astype(like.dtype)
 
 
-def _input_by_weights(subject: Subject) -> jax.ShapeDtypeStruct | None:
+def _input_by_weights(exported: ExportSource) -> jax.ShapeDtypeStruct | None:
     """For a built-in model that comes without its data."""
-    if (kind := subject.layers[""]["type"]) not in _STEMS:
+    if (kind := exported.layers[""]["type"]) not in _STEMS:
         return None
-    kernel = next(x for name, x in subject.like.items() if name.startswith(_STEMS[kind]) and name.endswith("kernel"))
+    kernel = next(x for name, x in exported.like.items() if name.startswith(_STEMS[kind]) and name.endswith("kernel"))
     side = () if kind == "MLP" else (64, 64) if kind == "UNet" else (32, 32)
     return jax.ShapeDtypeStruct((2, *side, kernel.shape[-2]), np.float32)
 
@@ -78,7 +78,7 @@ class Trial:
     @functools.cached_property
     def torch_inputs(self) -> tuple[Any, ...]:
         """With images channels first, and so too sequences that go straight into a convolution."""
-        first = self._state.subject.layers[self._calls[0]]["type"] if self._calls else ""
+        first = self._state.exported.layers[self._calls[0]]["type"] if self._calls else ""
         least = 3 if first in ("Conv", "ConvTranspose", "StandardizedConv") else 4
 
         def convert(x: np.ndarray) -> Any:
@@ -129,14 +129,14 @@ class Trial:
         return f"They agree up to the layer '{last}', so check what follows it." if last else ""
 
     def _run_flax(self, *, keep_layers: bool) -> tuple[Any, list[Any]]:
-        subject, linked = self._state.subject, {link.layer for link in self._state.links.values()}
+        exported, linked = self._state.exported, {link.layer for link in self._state.links.values()}
         # In a built-in model, only a layer itself reads its kernel. So a large one can fetch each for that call alone.
-        is_large = sum(x.size * x.dtype.itemsize for x in subject.like.values()) >= _HELD_AT_ONCE
-        streams = is_large and subject.layers[""]["type"] in _STEMS | _TABLES
-        fetched = {path for path in linked if streams and f"{path}.kernel" in subject.like}
+        is_large = sum(x.size * x.dtype.itemsize for x in exported.like.values()) >= _HELD_AT_ONCE
+        streams = is_large and exported.layers[""]["type"] in _STEMS | _TABLES
+        fetched = {path for path in linked if streams and f"{path}.kernel" in exported.like}
 
         def read(name: str) -> jax.Array:
-            x = jnp.asarray(subject.read(name))
+            x = jnp.asarray(exported.read(name))
             return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
         def run(held: Mapping[str, Any], inputs: tuple[Any, ...]) -> tuple[Any, list[Any]]:
@@ -148,17 +148,19 @@ class Trial:
                 else:
                     layer.kernel = nnx.Param(read(f"{path}.kernel"))
                     y = jax.block_until_ready(call())
-                    layer.kernel = nnx.Param(subject.like[f"{path}.kernel"])
+                    layer.kernel = nnx.Param(exported.like[f"{path}.kernel"])
                 calls.append((path, y if keep_layers else None))
                 return y
 
-            with _intercepting(model := subject.model(lambda name: held.get(name, subject.like[name])), linked, around):
+            with _intercepting(
+                model := exported.model(lambda name: held.get(name, exported.like[name])), linked, around
+            ):
                 outputs = model(*inputs)
             self._calls = [path for path, _ in calls]
             return outputs, [y for _, y in calls]
 
         with jax.transfer_guard("allow"), jax.default_matmul_precision("highest"):
-            held = {name: read(name) for name in subject.like if name.removesuffix(".kernel") not in fetched}
+            held = {name: read(name) for name in exported.like if name.removesuffix(".kernel") not in fetched}
             return jax.device_get((run if fetched else jax.jit(run))(held, self._inputs))
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from . import methods
-from .core.errors import ConfigError
-from .core.method import Method
+from .core.step.method import Method
+from .utils.errors import ConfigError
 
 __all__ = ["list_algorithms", "load", "load_multiple"]
 

@@ -1,7 +1,7 @@
 """The built-in metrics, for a `Task`'s `metrics`."""
 
-from .core.correlations import F1, MatthewsCorrelation, SpearmanCorrelation
-from .core.metrics import (
+from .core.task.correlations import F1, MatthewsCorrelation, SpearmanCorrelation
+from .core.task.metrics import (
     Accuracy,
     BinaryAccuracy,
     BinaryCrossEntropy,

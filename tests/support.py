@@ -12,7 +12,7 @@ from flax import nnx
 
 import jcomposer
 from jcomposer import layers
-from jcomposer.checkpoint.finding import find_shelf
+from jcomposer.checkpoint.finding import find_directory
 from jcomposer.cli import main
 from jcomposer.storage import locate
 
@@ -86,8 +86,8 @@ def long(*values):
 
 
 def saved_steps(run):
-    shelf = find_shelf(locate(run, "run"))
-    return shelf.steps() if shelf else []
+    directory = find_directory(locate(run, "run"))
+    return directory.steps() if directory else []
 
 
 def losses(result):

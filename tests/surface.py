@@ -15,9 +15,9 @@ from jcomposer.config import recipes
 from jcomposer.config.composer.keys import RENAMED, TRANSLATED
 from jcomposer.config.kinds import KINDS, registry_of
 from jcomposer.config.schema import KEYS
-from jcomposer.core.clock import Clock
-from jcomposer.core.validation import arguments_of
-from jcomposer.data.tokenizer import Tokenizer
+from jcomposer.core.timeline.clock import Clock
+from jcomposer.data.language.tokenizer import Tokenizer
+from jcomposer.utils.validation import arguments_of
 
 RECORD = Path(__file__).with_name("surface.txt")
 # Users are handed these objects, and neither build them nor call the rest of their methods.

@@ -13,11 +13,11 @@ import numpy as np
 
 from jcomposer.checkpoint.pieces import named_leaves
 from jcomposer.checkpoint.selection import Selection
-from jcomposer.core.clock import Clock
-from jcomposer.core.errors import ConfigError, JComposerError, JComposerWarning, warn
-from jcomposer.core.state import TrainState
-from jcomposer.core.step import Step
-from jcomposer.core.timeline import Timeline
+from jcomposer.core.step.state import TrainState
+from jcomposer.core.step.step import Step
+from jcomposer.core.timeline.clock import Clock
+from jcomposer.core.timeline.timeline import Timeline
+from jcomposer.utils.errors import ConfigError, JComposerError, JComposerWarning, warn
 
 from ..importing import Weights
 from ..links import Link

@@ -10,21 +10,21 @@ import numpy as np
 
 from jcomposer.checkpoint import Checkpoint, Manifest, open_checkpoint
 from jcomposer.checkpoint.selection import Selection
-from jcomposer.core.clock import Clock
-from jcomposer.core.errors import JComposerError, RunError, warn
 from jcomposer.core.paths import matches
-from jcomposer.core.timeline import Timeline
+from jcomposer.core.timeline.clock import Clock
+from jcomposer.core.timeline.timeline import Timeline
 from jcomposer.methods import EMA
 from jcomposer.optim import OPTIMIZERS, SCHEDULERS
 from jcomposer.optim.scheduling import plan_schedule
 from jcomposer.storage import Location
+from jcomposer.utils.errors import JComposerError, RunError, warn
 
 from .. import formats
+from ..export_source import saved_export_source
 from ..links import Link
 from ..mapping import Rules, link_model
 from ..matching import Match, read_variables, weights_in
 from ..state_dict import as_tensor, save_torch
-from ..subjects import saved_subject
 from .names import COUNTERS, MOMENT, SHARED_OPTIMIZERS, moment_names
 
 __all__ = ["write_composer"]
@@ -51,13 +51,13 @@ def write_composer(source: Any, rules: Rules, path: Path) -> None:
 
 def _check_written(file: Path, checkpoint: Checkpoint, rules: Rules) -> None:
     """Read as a run would read it, the file must give back the trained weights bit for bit."""
-    subject = saved_subject(checkpoint, raw=not checkpoint.manifest.weights_only)
+    exported = saved_export_source(checkpoint, raw=not checkpoint.manifest.weights_only)
     weights, links = (
         weights_in(formats.read(file), file.name),
-        link_model(subject.layers, subject.shapes, rules, fold=False),
+        link_model(exported.layers, exported.shapes, rules, fold=False),
     )
     chosen = Match.of(weights, links).choose(weights, Selection(), file.name)
-    same = read_variables(weights, chosen, lambda name, x: np.array_equal(x, subject.read(name), equal_nan=True))
+    same = read_variables(weights, chosen, lambda name, x: np.array_equal(x, exported.read(name), equal_nan=True))
     if wrong := [name for name, is_same in same.items() if not is_same]:
         raise RunError(f"{wrong[0]} does not read back from Composer's format as it was.")
 

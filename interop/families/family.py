@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-__all__ = ["Found", "Unsupported", "refuse_unknown", "require_head", "require_options"]
+__all__ = ["ModelMatch", "Unsupported", "refuse_unknown", "require_head", "require_options"]
 
 # Configs hold all manner of notes. A key with one of these words in it speaks of what the model computes.
 _OF_THE_FUNCTION = re.compile(
@@ -19,7 +19,7 @@ _INERT = re.compile(
 )
 
 
-class Found(NamedTuple):
+class ModelMatch(NamedTuple):
     """A built-in model with its arguments.
 
     Attributes:

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jcomposer.data.class_index import class_name
 from jcomposer.data.conventions import Conventions
+from jcomposer.data.vision.class_index import class_name
 
 __all__ = ["class_names", "classes_in", "label_maps"]
 

@@ -3,14 +3,14 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jcomposer.core.errors import JComposerError
 from jcomposer.data.conventions import Conventions
 from jcomposer.layers.feed_forward import ACTIVATIONS
 from jcomposer.models import GPT2, Bert, BertClassification, Llama
 from jcomposer.storage.hub import full_name
+from jcomposer.utils.errors import JComposerError
 
 from ..formats.hub import fetch, read_settings
-from .family import Found, Unsupported, refuse_unknown, require_head, require_options
+from .family import ModelMatch, Unsupported, refuse_unknown, require_head, require_options
 from .labels import label_maps
 
 __all__ = ["FAMILIES", "arguments_for", "config_of", "find_language_model"]
@@ -73,7 +73,7 @@ _DEFAULT_MODELS = {"gpt2": "openai-community/gpt2", "bert": "google-bert/bert-ba
 _BERT_HEADS = ("cls.predictions", "cls.seq_relationship", "bert.pooler", "pooler", "classifier", "qa_outputs")
 
 
-def find_language_model(config: Mapping[str, Any], names: Collection[str], num_classes: int | None) -> Found:
+def find_language_model(config: Mapping[str, Any], names: Collection[str], num_classes: int | None) -> ModelMatch:
     """`names` are those of its weights."""
     if (family := str(config.get("model_type"))) not in _KEYS:
         raise Unsupported(f"is of the type {family}")
@@ -92,12 +92,12 @@ def find_language_model(config: Mapping[str, Any], names: Collection[str], num_c
     if num_classes or not (architecture.endswith(("ForCausalLM", "Model")) or not architecture):
         raise Unsupported("would need a head for classes" if num_classes else f"is a {architecture}")
     if family == "gpt2":
-        return Found("gpt2", arguments)
+        return ModelMatch("gpt2", arguments)
     layers = "sliding_attention" if arguments.get("sliding_window") else "full_attention"
     if odd := set(config.get("layer_types") or ()) - {layers}:
         raise Unsupported(f"has layer_types: {min(odd)}")
     arguments |= _rotary(config, arguments["max_position_embeddings"]) | {"model_type": family}
-    return Found("mixtral" if family == "mixtral" else "llama", arguments)
+    return ModelMatch("mixtral" if family == "mixtral" else "llama", arguments)
 
 
 def arguments_for(family: str, config: Mapping[str, Any] | str) -> dict[str, Any]:
@@ -145,7 +145,7 @@ def _rotary(config: Mapping[str, Any], positions: int) -> dict[str, Any]:
 
 def _bert(
     config: Mapping[str, Any], arguments: dict[str, Any], architecture: str, names: Collection[str], classes: int | None
-) -> Found:
+) -> ModelMatch:
     heads = [head for head in _BERT_HEADS if any(name.startswith(f"{head}.") for name in names)]
     classifies = architecture == "BertForSequenceClassification" and "classifier" in heads
     own = len(config.get("id2label") or range(config.get("num_labels", 2))) if classifies else None
@@ -153,11 +153,11 @@ def _bert(
         require_head(config, own)
     if not (classes or own):
         if "cls.predictions" in heads:
-            return Found("bert", arguments, unused=tuple(head for head in heads if head != "cls.predictions"))
+            return ModelMatch("bert", arguments, unused=tuple(head for head in heads if head != "cls.predictions"))
         if "For" in architecture:
             raise Unsupported(f"is a {architecture}")
     pooler = [head for head in heads if head.endswith("pooler")]
     kept = [*pooler, *["classifier"] * (classifies and classes in (None, own))]
     fresh = ("bert.pooler",) * (not pooler) + ("classifier",) * ("classifier" not in kept)
     arguments |= {"num_labels": classes or own, "classifier_dropout": config.get("classifier_dropout")}
-    return Found("bert_classification", arguments, fresh, tuple(head for head in heads if head not in kept))
+    return ModelMatch("bert_classification", arguments, fresh, tuple(head for head in heads if head not in kept))

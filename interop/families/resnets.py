@@ -7,7 +7,7 @@ from typing import Any
 from jcomposer.data.conventions import Conventions
 from jcomposer.models.resnet import ResNet
 
-from .family import Found, Unsupported, refuse_unknown, require_head, require_options
+from .family import ModelMatch, Unsupported, refuse_unknown, require_head, require_options
 from .labels import class_names, label_maps
 from .preprocessing import to_timm
 
@@ -45,7 +45,7 @@ _TO_TRANSFORMERS: Any = (
 )
 
 
-def find_resnet(config: Mapping[str, Any], tensors: Mapping[str, Any], num_classes: int | None) -> Found:
+def find_resnet(config: Mapping[str, Any], tensors: Mapping[str, Any], num_classes: int | None) -> ModelMatch:
     model, arguments = resnet_form(config)
     stem = next((x for x in tensors.values() if len(x.shape) == 4 and x.shape[2] == 7), None)
     if stem is None:
@@ -53,9 +53,9 @@ def find_resnet(config: Mapping[str, Any], tensors: Mapping[str, Any], num_class
     own = next((x.shape[0] for name, x in tensors.items() if name in ("fc.bias", "classifier.1.bias")), None)
     sizes = {"num_classes": num_classes or own, "in_channels": stem.shape[1]}
     if not own or num_classes not in (None, own):
-        return Found(model, arguments | sizes, fresh=("fc",))
+        return ModelMatch(model, arguments | sizes, fresh=("fc",))
     require_head(config, own)
-    return Found(model, arguments | sizes)
+    return ModelMatch(model, arguments | sizes)
 
 
 def resnet_form(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

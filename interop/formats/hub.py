@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from jcomposer.checkpoint.archives import is_archive
-from jcomposer.core.errors import JComposerError
-from jcomposer.core.validation import expand_path
 from jcomposer.storage.hub import SCHEME, full_name, is_offline, visiting
+from jcomposer.utils.errors import JComposerError
+from jcomposer.utils.validation import expand_path
 
 from .index import WEIGHTS, read_index
 from .sources import SUFFIXES

@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jcomposer.checkpoint import compression, tars
-from jcomposer.core.errors import JComposerError
 from jcomposer.storage.disk import replacing
+from jcomposer.utils.errors import JComposerError
 
 from .spans import CHUNK, Span, damaged, refusal, spool
 

@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from jcomposer.core.errors import JComposerError
 from jcomposer.storage.disk import replacing
+from jcomposer.utils.errors import JComposerError
 
 from .spans import CHUNK, Span, damaged, parsing, refusal
 from .tensor import DTYPES, Tensor, counts, stored_tensor

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jcomposer.checkpoint.finding import find_shelf
+from jcomposer.checkpoint.finding import find_directory
 from jcomposer.checkpoint.manifest import MANIFEST
-from jcomposer.core.errors import JComposerError
 from jcomposer.storage import Location, locate
+from jcomposer.utils.errors import JComposerError
 
 from .distributed import METADATA, read_distributed
 from .index import WEIGHTS, read_index
@@ -58,7 +58,7 @@ def recognizes(place: Location) -> bool:
         return _is_foreign(place)
     if _marker_of(place):
         return True
-    if (place / MANIFEST).exists() or find_shelf(place):
+    if (place / MANIFEST).exists() or find_directory(place):
         return False
     return any(recognizes(place / name) for name in _candidates(place)) or any(map(is_deepspeed, place.names()))
 

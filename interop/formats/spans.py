@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from jcomposer.core.errors import JComposerError, printable
 from jcomposer.storage import Location
 from jcomposer.storage.progress import showing_progress
+from jcomposer.utils.errors import JComposerError, printable
 
 __all__ = ["CHUNK", "Span", "damaged", "open_span", "parsing", "refusal", "spool"]
 

@@ -11,10 +11,10 @@ from flax import nnx
 from torch import nn
 
 from jcomposer import layers as ours
-from jcomposer.core.errors import JComposerError
 from jcomposer.layers import experts
 from jcomposer.methods import alibi, blurpool, factorize, gated_linear_units, squeeze_excite, stochastic_depth
 from jcomposer.models import bert, gpt2, llama, mlp
+from jcomposer.utils.errors import JComposerError
 
 from . import layers
 from .language import LANGUAGE_CONTAINERS, Experts, Rotary

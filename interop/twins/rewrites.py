@@ -9,10 +9,10 @@ import torch
 from flax import nnx
 from torch import nn
 
-from jcomposer.core.errors import JComposerError, suggest
-from jcomposer.core.modules import layers_by_path
+from jcomposer.core.model.modules import layers_by_path
 from jcomposer.layers import Attention
 from jcomposer.methods import alibi, blurpool, factorize, gated_linear_units, squeeze_excite
+from jcomposer.utils.errors import JComposerError, suggest
 
 from . import layers
 from .building import build_twin

@@ -1,6 +1,6 @@
 """Callbacks run on the host, between steps, and may steer the run."""
 
-from ..core.components import Registry
+from ..utils.components import Registry
 from .activation_monitor import ActivationMonitor
 from .benchmarker import Benchmarker
 from .callback import EVENTS, Callback

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.extend.core import get_opaque_trace_state
 
-from ..core.components import as_list
-from ..core.errors import ConfigError
-from ..core.modules import extend, layers_by_path
-from ..core.time import Time
-from ..core.variables import Arrays
+from ..core.model.modules import extend, layers_by_path
+from ..core.model.variables import Arrays
+from ..utils.components import as_list
+from ..utils.errors import ConfigError
+from ..utils.time import Time
 from .monitor import Monitor, Seen
 
 __all__ = ["ActivationMonitor"]

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.batch import Batch, count_rows
-from ..core.errors import ConfigError, at, require
-from ..core.losses import IGNORE_INDEX
+from ..core.task.batch import Batch, count_rows
+from ..core.task.losses import IGNORE_INDEX
 from ..models import MaskedLanguageModeling
+from ..utils.errors import ConfigError, at, require
 from .callback import Callback
 from .run import Run
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
-from ..core.errors import ConfigError, at
-from ..core.hooks import check_hooks
+from ..utils.errors import ConfigError, at
+from ..utils.hooks import check_hooks
 from .run import Run
 
 __all__ = ["EVENTS", "Callback", "Events"]

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from ..core.errors import at, require
-from ..core.time import Time
+from ..utils.errors import at, require
+from ..utils.time import Time
 from .run import Run
 from .stopper import Comparison, Stopper
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import ConfigError, JComposerError, printable, require
 from ..core.paths import as_file_name
 from ..interop.destinations import check_destination, exported_files, make_room
 from ..interop.files import check_export, export
 from ..storage import Location, locate
+from ..utils.errors import ConfigError, JComposerError, printable, require
 from .callback import Callback
 from .outputs import is_output, note_outputs
 from .run import Run

@@ -10,18 +10,18 @@ from flax import nnx
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from ..core.batch import Batch, count_rows
-from ..core.errors import JComposerError
-from ..core.method import Context
-from ..core.modes import pass_mode, set_mode
-from ..core.modules import extend
-from ..core.program import Program
-from ..core.state import TrainState
-from ..core.step import Step
-from ..core.task import weighted_sums
-from ..core.variables import Arrays, Variables, penalties_of
+from ..core.model.modes import pass_mode, set_mode
+from ..core.model.modules import extend
+from ..core.model.variables import Arrays, Variables, penalties_of
+from ..core.step.method import Context
+from ..core.step.program import Program
+from ..core.step.state import TrainState
+from ..core.step.step import Step
+from ..core.task.batch import Batch, count_rows
+from ..core.task.task import weighted_sums
 from ..layers.attention import Attention
 from ..layers.experts import MixtureOfExperts
+from ..utils.errors import JComposerError
 
 __all__ = ["Uncountable", "model_flops"]
 

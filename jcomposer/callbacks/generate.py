@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.clock import Clock, Interval
-from ..core.components import as_list
-from ..core.errors import ConfigError, at, require
-from ..core.time import Time
-from ..data.tokenizer import load_tokenizer
+from ..core.timeline.clock import Clock, Interval
+from ..data.language.tokenizer import load_tokenizer
 from ..prompting.completion import Completions, Decoding
 from ..prompting.encoding import Encoder, Limits
 from ..prompting.sweep import Sweep
+from ..utils.components import as_list
+from ..utils.errors import ConfigError, at, require
+from ..utils.time import Time
 from .callback import Callback
 from .run import Run
 

@@ -6,13 +6,13 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from ..core.batch import Batch, Key, find_input, find_target
-from ..core.errors import ConfigError, at, require
-from ..core.job import Job
-from ..core.modes import set_mode
-from ..core.task import Blend, Weighted
-from ..core.time import Time
-from ..core.variables import Arrays
+from ..core.model.job import Job
+from ..core.model.modes import set_mode
+from ..core.model.variables import Arrays
+from ..core.task.batch import Batch, Key, find_input, find_target
+from ..core.task.task import Blend, Weighted
+from ..utils.errors import ConfigError, at, require
+from ..utils.time import Time
 from .monitor import Monitor, Seen
 from .run import Run
 

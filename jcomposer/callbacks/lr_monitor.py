@@ -3,8 +3,8 @@
 import jax
 import optax
 
-from ..core.errors import warn
 from ..optim import OPTIMIZERS
+from ..utils.errors import warn
 from .callback import Callback
 from .run import Run
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from ..core.errors import at, require, suggest, warn
+from ..utils.errors import at, require, suggest, warn
 from .callback import Callback
 from .run import Run
 

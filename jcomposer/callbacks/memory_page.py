@@ -8,10 +8,10 @@ from typing import Any
 import jax
 
 from ..checkpoint.pieces import named_leaves, signature
-from ..core.abstract_model import shapes_of
-from ..core.batch import Batch
-from ..core.errors import format_bytes, printable
+from ..core.model.abstract_model import shapes_of
+from ..core.task.batch import Batch
 from ..parallel.memory import bytes_a_device
+from ..utils.errors import format_bytes, printable
 from .hlo import operations
 from .memory_monitor import memory_stats
 from .run import Run

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..core.errors import at, require
-from ..core.probe import Seen
-from ..core.time import Time
-from ..core.timeline import Timeline
-from ..core.variables import Arrays
+from ..core.model.variables import Arrays
+from ..core.step.probe import Seen
+from ..core.timeline.timeline import Timeline
+from ..utils.errors import at, require
+from ..utils.time import Time
 from .callback import Callback
 from .run import Run
 

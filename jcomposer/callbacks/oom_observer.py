@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import jax
 
-from ..core.errors import at, require
+from ..utils.errors import at, require
 from .callback import Callback
 from .memory_page import compiled_step, memory_page
 from .outlet import Outlet

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from ..core.errors import require
-from ..core.time import Time
-from ..core.variables import Arrays
+from ..core.model.variables import Arrays
+from ..utils.errors import require
+from ..utils.time import Time
 from .monitor import Monitor, Seen
 
 __all__ = ["GradMonitor", "OptimizerMonitor"]

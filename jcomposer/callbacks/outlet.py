@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.errors import require, warn
 from ..core.paths import as_file_name
-from ..core.validation import expand_path
 from ..storage import StorageError, locate
 from ..storage.ownership import set_aside
 from ..storage.urls import is_url, local
+from ..utils.errors import require, warn
+from ..utils.validation import expand_path
 from .outputs import note_outputs
 from .run import Run
 

@@ -1,9 +1,9 @@
 """The files that a run's callbacks have written, which it may replace, and which a restart sets aside."""
 
-from ..core.run_files import OUTPUTS
 from ..storage import Location
 from ..storage.ownership import Ledger
 from ..storage.urls import local
+from ..utils.run_files import OUTPUTS
 from .run import Run
 
 __all__ = ["is_output", "note_outputs"]

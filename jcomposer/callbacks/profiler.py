@@ -13,9 +13,9 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import psutil
 
-from ..core.abstract_model import shapes_of
-from ..core.errors import at, require, warn
+from ..core.model.abstract_model import shapes_of
 from ..storage.urls import local
+from ..utils.errors import at, require, warn
 from .callback import Callback
 from .flops import Uncountable, model_flops
 from .hlo import operations

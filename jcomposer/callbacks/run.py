@@ -8,14 +8,14 @@ from typing import Any, Literal
 import jax
 from flax import nnx
 
-from ..core.batch import Batch
-from ..core.clock import Clock
-from ..core.errors import JComposerError
-from ..core.state import TrainState
-from ..core.step import Step
-from ..core.timeline import Timeline
+from ..core.step.state import TrainState
+from ..core.step.step import Step
+from ..core.task.batch import Batch
+from ..core.timeline.clock import Clock
+from ..core.timeline.timeline import Timeline
 from ..data.conventions import Conventions, with_heritage
 from ..parallel import World
+from ..utils.errors import JComposerError
 
 __all__ = ["Run"]
 

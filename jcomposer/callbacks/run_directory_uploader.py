@@ -11,12 +11,12 @@ from pathlib import Path
 
 import jax
 
-from ..core.errors import ConfigError, JComposerError, at, require, warn
 from ..core.paths import as_file_name
-from ..core.run_files import CHECKPOINTS, CONFIG, CONFIG_HEADER, ENVIRONMENT, LOG, METRICS
-from ..core.time import Time
 from ..storage import Location, locate
 from ..storage.ownership import Ledger, in_the_way
+from ..utils.errors import ConfigError, JComposerError, at, require, warn
+from ..utils.run_files import CHECKPOINTS, CONFIG, CONFIG_HEADER, ENVIRONMENT, LOG, METRICS
+from ..utils.time import Time
 from .callback import Callback
 from .run import Run
 

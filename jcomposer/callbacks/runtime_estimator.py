@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import jax
 
-from ..core.errors import require, require_choice
-from ..core.time import Time
+from ..utils.errors import require, require_choice
+from ..utils.time import Time
 from .callback import Callback
 from .run import Run
 from .speed_monitor import SECONDS, TimeUnit, working_time

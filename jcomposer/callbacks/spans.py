@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ..core import microbatches, program, task, update
-from ..core.method import Method
+from ..core.step import microbatches, program, update
+from ..core.step.method import Method
+from ..core.task import task
 from ..optim import transforms
 from .hlo import Frame, Operation, Origin
 

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
-from ..core.abstract_model import shapes_of
-from ..core.errors import require, require_choice, warn
+from ..core.model.abstract_model import shapes_of
+from ..utils.errors import require, require_choice, warn
 from .callback import Callback
 from .flops import Uncountable, model_flops
 from .run import Run

@@ -4,8 +4,8 @@ import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ..core.errors import ConfigError, at, require_choice, suggest
-from ..core.keys import keys_called, label_of, lower_is_better, short_name
+from ..utils.errors import ConfigError, at, require_choice, suggest
+from ..utils.keys import keys_called, label_of, lower_is_better, short_name
 from .callback import Callback
 from .run import Run
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from ..core.errors import warn
+from ..utils.errors import warn
 from .callback import Callback
 from .run import Run
 

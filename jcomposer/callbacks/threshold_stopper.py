@@ -1,6 +1,6 @@
 """Ends a run that is good enough."""
 
-from ..core.errors import ConfigError
+from ..utils.errors import ConfigError
 from .run import Run
 from .stopper import Comparison, Stopper
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from ..core.errors import JComposerError
 from ..storage.disk import sync
+from ..utils.errors import JComposerError
 from .compression import BY_SUFFIX, TAR, Damaged, Form, Stream, choose_codec, form_of
 from .manifest import DamageError
 from .tars import Member, Refused, read_content, read_members, relative_path, write_member

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.errors import JComposerError
+from ..utils.errors import JComposerError
 
 __all__ = ["read_arrays", "write_arrays"]
 

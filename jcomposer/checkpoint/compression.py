@@ -14,8 +14,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from ..core.errors import JComposerError
 from ..storage import Location
+from ..utils.errors import JComposerError
 
 __all__ = [
     "BY_SUFFIX",

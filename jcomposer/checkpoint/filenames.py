@@ -4,8 +4,8 @@ import re
 import string
 from pathlib import PurePosixPath
 
-from ..core.clock import Clock
-from ..core.errors import ConfigError, suggest
+from ..core.timeline.clock import Clock
+from ..utils.errors import ConfigError, suggest
 from .archives import check_packable
 from .manifest import stays_inside
 

@@ -5,17 +5,17 @@ import os
 import tempfile
 from pathlib import Path
 
-from ..core.errors import JComposerError
-from ..core.run_files import CHECKPOINTS, POINTER
 from ..storage import Location, locate
 from ..storage.progress import showing_progress
+from ..utils.errors import JComposerError
+from ..utils.run_files import CHECKPOINTS, POINTER
 from .archives import is_archive, unpack
+from .directory import CheckpointDirectory, is_contents
 from .manifest import MANIFEST, DamageError
 from .reader import Checkpoint
 from .retention import Best
-from .shelf import Shelf, is_contents
 
-__all__ = ["Source", "find_shelf", "open_checkpoint"]
+__all__ = ["Source", "find_directory", "open_checkpoint"]
 
 
 Source = str | os.PathLike[str] | Location
@@ -27,12 +27,12 @@ def open_checkpoint(source: Source) -> Checkpoint:
     place = place.parent if place.name == MANIFEST else place
     if not is_archive(place.name) and (place / MANIFEST).exists():
         return Checkpoint.at(place)
-    if shelf := find_shelf(place):
-        return shelf.open(shelf.steps()[-1])
+    if directory := find_directory(place):
+        return directory.open(directory.steps()[-1])
     if place.exists():
         return _unpacked(place)
-    if place.name == "best" and (shelf := find_shelf(place.parent)):
-        return _best(shelf)
+    if place.name == "best" and (directory := find_directory(place.parent)):
+        return _best(directory)
     if (place / MANIFEST).exists() or any(map(is_contents, place.names())):
         return Checkpoint.at(place)
     problem = "does not exist" if place.local and not place.local.exists() else "holds no checkpoint"
@@ -41,21 +41,30 @@ def open_checkpoint(source: Source) -> Checkpoint:
     raise JComposerError(f"{place} {problem}. Give {run}a checkpoint's folder, or an archive of one.")
 
 
-def find_shelf(place: Location) -> Shelf | None:
+def find_directory(place: Location) -> CheckpointDirectory | None:
     """The checkpoints of a run's folder, or in this very folder."""
     if POINTER in place.names():
         target = (place / POINTER).read().decode("utf-8-sig").strip()
         place = locate(target, "save_folder") if ":/" in target or Path(target).is_absolute() else place / target
-    return next((shelf for shelf in (Shelf(place / CHECKPOINTS), Shelf(place)) if shelf.steps()), None)
+    return next(
+        (
+            directory
+            for directory in (CheckpointDirectory(place / CHECKPOINTS), CheckpointDirectory(place))
+            if directory.steps()
+        ),
+        None,
+    )
 
 
-def _best(shelf: Shelf) -> Checkpoint:
-    newest = shelf.open(shelf.steps()[-1]).manifest
+def _best(directory: CheckpointDirectory) -> Checkpoint:
+    newest = directory.open(directory.steps()[-1]).manifest
     if not (settings := newest.config["keep_best"]):
-        raise JComposerError(f"The run in {shelf.folder} has no keep_best, so no checkpoint is its best. Name a step.")
-    if not (ranked := Best(**settings).rank({step: shelf.open(step).manifest for step in shelf.steps()})):
-        raise JComposerError(f"No checkpoint in {shelf.folder} has a value of {settings['metric']}. Name a step.")
-    return shelf.open(ranked[0])
+        raise JComposerError(
+            f"The run in {directory.folder} has no keep_best, so no checkpoint is its best. Name a step."
+        )
+    if not (ranked := Best(**settings).rank({step: directory.open(step).manifest for step in directory.steps()})):
+        raise JComposerError(f"No checkpoint in {directory.folder} has a value of {settings['metric']}. Name a step.")
+    return directory.open(ranked[0])
 
 
 def _unpacked(archive: Location) -> Checkpoint:

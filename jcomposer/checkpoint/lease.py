@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import JComposerError, RunError, printable
 from ..storage import Location, StorageError
 from ..storage.threads import within
+from ..utils.errors import JComposerError, RunError, printable
 
 __all__ = ["Lease"]
 

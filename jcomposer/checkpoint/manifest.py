@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ..core.errors import JComposerError
 from ..storage import Location
+from ..utils.errors import JComposerError
 
 __all__ = ["FORMAT_VERSION", "MANIFEST", "DamageError", "Manifest", "describe_file", "describe_shapes", "stays_inside"]
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.errors import JComposerError
+from ..utils.errors import JComposerError
 
 __all__ = ["Assembly", "Piece", "copy_to_host", "in_parts", "named_leaves", "signature"]
 

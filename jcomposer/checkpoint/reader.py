@@ -23,7 +23,7 @@ from .manifest import DamageError, Manifest, describe_file
 if TYPE_CHECKING:
     import jax
 
-    from ..core.variables import Variables
+    from ..core.model.variables import Variables
     from .pieces import Piece
     from .selection import Selection
 

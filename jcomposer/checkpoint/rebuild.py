@@ -4,16 +4,16 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..core.abstract_model import AbstractModel
-from ..core.errors import JComposerError, JComposerWarning, at
-from ..core.job import Job
-from ..core.method import Method
-from ..core.task import Task
-from ..core.timeline import Timeline
-from ..core.validation import PYTHON_OBJECT
+from ..core.model.abstract_model import AbstractModel
+from ..core.model.job import Job
+from ..core.step.method import Method
+from ..core.task.task import Task
+from ..core.timeline.timeline import Timeline
 from ..methods import METHODS
 from ..models import MODELS, TASKS
 from ..models.building import from_class, model_source, task_for
+from ..utils.errors import JComposerError, JComposerWarning, at
+from ..utils.validation import PYTHON_OBJECT
 from .manifest import Manifest
 from .reader import Checkpoint
 from .selection import Selection

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ..core.errors import ConfigError, require, suggest
-from ..core.keys import is_evaluated, keys_called, lower_is_better
+from ..utils.errors import ConfigError, require, suggest
+from ..utils.keys import is_evaluated, keys_called, lower_is_better
 from .manifest import Manifest
 
 __all__ = ["Best", "Retention"]

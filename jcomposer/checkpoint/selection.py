@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.errors import ConfigError, JComposerError, suggest, warn
 from ..core.paths import matches
+from ..utils.errors import ConfigError, JComposerError, suggest, warn
 from .pieces import signature
 
 __all__ = ["Selection"]

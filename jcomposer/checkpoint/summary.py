@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from ..storage import locate
-from .finding import Source, find_shelf, open_checkpoint
+from .finding import Source, find_directory, open_checkpoint
 from .manifest import DamageError
 from .reader import Checkpoint
 
@@ -22,12 +22,12 @@ _GROUPS = {
 
 def summarize(source: Source, *, verify: bool = True) -> dict[str, Any]:
     """Of a run or a folder of checkpoints, it describes the newest that is sound, and lists them all."""
-    shelf = find_shelf(locate(source, "checkpoint"))
+    directory = find_directory(locate(source, "checkpoint"))
     listed, described = [], None
-    for step in shelf.steps() if shelf else [None]:
+    for step in directory.steps() if directory else [None]:
         checkpoint, problem = None, None
         try:
-            checkpoint = shelf.open(step) if shelf and step is not None else open_checkpoint(source)
+            checkpoint = directory.open(step) if directory and step is not None else open_checkpoint(source)
             if verify:
                 checkpoint.verify()
         except DamageError as error:

@@ -12,21 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import JComposerError, RunError
-from ..core.state import TrainState
-from ..core.variables import Variables
+from ..core.model.variables import Variables
+from ..core.step.state import TrainState
 from ..parallel import World
 from ..storage import Location
 from ..storage.disk import sync
 from ..storage.ownership import set_aside
 from ..storage.retries import retrying
+from ..utils.errors import JComposerError, RunError
 from .archives import pack
 from .arrays import write_arrays
+from .directory import CheckpointDirectory
 from .manifest import MANIFEST, Manifest, describe_file
 from .pieces import Piece, copy_to_host, in_parts, named_leaves, signature
 from .reader import HISTORY, Checkpoint
 from .retention import Retention
-from .shelf import Shelf
 
 __all__ = ["Writer"]
 
@@ -41,12 +41,12 @@ class Writer:
         scratch: A local folder for the part that is being uploaded.
         check_lease: Raises if the folder is no longer this run's.
         on_commit: Gets each step that is safe, in the first process.
-        committed: The step that the run goes on from, if that is on the shelf.
+        committed: The step that the run goes on from, if that is on the directory.
     """
 
     def __init__(
         self,
-        shelf: Shelf,
+        directory: CheckpointDirectory,
         retention: Retention,
         world: World,
         scratch: Path,
@@ -55,7 +55,7 @@ class Writer:
         committed: int | None = None,
     ) -> None:
         self.committed = committed
-        self._shelf, self._retention, self._scratch, self._check_lease = shelf, retention, scratch, check_lease
+        self._directory, self._retention, self._scratch, self._check_lease = directory, retention, scratch, check_lease
         self._on_commit = on_commit
         self._world = dataclasses.replace(world, channel="save", timeout=_SECONDS_FOR_A_PEER)
         self._known: dict[int, Manifest] = {}
@@ -92,13 +92,13 @@ class Writer:
         )
 
     def move_out(self, target: Location) -> None:
-        """Turns the last checkpoint into an archive, and takes it off the shelf."""
+        """Turns the last checkpoint into an archive, and deletes it from the directory."""
         assert self.committed is not None
-        checkpoint = self._shelf.open(self.committed)
+        checkpoint = self._directory.open(self.committed)
         try:
             self._pack(checkpoint, target)
         finally:
-            self._shelf.delete(checkpoint.manifest)
+            self._directory.delete(checkpoint.manifest)
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def wait(self, seconds: float | None = None) -> bool:
@@ -117,11 +117,13 @@ class Writer:
                     work()
             except Exception as error:
                 with contextlib.suppress(JComposerError):  # on a full disk, the room matters
-                    if self._world.rank == 0 and self._shelf.folder.local:
+                    if self._world.rank == 0 and self._directory.folder.local:
                         self._check_lease()
-                        self._shelf.clear_unfinished()
+                        self._directory.clear_unfinished()
                 last = "There is no checkpoint" if self.committed is None else f"Step {self.committed} is safe"
-                failure = RunError(f"{what} in {self._shelf.folder} failed. {str(error)[:400].rstrip('.')}. {last}.")
+                failure = RunError(
+                    f"{what} in {self._directory.folder} failed. {str(error)[:400].rstrip('.')}. {last}."
+                )
                 failure.__cause__ = error
                 self.failure = failure
             finally:
@@ -134,7 +136,7 @@ class Writer:
     def _save(self, pieces: dict[Piece, np.ndarray], manifest: Manifest, history: bytes) -> None:
         world = self._world
         draft, contents = world.first(lambda: self._begin(manifest.step))
-        folder = self._shelf.folder / draft / contents
+        folder = self._directory.folder / draft / contents
         parts: dict[str, list[Any]] = {}
         files: dict[str, list[int]] = {}
         for index, part in enumerate(in_parts(pieces)):
@@ -151,18 +153,18 @@ class Writer:
             self._check_lease()
             if manifest.archive:
                 if (
-                    file := self._shelf.folder / manifest.archive
-                ).exists() and manifest.archive not in self._shelf.archives():
+                    file := self._directory.folder / manifest.archive
+                ).exists() and manifest.archive not in self._directory.archives():
                     set_aside(file)
-                (self._shelf.folder / _TO_PACK).write(b"")
-            checkpoint = self._shelf.commit(draft, manifest)
+                (self._directory.folder / _TO_PACK).write(b"")
+            checkpoint = self._directory.commit(draft, manifest)
         world.exchange()
         self.committed = manifest.step
         world.first(lambda: self._tidy(checkpoint))
 
     def _begin(self, step: int) -> tuple[str, str]:
         self._check_lease()
-        return self._shelf.begin(step)
+        return self._directory.begin(step)
 
     def _write_part(self, folder: Location, name: str, arrays: Mapping[str, np.ndarray]) -> dict[str, list[int]]:
         """Returns each file's size and checksum."""
@@ -184,16 +186,18 @@ class Writer:
         return files
 
     def _tidy(self, newest: Checkpoint) -> None:
-        shelf, manifest = self._shelf, newest.manifest
+        directory, manifest = self._directory, newest.manifest
         self._on_commit(manifest.step)
-        shelf.clear_unfinished()
-        if manifest.archive and ((shelf.folder / _TO_PACK).exists() or not (shelf.folder / manifest.archive).exists()):
-            self._pack(newest, shelf.folder / manifest.archive)
-            (shelf.folder / _TO_PACK).delete()
+        directory.clear_unfinished()
+        if manifest.archive and (
+            (directory.folder / _TO_PACK).exists() or not (directory.folder / manifest.archive).exists()
+        ):
+            self._pack(newest, directory.folder / manifest.archive)
+            (directory.folder / _TO_PACK).delete()
         if self._retention.keep_last is None:
             return
-        steps = [step for step in shelf.steps() if step < manifest.step]
-        self._known |= shelf.manifests(set(steps) - self._known.keys()) | {manifest.step: manifest}
+        steps = [step for step in directory.steps() if step < manifest.step]
+        self._known |= directory.manifests(set(steps) - self._known.keys()) | {manifest.step: manifest}
         own = {
             s: m
             for s, m in self._known.items()
@@ -202,8 +206,8 @@ class Writer:
         for step in self._retention.expired(own):
             expired = own.pop(step)
             if expired.archive and all(other.archive != expired.archive for other in own.values()):
-                (shelf.folder / expired.archive).delete()
-            shelf.delete(self._known.pop(step))
+                (directory.folder / expired.archive).delete()
+            directory.delete(self._known.pop(step))
 
     def _pack(self, checkpoint: Checkpoint, target: Location) -> None:
         manifest, text = checkpoint.manifest, checkpoint.manifest.dumps()

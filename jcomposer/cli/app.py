@@ -15,8 +15,8 @@ import typer
 
 import jcomposer
 
-from ..core.errors import JComposerError, JComposerWarning, RunError, printable
-from ..core.keys import is_result
+from ..utils.errors import JComposerError, JComposerWarning, RunError, printable
+from ..utils.keys import is_result
 from .compare import compare
 from .flags import as_typer_reads, load_config
 from .launch import LAUNCH_SETTINGS, launch
@@ -132,7 +132,7 @@ def evaluate(
 ) -> None:
     """Evaluate a checkpoint on its run's val_dataset or another, or a model from the hub."""
     from ..config import parse_override
-    from ..loggers.journal import finite_or_none
+    from ..loggers.metrics_log import finite_or_none
     from ..trainer.inference import evaluate_with
 
     changes = [*map(parse_override, overrides or []), *[("datadir", datadir)] * bool(datadir)]
@@ -171,7 +171,7 @@ def export(
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # so that it takes no memory from a run on the GPU
     import jcomposer
 
-    from ..core.components import Registry
+    from ..utils.components import Registry
 
     written = jcomposer.interop.export(
         run,

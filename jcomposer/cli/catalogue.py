@@ -7,9 +7,9 @@ from typing import Any
 
 from ..config import recipes
 from ..config.kinds import KINDS, registry_of
-from ..core.components import Component
-from ..core.errors import JComposerError, suggest
-from ..core.validation import arguments_of
+from ..utils.components import Component
+from ..utils.errors import JComposerError, suggest
+from ..utils.validation import arguments_of
 
 __all__ = ["catalogue", "render"]
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ..core.errors import JComposerError, printable
+from ..utils.errors import JComposerError, printable
 from .flags import load_config
 from .parameters import AsJson, ConfigName, Datadir, Flags, Overrides
 
@@ -49,8 +49,8 @@ def compare(
     from ..compare.study import check_metric, check_winner
     from ..compare.variants import keys_of, shown
     from ..config import parse_override
-    from ..core.validation import expand_path
     from ..report.page import check_page
+    from ..utils.validation import expand_path
 
     if target is not None and not math.isfinite(target):
         raise JComposerError("--target must be a finite number.")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import ConfigError, JComposerError
+from ..utils.errors import ConfigError, JComposerError
 
 if TYPE_CHECKING:
     from ..config import Config

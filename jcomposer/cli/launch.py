@@ -13,8 +13,8 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from ..core.errors import JComposerError
 from ..parallel.gpus import visible_gpus
+from ..utils.errors import JComposerError
 from .ranks import Rank, say, supervise
 
 __all__ = ["LAUNCH_SETTINGS", "launch"]

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from ..core.errors import JComposerError, printable
+from ..utils.errors import JComposerError, printable
 
 __all__ = ["Rank", "say", "supervise"]
 

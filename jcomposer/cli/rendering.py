@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..config.text import dump_yaml
-from ..core.errors import format_bytes
-from ..core.keys import is_result
+from ..utils.errors import format_bytes
+from ..utils.keys import is_result
 
 __all__ = ["render_forecast", "render_summary"]
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..core.errors import JComposerError, printable, warn
+from ..utils.errors import JComposerError, printable, warn
 
 __all__ = ["report"]
 

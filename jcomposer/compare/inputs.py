@@ -12,13 +12,13 @@ from pathlib import Path
 
 from ..config import Config, load
 from ..config.resolve import resolve
-from ..core.errors import JComposerError
 from ..core.fingerprint import fingerprint
-from ..data.loader import Loader
+from ..data.pipeline.loader import Loader
 from ..trainer.data import following
 from ..trainer.first_weights import first_weights_trace
 from ..trainer.own_code import has_own_code
 from ..trainer.weights import load_path_of, open_source
+from ..utils.errors import JComposerError
 
 __all__ = ["digest_of_inputs"]
 

@@ -12,12 +12,12 @@ from ..checkpoint import Best
 from ..config import Config
 from ..config.resolve import resolve
 from ..config.text import dump_yaml
-from ..core.errors import ConfigError, JComposerError
-from ..core.keys import is_evaluated, label_of
 from ..report import read_runs, sections, write_page
 from ..storage.ownership import check_replaceable
 from ..storage.urls import local
 from ..trainer.plan import plan_run
+from ..utils.errors import ConfigError, JComposerError
+from ..utils.keys import is_evaluated, label_of
 from .presentation import frontier_section
 from .trials import Outcome, Trial
 from .verdicts import Comparison, Runs, judge

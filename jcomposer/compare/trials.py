@@ -17,9 +17,9 @@ from typing import Any
 
 from ..config import Config
 from ..config.resolve import resolve
-from ..core.errors import JComposerError, RunError, warn
-from ..core.run_files import TIME
-from ..core.validation import plain
+from ..utils.errors import JComposerError, RunError, warn
+from ..utils.run_files import TIME
+from ..utils.validation import plain
 from .inputs import digest_of_inputs
 from .variants import Variant
 

@@ -10,10 +10,10 @@ from ..config import Config, parse_override, with_overrides
 from ..config.composer.keys import RENAMED
 from ..config.kinds import name_of
 from ..config.resolve import resolve
-from ..core.components import as_list
-from ..core.errors import JComposerError, warn
 from ..methods import METHODS
 from ..storage.credentials import scrub
+from ..utils.components import as_list
+from ..utils.errors import JComposerError, warn
 
 __all__ = ["Variant", "keys_of", "plan_variants", "shown"]
 

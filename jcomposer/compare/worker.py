@@ -14,14 +14,14 @@ import jax
 
 from ..config import Config, load
 from ..config.resolve import resolve
-from ..core.errors import DivergenceError, JComposerError, RunError
-from ..core.keys import is_evaluated
-from ..core.run_files import ENVIRONMENT, TIME
-from ..loggers.journal import finite_or_none
+from ..loggers.metrics_log import finite_or_none
 from ..trainer import train
 from ..trainer.data import following
 from ..trainer.process import set_up_process
 from ..trainer.weights import open_source
+from ..utils.errors import DivergenceError, JComposerError, RunError
+from ..utils.keys import is_evaluated
+from ..utils.run_files import ENVIRONMENT, TIME
 from .trials import OUTCOME, Outcome
 
 __all__: list[str] = []

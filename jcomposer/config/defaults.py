@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..core.components import Component, Registry
-from ..core.validation import plain
+from ..utils.components import Component, Registry
+from ..utils.validation import plain
 from .kinds import KINDS, registry_of
 from .resolve import resolve
 from .schema import Config

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import ConfigError, JComposerError, require, suggest
-from ..core.run_files import CONFIG
-from ..core.text import decode
+from ..utils.errors import ConfigError, JComposerError, require, suggest
+from ..utils.run_files import CONFIG
+from ..utils.text import decode
 from .composer.releases import as_release_read, release_of
 from .inheritance import Document, Inheritance
 from .overrides import with_settings

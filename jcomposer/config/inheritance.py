@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..core.errors import ConfigError, JComposerError, KeyPath
+from ..utils.errors import ConfigError, JComposerError, KeyPath
 from .kinds import SINGLES
 from .text import Places
 

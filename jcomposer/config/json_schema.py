@@ -7,10 +7,10 @@ from typing import Any
 
 import pydantic
 
-from ..core.components import Registry
-from ..core.time import Time
-from ..core.validation import PYTHON_OBJECT, arguments_of, plain
 from ..parallel import Parallelism
+from ..utils.components import Registry
+from ..utils.time import Time
+from ..utils.validation import PYTHON_OBJECT, arguments_of, plain
 from .kinds import KINDS, LISTS, registry_of
 from .schema import KEYS, Config, Evaluator
 

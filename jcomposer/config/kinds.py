@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..core.components import Registry
+from ..utils.components import Registry
 
 __all__ = ["KINDS", "LISTS", "SINGLES", "name_of", "registry_of"]
 

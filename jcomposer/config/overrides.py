@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..core.components import Registry, as_list
-from ..core.errors import ConfigError, at, require
-from ..core.validation import arguments_of, validate_arguments
+from ..utils.components import Registry, as_list
+from ..utils.errors import ConfigError, at, require
+from ..utils.validation import arguments_of, validate_arguments
 from .composer.keys import OPTIONS, RENAMED, TRANSLATED, turn_of
 from .kinds import KINDS, LISTS, SINGLES, name_of, registry_of
 from .schema import KEYS, Config, Evaluator, canonical_key, dataset_key, suggest_key

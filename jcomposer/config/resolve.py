@@ -10,13 +10,9 @@ import optax
 from ..callbacks import CALLBACKS, Callback
 from ..checkpoint import Best
 from ..checkpoint.filenames import check_filename
-from ..core.abstract_model import ModelSource
-from ..core.components import Component, as_list
-from ..core.errors import ConfigError, at, require
-from ..core.method import Method
-from ..core.task import Task
-from ..core.time import Time
-from ..core.validation import arguments_of, plain, validate, validate_arguments
+from ..core.model.abstract_model import ModelSource
+from ..core.step.method import Method
+from ..core.task.task import Task
 from ..data import DATASETS, ICL, Dataset
 from ..data.datasets import Examples, as_dataset
 from ..loggers import LOGGERS, Logger
@@ -27,6 +23,10 @@ from ..parallel import Checkpointing, Parallelism
 from ..parallel.memory import parse_bytes
 from ..storage.credentials import LOST_QUERY, redact, scrub, without_secrets
 from ..storage.urls import is_url
+from ..utils.components import Component, as_list
+from ..utils.errors import ConfigError, at, require
+from ..utils.time import Time
+from ..utils.validation import arguments_of, plain, validate, validate_arguments
 from .composer.translation import FOLDED_KEYS, translated
 from .kinds import LISTS, SINGLES, registry_of
 from .schema import KEYS, Config, Evaluator, dataset_key, is_positive
@@ -103,7 +103,9 @@ def resolve(config: Config, keys: tuple[str, ...] = KEYS) -> RunConfig:
     if "train_dataset" in values:
         values["train_dataset"] = with_torch_loader(values["train_dataset"])
     if "val_dataset" in values:
-        values["val_dataset"] = [dataclasses.replace(x, dataset=with_torch_loader(x.dataset)) for x in values["val_dataset"]]
+        values["val_dataset"] = [
+            dataclasses.replace(x, dataset=with_torch_loader(x.dataset)) for x in values["val_dataset"]
+        ]
     values = config.to_dict() | values
     return RunConfig(**values, provenance=config.provenance, written=public, settings=_redacted(written))
 

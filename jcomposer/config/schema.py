@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
-from ..core.errors import ConfigError, KeyPath, suggest
-from ..core.time import Time
+from ..utils.errors import ConfigError, KeyPath, suggest
+from ..utils.time import Time
 from .composer.keys import RENAMED, TRANSLATED, turn_of
 
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode, YAMLError
 
-from ..core.errors import ConfigError, KeyPath
+from ..utils.errors import ConfigError, KeyPath
 from .composer.keys import RENAMED
 
 __all__ = ["Places", "dump_yaml", "parse_yaml"]

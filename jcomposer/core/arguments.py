@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from .errors import ConfigError, require, suggest
-from .time import Time
-from .validation import arguments_of
+from ..utils.errors import ConfigError, require, suggest
+from ..utils.time import Time
+from ..utils.validation import arguments_of
 
 __all__ = ["TakesSettings", "are_alike", "checked", "countable", "refuse_torch"]
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from .errors import ConfigError
+from ..utils.errors import ConfigError
 
 __all__ = ["named_key", "needs_key", "traced_rngs"]
 

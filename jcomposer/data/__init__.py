@@ -1,11 +1,11 @@
 """Data sets, and the Grain pipelines that turn them into batches."""
 
-from .brats import BraTS
 from .datasets import CIFAR10, DATASETS, LM, MNIST, Dataset, Digits, Examples, Synthetic
-from .glue import GLUE
-from .icl import ICL
-from .image_folder import ImageFolder, ImageNet
-from .tokenizer import load_tokenizer
+from .language.glue import GLUE
+from .language.icl import ICL
+from .language.tokenizer import load_tokenizer
+from .medical.brats import BraTS
+from .vision.image_folder import ImageFolder, ImageNet
 
 __all__ = [
     "CIFAR10",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..core.errors import ConfigError, printable, suggest, warn
+from ..utils.errors import ConfigError, printable, suggest, warn
 
 __all__ = [
     "PREPROCESSING",

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from ..core.batch_plan import BatchPlan
-from ..core.errors import ConfigError, require
-from ..core.validation import validate_arguments
+from ..core.timeline.batch_plan import BatchPlan
+from ..utils.errors import ConfigError, require
+from ..utils.validation import validate_arguments
 from .conventions import Conventions, class_index_for
-from .loader import Loader
-from .source import Source, StreamSource
+from .pipeline.loader import Loader
+from .pipeline.source import Source, StreamSource
 
 __all__ = ["Dataset"]
 

@@ -9,23 +9,23 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from ..core.batch import Batch, count_rows
-from ..core.components import Component, Registry
-from ..core.errors import require
-from ..core.validation import validate_arguments
-from .brats import BraTS
-from .channels import channels_last
+from ..core.task.batch import Batch, count_rows
+from ..utils.components import Component, Registry
+from ..utils.errors import require
+from ..utils.validation import validate_arguments
 from .conventions import Conventions
 from .dataset import Dataset
-from .glue import GLUE
-from .icl import ICL
-from .image_folder import ImageFolder, ImageNet
+from .io.limits import MOST_BYTES, MOST_CLASSES
 from .language import LM, holds_text
-from .limits import MOST_BYTES, MOST_CLASSES
-from .loader import Loader
+from .language.glue import GLUE
+from .language.icl import ICL
+from .medical.brats import BraTS
 from .own_classes import classes_of
-from .small_images import CIFAR10, MNIST, Digits
-from .source import ArraySource, Source, StreamSource, source_of
+from .pipeline.loader import Loader
+from .pipeline.source import ArraySource, Source, StreamSource, source_of
+from .vision.channels import channels_last
+from .vision.image_folder import ImageFolder, ImageNet
+from .vision.small_images import CIFAR10, MNIST, Digits
 
 __all__ = ["CIFAR10", "DATASETS", "LM", "MNIST", "Dataset", "Digits", "Examples", "Synthetic", "as_dataset"]
 

@@ -1,8 +1,8 @@
 """What models and methods share. Use these in your own model where a method must find a layer."""
 
-from ..core.blocks import Stack
-from ..core.layout import Sharded
-from ..core.variables import Frozen, Penalty, penalties_of
+from ..core.model.blocks import Stack
+from ..core.model.layout import Sharded
+from ..core.model.variables import Frozen, Penalty, penalties_of
 from .attention import Attention
 from .dropout import Dropout
 from .experts import MixtureOfExperts

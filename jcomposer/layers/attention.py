@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.fast_paths import fits_cudnn
-from ..core.layout import Sharded
+from ..core.model.fast_paths import fits_cudnn
+from ..core.model.layout import Sharded
 from .dropout import Dropout
 from .positions import document_starts
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from ..core.modules import layers_by_path
+from ..core.model.modules import layers_by_path
 
 __all__ = ["describe_layers"]
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.errors import require
-from ..core.layout import Shape, Sharded
-from ..core.variables import Penalty
+from ..core.model.layout import Shape, Sharded
+from ..core.model.variables import Penalty
+from ..utils.errors import require
 from .feed_forward import SwiGLU
 
 __all__ = ["ExpertLinear", "Experts", "MixtureOfExperts", "holds_experts"]

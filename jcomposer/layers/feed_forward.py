@@ -7,7 +7,7 @@ from typing import ClassVar
 import jax
 from flax import nnx
 
-from ..core.errors import require_choice
+from ..utils.errors import require_choice
 
 __all__ = ["ACTIVATIONS", "Activation", "FeedForward", "Intermediate", "SwiGLU", "activation"]
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import jax
 from flax import nnx
 
-from ..core.layout import Sharded
+from ..core.model.layout import Sharded
 
 __all__ = ["LanguageModel"]
 

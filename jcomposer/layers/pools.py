@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.errors import JComposerError
+from ..utils.errors import JComposerError
 
 __all__ = ["MaxPool", "Pair", "adaptive_average_pool", "pair"]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ..core.errors import ConfigError, JComposerError, require
+from ..utils.errors import ConfigError, JComposerError, require
 
 __all__ = ["Rotary", "Rotation", "Sequences", "document_starts", "holds_positions", "mark_positions", "rotate"]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from flax import nnx
 
-from ..core.errors import warn
+from ..utils.errors import warn
 from .surgery import call_order
 
 __all__ = ["copy_settings", "in_call_order", "trace_order"]

@@ -9,9 +9,9 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from flax import nnx
 
-from ..core.errors import ConfigError, warn
-from ..core.tracing import trace_layers
-from ..core.variables import split
+from ..core.model.tracing import trace_layers
+from ..core.model.variables import split
+from ..utils.errors import ConfigError, warn
 
 __all__ = ["call_order", "replace_layers", "returns_copy"]
 

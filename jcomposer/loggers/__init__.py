@@ -1,6 +1,6 @@
 """Where a run's metrics go, besides its own `metrics.jsonl`. A tracker's client is imported only when it is used."""
 
-from ..core.components import Registry
+from ..utils.components import Registry
 from .comet import CometMLLogger
 from .console import ConsoleLogger
 from .file import FileLogger

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..callbacks import Run
-from ..core.keys import is_evaluated
-from ..core.time import Time
+from ..utils.keys import is_evaluated
+from ..utils.time import Time
 from .logger import Logger
 from .sampling import Sampler, position
 from .terminal import Stream, say, shown

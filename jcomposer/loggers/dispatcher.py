@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..checkpoint import Checkpoint
-from ..core.clock import Clock
-from ..core.errors import JComposerError, printable, warn
+from ..core.timeline.clock import Clock
+from ..utils.errors import JComposerError, printable, warn
 from .background import BackgroundCourier, works_in_background
 from .copies import Copy
 from .courier import Courier, Entry, History

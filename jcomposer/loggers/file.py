@@ -12,10 +12,10 @@ from typing import Any, TextIO
 import jax
 
 from ..callbacks import Run
-from ..core.errors import at, require
-from ..core.validation import expand_path
 from ..storage.credentials import scrub
 from ..storage.urls import is_url
+from ..utils.errors import at, require
+from ..utils.validation import expand_path
 from .logger import Logger, Outcome, RunInfo
 from .media import safe_name
 from .terminal import Stream, one_line, shown, tapped

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.clock import Clock
-from ..core.errors import JComposerError, suggest
+from ..core.timeline.clock import Clock
+from ..utils.errors import JComposerError, suggest
 from .logger import Logger, Masks
 
 __all__ = ["InMemoryLogger"]

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..callbacks import Callback
-from ..core.clock import Clock
+from ..core.timeline.clock import Clock
 
 __all__ = ["Logger", "Masks", "Outcome", "RunInfo", "Stamp"]
 

@@ -12,12 +12,12 @@ import jax
 import numpy as np
 
 from ..checkpoint.manifest import stays_inside
-from ..core.errors import JComposerError
 from ..core.paths import as_file_name
-from ..core.run_files import MEDIA
 from ..storage.ownership import set_aside
 from ..storage.retries import retrying
 from ..storage.urls import local
+from ..utils.errors import JComposerError
+from ..utils.run_files import MEDIA
 from .logger import Masks
 from .pictures import as_png, pictures
 

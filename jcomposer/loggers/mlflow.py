@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..checkpoint.manifest import MANIFEST
-from ..core.errors import require
 from ..storage.faults import diagnose
+from ..utils.errors import require
 from .logger import Masks, Outcome, RunInfo
 from .mlflow_runs import RUN_ID, STEP, MLFlowModels, find_or_create_run
 from .pictures import pictures

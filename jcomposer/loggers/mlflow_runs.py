@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import JComposerError, require
+from ..utils.errors import JComposerError, require
 
 __all__ = ["RUN_ID", "STEP", "MLFlowModels", "find_or_create_run"]
 

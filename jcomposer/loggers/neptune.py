@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from ..core.errors import require
+from ..utils.errors import require
 from .logger import Masks, Outcome, RunInfo
 from .pictures import as_png, pictures
 from .tracker import Tracker, overhear

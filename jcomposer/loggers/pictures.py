@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.errors import JComposerError
+from ..utils.errors import JComposerError
 from .logger import Masks
 
 __all__ = ["as_images", "as_masks", "as_png", "pictures"]

@@ -11,8 +11,8 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
 from ..callbacks import Run
-from ..core.clock import Clock
-from ..core.keys import is_evaluated
+from ..core.timeline.clock import Clock
+from ..utils.keys import is_evaluated
 from .logger import Logger
 from .terminal import Stream, one_line, say, tapped, untapped
 

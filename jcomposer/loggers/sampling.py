@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from ..core.clock import Clock, Interval
-from ..core.errors import at
-from ..core.keys import is_evaluated
-from ..core.time import Time
-from ..core.timeline import Timeline
+from ..core.timeline.clock import Clock, Interval
+from ..core.timeline.timeline import Timeline
+from ..utils.errors import at
+from ..utils.keys import is_evaluated
+from ..utils.time import Time
 
 __all__ = ["Sampler", "position"]
 

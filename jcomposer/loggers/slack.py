@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..callbacks import Run
-from ..core.errors import ConfigError, at, require
-from ..core.time import Time
+from ..utils.errors import ConfigError, at, require
+from ..utils.time import Time
 from .logger import Outcome, RunInfo
 from .sampling import Sampler, position
 from .terminal import one_line, shown

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from ..callbacks import Run
-from ..core.errors import at, require
-from ..core.keys import is_evaluated
 from ..storage import locate
 from ..storage.ownership import check_replaceable
+from ..utils.errors import at, require
+from ..utils.keys import is_evaluated
 from .logger import Logger, Outcome, RunInfo
 from .media import safe_name
 from .sampling import position

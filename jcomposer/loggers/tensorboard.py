@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import require
-from ..core.validation import expand_path
+from ..utils.errors import require
+from ..utils.validation import expand_path
 from .logger import Masks, Outcome, RunInfo
 from .media import safe_name
 from .pictures import as_png, pictures

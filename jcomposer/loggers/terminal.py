@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TextIO
 
-from ..core.errors import printable
+from ..utils.errors import printable
 
 __all__ = ["Stream", "one_line", "say", "shown", "tapped", "untapped"]
 

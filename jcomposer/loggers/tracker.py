@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 from ..callbacks import Run
-from ..core.errors import ConfigError, require
 from ..storage.credentials import redact
+from ..utils.errors import ConfigError, require
 from .background import THREAD
 from .logger import Logger, RunInfo
 

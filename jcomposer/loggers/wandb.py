@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..core.errors import JComposerError
+from ..utils.errors import JComposerError
 from .logger import Masks, Outcome, RunInfo
 from .media import safe_name
 from .tracker import Tracker, git_remote_has_login

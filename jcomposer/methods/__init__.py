@@ -1,10 +1,10 @@
 """The speed-up methods, for `make_step` and `train`. Their plain functions are in `jcomposer.functional`."""
 
-from ..core.components import Registry
-from ..core.health import Verdict
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
-from ..core.variables import Variables
+from ..core.model.job import Job
+from ..core.model.variables import Variables
+from ..core.step.health import Verdict
+from ..core.step.method import Context, Method, Stage
+from ..utils.components import Registry
 from .alibi import Alibi
 from .augmix import AugMix
 from .batch_size_warmup import BatchSizeWarmup

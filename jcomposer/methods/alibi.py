@@ -13,14 +13,14 @@ import numpy as np
 from flax import nnx
 
 from ..core.arguments import checked
-from ..core.batch import Batch
-from ..core.errors import ConfigError, require, suggest, warn
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
-from ..core.variables import split
+from ..core.model.job import Job
+from ..core.model.variables import split
+from ..core.step.method import Context, Method, Stage
+from ..core.task.batch import Batch
 from ..layers.attention import Attention
 from ..layers.positions import Rotary, holds_positions, mark_positions
 from ..layers.surgery import replace_layers, returns_copy
+from ..utils.errors import ConfigError, require, suggest, warn
 from .sequences import reflow, require_only_sequences, sequence_length
 
 __all__ = ["Alibi", "NoPositions", "alibi_bias", "alibi_slopes", "apply_alibi"]

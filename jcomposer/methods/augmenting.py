@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.batch import Key
-from ..core.errors import ConfigError, require
-from ..core.job import Job
+from ..core.model.job import Job
+from ..core.task.batch import Key
+from ..utils.errors import ConfigError, require
 from .image_batches import check_images, image_key, is_per_pixel, per_pixel_target
 from .image_operations import OPERATIONS, SAFE_OPERATIONS, amounts, operate, pick
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from ..core.arguments import checked
-from ..core.batch import Batch, Key, with_entry
-from ..core.errors import require
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
+from ..core.model.job import Job
+from ..core.step.method import Context, Method, Stage
+from ..core.task.batch import Batch, Key, with_entry
+from ..utils.errors import require
 from .augmenting import (
     AugmentationSet,
     PerChannel,

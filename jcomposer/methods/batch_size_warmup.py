@@ -4,12 +4,12 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from ..core.batch import Batch, count_rows
-from ..core.errors import ConfigError, at, require
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
-from ..core.time import Time
-from ..core.timeline import Timeline
+from ..core.model.job import Job
+from ..core.step.method import Context, Method, Stage
+from ..core.task.batch import Batch, count_rows
+from ..core.timeline.timeline import Timeline
+from ..utils.errors import ConfigError, at, require
+from ..utils.time import Time
 
 __all__ = ["BatchSizeWarmup", "batch_size_ramp"]
 

@@ -10,12 +10,12 @@ from flax import nnx
 from jax.extend.core import jaxprs_in_params
 
 from ..core.arguments import checked
-from ..core.errors import require, warn
-from ..core.job import Job
-from ..core.method import Method, Stage
+from ..core.model.job import Job
+from ..core.step.method import Method, Stage
 from ..layers.pools import MaxPool, Pair, pair
 from ..layers.rewriting import copy_settings
 from ..layers.surgery import replace_layers, returns_copy
+from ..utils.errors import require, warn
 
 __all__ = ["BlurConv", "BlurMaxPool", "BlurPool", "apply_blurpool", "blur_2d"]
 

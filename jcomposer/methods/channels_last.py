@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from flax import nnx
 
 from ..core.arguments import checked
-from ..core.method import Method
+from ..core.step.method import Method
 
 __all__ = ["ChannelsLast", "apply_channels_last"]
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from ..core.arguments import checked
-from ..core.batch import Batch, Key, with_entry
-from ..core.errors import ConfigError, require
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
+from ..core.model.job import Job
 from ..core.random import needs_key
+from ..core.step.method import Context, Method, Stage
+from ..core.task.batch import Batch, Key, with_entry
+from ..utils.errors import ConfigError, require
 from .image_batches import check_images, check_smaller_images, image_key, is_map, is_per_pixel, per_pixel_target
 
 __all__ = ["ColOut", "colout", "colout_batch"]

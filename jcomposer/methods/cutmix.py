@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.arguments import checked
-from ..core.batch import Batch, Key, with_entry
-from ..core.errors import ConfigError, require, require_within
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
+from ..core.model.job import Job
 from ..core.random import needs_key
+from ..core.step.method import Context, Method, Stage
+from ..core.task.batch import Batch, Key, with_entry
+from ..utils.errors import ConfigError, require, require_within
 from .boxes import Size, box_around, box_mask, draw_centers, paste
 from .image_batches import check_images, image_key, is_map
 from .mixing import batch_keys, check_mixable_targets, mix_targets, partners, with_weights

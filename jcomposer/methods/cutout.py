@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from ..core.arguments import checked
-from ..core.batch import Batch, Key, with_entry
-from ..core.errors import require, require_within, warn
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
+from ..core.model.job import Job
 from ..core.random import needs_key
+from ..core.step.method import Context, Method, Stage
+from ..core.task.batch import Batch, Key, with_entry
+from ..utils.errors import require, require_within, warn
 from .boxes import Size, box_around, box_mask, draw_centers
 from .image_batches import check_images, image_key
 

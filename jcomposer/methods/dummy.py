@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..core.method import Method
+from ..core.step.method import Method
 
 __all__ = ["Dummy"]
 

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from ..core.arguments import are_alike, checked, countable
-from ..core.errors import at, require, require_within, warn
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
-from ..core.state import TrainState
-from ..core.time import Time
-from ..core.timeline import Timeline
-from ..core.variables import Variables, copy_of
+from ..core.model.job import Job
+from ..core.model.variables import Variables, copy_of
+from ..core.step.method import Context, Method, Stage
+from ..core.step.state import TrainState
+from ..core.timeline.timeline import Timeline
+from ..utils.errors import at, require, require_within, warn
+from ..utils.time import Time
 
 __all__ = ["EMA", "compute_ema", "widened"]
 

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..core.arguments import checked
-from ..core.errors import require, require_choice
-from ..core.job import Job
-from ..core.method import Method, Stage
+from ..core.model.job import Job
 from ..core.random import named_key
+from ..core.step.method import Method, Stage
 from ..layers.rewriting import copy_settings
 from ..layers.surgery import replace_layers, returns_copy
+from ..utils.errors import require, require_choice
 
 __all__ = ["Factorize", "Factorized", "LowRankSolution", "apply_factorization", "factorize_conv2d", "factorize_matrix"]
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..core.arguments import checked
-from ..core.errors import ConfigError, require
-from ..core.job import Job
-from ..core.method import Method, Stage
+from ..core.model.job import Job
 from ..core.random import named_key
+from ..core.step.method import Method, Stage
 from ..layers.feed_forward import Activation, FeedForward, Intermediate, activation
 from ..layers.surgery import replace_layers, returns_copy
+from ..utils.errors import ConfigError, require
 
 __all__ = ["GatedFeedForward", "GatedLinearUnits", "apply_gated_linear_units"]
 

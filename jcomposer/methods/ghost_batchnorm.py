@@ -10,12 +10,12 @@ import numpy as np
 from flax import nnx
 
 from ..core.arguments import checked
-from ..core.batch import count_rows
-from ..core.errors import require, warn
-from ..core.job import Job
-from ..core.method import Method, Stage
-from ..core.modules import extend
+from ..core.model.job import Job
+from ..core.model.modules import extend
+from ..core.step.method import Method, Stage
+from ..core.task.batch import count_rows
 from ..layers.surgery import replace_layers, returns_copy
+from ..utils.errors import require, warn
 
 __all__ = ["ChunkedBatchNorm", "GhostBatchNorm", "apply_ghost_batchnorm"]
 

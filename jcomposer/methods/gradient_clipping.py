@@ -9,11 +9,11 @@ import optax
 from flax import nnx
 
 from ..core.arguments import checked
-from ..core.errors import require, require_within
-from ..core.job import Job
-from ..core.method import Method, Stage
+from ..core.model.job import Job
 from ..core.paths import path_name
-from ..core.update import taking_any_extras
+from ..core.step.method import Method, Stage
+from ..core.step.update import taking_any_extras
+from ..utils.errors import require, require_within
 
 __all__ = ["GradientClipping", "apply_gradient_clipping"]
 

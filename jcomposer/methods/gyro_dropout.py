@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..core.arguments import checked
-from ..core.errors import require, warn
-from ..core.job import Job
-from ..core.method import Method, Stage
+from ..core.model.job import Job
+from ..core.model.variables import StepCounter
 from ..core.random import named_key
-from ..core.variables import StepCounter
+from ..core.step.method import Method, Stage
 from ..layers.surgery import replace_layers, returns_copy
+from ..utils.errors import require, warn
 
 __all__ = ["GyroDropout", "GyroDropoutLayer", "apply_gyro_dropout", "drop_by_masks", "gyro_masks"]
 

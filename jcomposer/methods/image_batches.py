@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..core.batch import Batch, Key, find_input, find_target
-from ..core.errors import ConfigError, JComposerError
-from ..core.job import Job
-from ..core.variables import Variables
+from ..core.model.job import Job
+from ..core.model.variables import Variables
+from ..core.task.batch import Batch, Key, find_input, find_target
+from ..utils.errors import ConfigError, JComposerError
 
 __all__ = [
     "check_images",

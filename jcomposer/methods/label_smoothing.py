@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from ..core.arguments import checked
-from ..core.batch import Key, find_target
-from ..core.errors import ConfigError, require, require_within
-from ..core.job import Job
-from ..core.losses import dense_targets, squared_error
-from ..core.method import Context, Method
-from ..core.task import Criterion
+from ..core.model.job import Job
+from ..core.step.method import Context, Method
+from ..core.task.batch import Key, find_target
+from ..core.task.losses import dense_targets, squared_error
+from ..core.task.task import Criterion
+from ..utils.errors import ConfigError, require, require_within
 from .mixing import check_takes_distributions
 
 __all__ = ["LabelSmoothing", "smooth_labels"]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ..core.arguments import checked
-from ..core.errors import require, warn
-from ..core.job import Job
-from ..core.method import Context, Method
+from ..core.model.job import Job
+from ..core.step.method import Context, Method
+from ..utils.errors import require, warn
 
 __all__ = ["LayerFreezing", "freeze_layers"]
 

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..core.arguments import checked
-from ..core.components import as_list
-from ..core.errors import ConfigError, require, require_choice, suggest
-from ..core.job import Job
-from ..core.method import Method, Stage
-from ..core.modules import extend, layers_by_path
+from ..core.model.job import Job
+from ..core.model.modules import extend, layers_by_path
+from ..core.model.variables import Frozen
 from ..core.random import named_key
-from ..core.variables import Frozen
+from ..core.step.method import Method, Stage
 from ..layers import Dropout
 from ..layers.surgery import returns_copy
+from ..utils.components import as_list
+from ..utils.errors import ConfigError, require, require_choice, suggest
 
 __all__ = ["Adapted", "LoRA", "apply_lora", "merge_lora"]
 

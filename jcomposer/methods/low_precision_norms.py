@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..core.arguments import checked
-from ..core.errors import require, warn
-from ..core.job import Job
-from ..core.method import Method, Stage
-from ..core.precision import resolve_precision
+from ..core.model.job import Job
+from ..core.model.precision import resolve_precision
+from ..core.step.method import Method, Stage
 from ..layers.surgery import replace_layers, returns_copy
+from ..utils.errors import require, warn
 
 __all__ = [
     "LowPrecisionGroupNorm",

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..core.batch import Batch, Key, find_input, find_target
-from ..core.errors import ConfigError
-from ..core.job import Job
-from ..core.losses import cross_entropy, dense_targets, one_vs_rest_cross_entropy
+from ..core.model.job import Job
 from ..core.random import needs_key
-from ..core.task import Blend, Weighted
+from ..core.task.batch import Batch, Key, find_input, find_target
+from ..core.task.losses import cross_entropy, dense_targets, one_vs_rest_cross_entropy
+from ..core.task.task import Blend, Weighted
+from ..utils.errors import ConfigError
 
 __all__ = [
     "batch_keys",

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from ..core.arguments import checked
-from ..core.batch import Batch, Key, with_entry
-from ..core.errors import require_within
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
+from ..core.model.job import Job
 from ..core.random import needs_key
+from ..core.step.method import Context, Method, Stage
+from ..core.task.batch import Batch, Key, with_entry
+from ..utils.errors import require_within
 from .mixing import batch_keys, check_mixable, mix_targets, partners, with_weights
 
 __all__ = ["MixUp", "mixup_batch"]

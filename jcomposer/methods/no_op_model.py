@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.batch import Batch, count_rows
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
-from ..core.task import Loss
+from ..core.model.job import Job
+from ..core.step.method import Context, Method, Stage
+from ..core.task.batch import Batch, count_rows
+from ..core.task.task import Loss
 
 __all__ = ["NoOp", "NoOpModel", "no_op_loss"]
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.arguments import checked
-from ..core.batch import Batch, Key, find_target, with_entry
-from ..core.errors import require, warn
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
+from ..core.model.job import Job
 from ..core.random import needs_key
+from ..core.step.method import Context, Method, Stage
+from ..core.task.batch import Batch, Key, find_target, with_entry
+from ..utils.errors import require, warn
 from .image_batches import check_images, check_smaller_images, image_key, is_map, is_per_pixel, per_pixel_target
 
 __all__ = ["ProgressiveResizing", "resize_batch", "resize_inputs"]

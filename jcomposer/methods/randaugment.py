@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import jax
 
 from ..core.arguments import checked
-from ..core.batch import Batch, Key, with_entry
-from ..core.errors import require
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
+from ..core.model.job import Job
+from ..core.step.method import Context, Method, Stage
+from ..core.task.batch import Batch, Key, with_entry
+from ..utils.errors import require
 from .augmenting import (
     AugmentationSet,
     PerChannel,

@@ -11,9 +11,9 @@ import optax
 from flax import nnx
 
 from ..core.arguments import are_alike, countable
-from ..core.errors import ConfigError, require, warn
-from ..core.job import Job
-from ..core.method import Context, Gradient, Method
+from ..core.model.job import Job
+from ..core.step.method import Context, Gradient, Method
+from ..utils.errors import ConfigError, require, warn
 
 __all__ = ["SAM", "sam_gradient"]
 

@@ -5,10 +5,10 @@ from typing import Literal
 
 import optax
 
-from ..core.errors import require
-from ..core.method import Method, Stage
-from ..core.time import Time
-from ..core.timeline import Timeline
+from ..core.step.method import Method, Stage
+from ..core.timeline.timeline import Timeline
+from ..utils.errors import require
+from ..utils.time import Time
 
 __all__ = ["ScaleSchedule", "scale_schedule", "scale_scheduler"]
 

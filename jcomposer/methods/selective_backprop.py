@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.arguments import checked
-from ..core.batch import Batch, Key, find_input, find_target, with_entry
-from ..core.errors import ConfigError, require, warn
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
+from ..core.model.job import Job
 from ..core.random import needs_key
+from ..core.step.method import Context, Method, Stage
+from ..core.task.batch import Batch, Key, find_input, find_target, with_entry
+from ..utils.errors import ConfigError, require, warn
 from .image_batches import check_smaller_images, loss_shapes
 
 __all__ = [

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from ..core.arguments import checked
-from ..core.batch import Batch, Key, count_rows, find_target, with_entry
-from ..core.errors import ConfigError, at, require, warn
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
-from ..core.time import Time
-from ..core.timeline import Timeline
+from ..core.model.job import Job
+from ..core.step.method import Context, Method, Stage
+from ..core.task.batch import Batch, Key, count_rows, find_target, with_entry
+from ..core.timeline.timeline import Timeline
+from ..utils.errors import ConfigError, at, require, warn
+from ..utils.time import Time
 from .sequences import is_sequence, reflow, require_only_sequences, sequence_length
 
 __all__ = ["SeqLengthWarmup", "apply_seq_length_warmup", "set_batch_sequence_length"]

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..core.batch import Batch, Key, find_input
-from ..core.errors import ConfigError
 from ..core.paths import path_name
+from ..core.task.batch import Batch, Key, find_input
+from ..utils.errors import ConfigError
 
 __all__ = ["is_sequence", "reflow", "require_only_sequences", "sequence_length"]
 

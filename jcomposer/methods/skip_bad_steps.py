@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from ..core.arguments import checked, countable
-from ..core.errors import require
-from ..core.health import Verdict
-from ..core.method import Context, Method
-from ..core.variables import Arrays, Variables
+from ..core.model.variables import Arrays, Variables
+from ..core.step.health import Verdict
+from ..core.step.method import Context, Method
+from ..utils.errors import require
 
 __all__ = ["NormHistory", "SkipBadSteps", "detect_gradient_spike"]
 

@@ -7,12 +7,12 @@ import jax
 from flax import nnx
 
 from ..core.arguments import checked
-from ..core.errors import require
-from ..core.job import Job
-from ..core.method import Method, Stage
+from ..core.model.job import Job
 from ..core.random import named_key
+from ..core.step.method import Method, Stage
 from ..layers.rewriting import copy_settings
 from ..layers.surgery import replace_layers, returns_copy
+from ..utils.errors import require
 
 __all__ = ["SqueezeExcite", "SqueezeExcite2d", "SqueezeExciteConv2d", "apply_se", "apply_squeeze_excite"]
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import optax
 
-from ..core.abstract_model import ModelSource
-from ..core.errors import at
-from ..core.method import Method, plan_timeline
-from ..core.state import TrainState
-from ..core.step import Step
-from ..core.task import Task
-from ..core.time import Time
-from ..core.timeline import Timeline
+from ..core.model.abstract_model import ModelSource
+from ..core.step.method import Method, plan_timeline
+from ..core.step.state import TrainState
+from ..core.step.step import Step
+from ..core.task.task import Task
+from ..core.timeline.timeline import Timeline
+from ..utils.errors import at
+from ..utils.time import Time
 from . import METHODS
 
 __all__ = ["make_step"]

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..core.arguments import checked, countable
-from ..core.errors import ConfigError, at, require, require_choice, warn
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
-from ..core.modules import extend, layers_by_path
+from ..core.model.job import Job
+from ..core.model.modules import extend, layers_by_path
+from ..core.model.variables import StepCounter
 from ..core.random import named_key
-from ..core.state import TrainState
-from ..core.time import Time
-from ..core.variables import StepCounter
+from ..core.step.method import Context, Method, Stage
+from ..core.step.state import TrainState
 from ..layers.residual import Residual
 from ..layers.rewriting import in_call_order, trace_order
 from ..layers.surgery import returns_copy
+from ..utils.errors import ConfigError, at, require, require_choice, warn
+from ..utils.time import Time
 
 __all__ = ["BranchDrop", "StochasticDepth", "StochasticResidual", "apply_stochastic_depth"]
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import optax
 
 from ..core.arguments import checked, countable
-from ..core.errors import ConfigError, at, require, require_choice, warn
-from ..core.job import Job
-from ..core.method import Context, Method, Stage
-from ..core.state import TrainState
-from ..core.time import Time
-from ..core.timeline import Timeline
-from ..core.variables import Arrays, Variables, copy_of
+from ..core.model.job import Job
+from ..core.model.variables import Arrays, Variables, copy_of
+from ..core.step.method import Context, Method, Stage
+from ..core.step.state import TrainState
+from ..core.timeline.timeline import Timeline
+from ..utils.errors import ConfigError, at, require, require_choice, warn
+from ..utils.time import Time
 from .ema import compute_ema, widened
 
 __all__ = ["SWA", "compute_swa"]

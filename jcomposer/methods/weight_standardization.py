@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..core.arguments import checked
-from ..core.errors import ConfigError, require, warn
-from ..core.job import Job
-from ..core.method import Method, Stage
-from ..core.modules import extend, layers_by_path
+from ..core.model.job import Job
+from ..core.model.modules import extend, layers_by_path
+from ..core.step.method import Method, Stage
 from ..layers.rewriting import in_call_order, trace_order
 from ..layers.surgery import returns_copy
+from ..utils.errors import ConfigError, require, warn
 
 __all__ = ["StandardizedConv", "WeightStandardization", "apply_weight_standardization", "standardize_kernel"]
 

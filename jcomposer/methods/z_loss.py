@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from ..core.arguments import checked
-from ..core.errors import ConfigError, require
-from ..core.job import Job
-from ..core.losses import binary_cross_entropy, is_counted, one_vs_rest_cross_entropy, squared_error
-from ..core.method import Context, Method, Stage
-from ..core.task import Criterion, Losses
+from ..core.model.job import Job
+from ..core.step.method import Context, Method, Stage
+from ..core.task.losses import binary_cross_entropy, is_counted, one_vs_rest_cross_entropy, squared_error
+from ..core.task.task import Criterion, Losses
+from ..utils.errors import ConfigError, require
 
 __all__ = ["ZLoss", "z_loss"]
 

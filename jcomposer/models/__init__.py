@@ -1,6 +1,6 @@
 """Flax models under PyTorch's names, and the tasks that go with them."""
 
-from ..core.components import Registry
+from ..utils.components import Registry
 from .bert import Bert, BertClassification
 from .cifar_resnet import CifarResNet, resnet20_cifar10, resnet56_cifar10
 from .efficientnet import EfficientNet

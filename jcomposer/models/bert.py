@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.errors import require
 from ..layers import Attention, Dropout, LanguageModel, Sequences, Sharded, Stack, mark_positions
 from ..layers.feed_forward import Intermediate, activation
+from ..utils.errors import require
 from .transformer_parts import Settings, embedding, linear, record_settings
 
 __all__ = ["Bert", "BertClassification"]

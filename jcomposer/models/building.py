@@ -5,11 +5,11 @@ from typing import Any
 
 from flax import nnx
 
-from ..core.abstract_model import ModelSource
-from ..core.components import Component
-from ..core.job import Job
-from ..core.task import Task
-from ..core.validation import arguments_of, plain, validate_arguments
+from ..core.model.abstract_model import ModelSource
+from ..core.model.job import Job
+from ..core.task.task import Task
+from ..utils.components import Component
+from ..utils.validation import arguments_of, plain, validate_arguments
 from . import TASKS
 
 __all__ = ["from_class", "model_source", "task_for", "vocabulary_of"]

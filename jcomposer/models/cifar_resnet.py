@@ -6,8 +6,8 @@ from typing import ClassVar
 import jax
 from flax import nnx
 
-from ..core.errors import require
 from ..layers.residual import Residual
+from ..utils.errors import require
 from .parts import Initializer, Parts, in_turn
 from .sizes import MOST_LAYERS, check_size
 

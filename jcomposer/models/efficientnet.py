@@ -7,8 +7,8 @@ from typing import ClassVar
 import jax
 from flax import nnx
 
-from ..core.errors import require
 from ..layers import Dropout, Residual
+from ..utils.errors import require
 from .parts import Initializer, Parts, in_turn
 from .sizes import check_size
 

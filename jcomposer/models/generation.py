@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.errors import ConfigError, JComposerError, require
 from ..layers import Attention, Stack
 from ..layers.attention import KeyValueCache
 from ..layers.positions import holds_positions
+from ..utils.errors import ConfigError, JComposerError, require
 from .language import has_own_head
 
 __all__ = ["generate"]

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.errors import require
 from ..layers import Attention, Dropout, FeedForward, LanguageModel, Sequences, Sharded, Stack, mark_positions
 from ..layers.feed_forward import activation
+from ..utils.errors import require
 from .transformer_parts import Settings, embedding, record_settings
 
 __all__ = ["GPT2", "SIZES"]

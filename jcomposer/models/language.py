@@ -8,10 +8,10 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ..core.calling import arguments_by_name
-from ..core.chunks import cut, map_chunks
-from ..core.losses import IGNORE_INDEX
-from ..core.task import widened
+from ..core.task.calling import arguments_by_name
+from ..core.task.chunks import cut, map_chunks
+from ..core.task.losses import IGNORE_INDEX
+from ..core.task.task import widened
 from ..layers import LanguageModel
 from ..layers.positions import holds_positions
 

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.errors import require, require_choice
 from ..layers import Attention, LanguageModel, MixtureOfExperts, Rotary, Sequences, Sharded, Stack, SwiGLU, rotate
 from ..layers.positions import Rotation
+from ..utils.errors import require, require_choice
 from .transformer_parts import Settings, embedding, linear, record_settings
 
 __all__ = ["Llama", "Mixtral"]

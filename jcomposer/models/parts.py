@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.errors import require, require_choice
 from ..layers import BatchNorm
+from ..utils.errors import require, require_choice
 
 __all__ = ["Initializer", "Parts", "flatten_channels_first", "in_turn"]
 

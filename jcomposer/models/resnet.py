@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import jax
 from flax import nnx
 
-from ..core.errors import require
 from ..layers import MaxPool, Residual
+from ..utils.errors import require
 from .parts import Initializer, Parts, in_turn
 from .transformer_parts import record_settings
 

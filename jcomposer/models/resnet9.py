@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ..core.errors import JComposerError
 from ..layers import MaxPool
+from ..utils.errors import JComposerError
 from .parts import Initializer, Parts, flatten_channels_first, in_turn
 from .resnet import BasicBlock
 from .sizes import check_size

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..core.errors import require
+from ..utils.errors import require
 
 __all__ = ["MOST_LAYERS", "MOST_UNITS", "MOST_WIDTH", "check_size", "check_widths"]
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core import losses, metrics
-from ..core.batch import Batch, find_target
-from ..core.errors import JComposerError
-from ..core.task import Blend, Criterion, Losses, Task
+from ..core.task import losses, metrics
+from ..core.task.batch import Batch, find_target
+from ..core.task.task import Blend, Criterion, Losses, Task
+from ..utils.errors import JComposerError
 
 __all__ = [
     "Classification",

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core import losses, metrics
-from ..core.batch import Batch, find_input, find_target
-from ..core.calling import call_model
-from ..core.chunks import cut, map_chunks, sum_chunks
-from ..core.correlations import F1, MatthewsCorrelation, SpearmanCorrelation
-from ..core.errors import JComposerError, require
-from ..core.task import Losses, Task, weighted_sums, widened
-from ..core.variables import Arrays
+from ..core.model.variables import Arrays
+from ..core.task import losses, metrics
+from ..core.task.batch import Batch, find_input, find_target
+from ..core.task.calling import call_model
+from ..core.task.chunks import cut, map_chunks, sum_chunks
+from ..core.task.correlations import F1, MatthewsCorrelation, SpearmanCorrelation
+from ..core.task.task import Losses, Task, weighted_sums, widened
+from ..utils.errors import JComposerError, require
 from .language import count_chunks, cut_hidden, details_for, has_own_head
 from .tasks import Classification, Metrics, Regression, check_range, default_metrics
 

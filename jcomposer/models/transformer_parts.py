@@ -7,7 +7,7 @@ from typing import Any
 from flax import nnx
 from flax.core import FrozenDict
 
-from ..core.errors import require
+from ..utils.errors import require
 from .sizes import MOST_LAYERS, MOST_UNITS, MOST_WIDTH, check_size
 
 __all__ = ["Settings", "embedding", "linear", "record_settings"]

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ..core.errors import JComposerError, require
-from ..core.variables import Frozen
+from ..core.model.variables import Frozen
 from ..layers import BatchNorm, MaxPool
+from ..utils.errors import JComposerError, require
 from .parts import Parts, in_turn
 from .sizes import MOST_WIDTH, check_size, check_widths
 

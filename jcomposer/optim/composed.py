@@ -9,10 +9,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from ..core.components import Component, Registry
-from ..core.errors import at, require
-from ..core.timeline import Timeline
-from ..core.validation import validate
+from ..core.timeline.timeline import Timeline
+from ..utils.components import Component, Registry
+from ..utils.errors import at, require
+from ..utils.validation import validate
 from . import schedules
 from .schedules import Curve, Scheduler
 

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..core.components import Registry, as_list
-from ..core.errors import ConfigError, at, require, suggest
 from ..core.paths import matches, path_name
-from ..core.timeline import Timeline
+from ..core.timeline.timeline import Timeline
 from ..layers.experts import holds_experts
+from ..utils.components import Registry, as_list
+from ..utils.errors import ConfigError, at, require, suggest
 from .optimizers import SGD, Adam, AdamW, DecoupledAdamW, DecoupledSGDW, Optimizer
 
 __all__ = ["Muon"]

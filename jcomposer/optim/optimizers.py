@@ -10,11 +10,11 @@ import jax
 import optax
 
 from ..core.arguments import TakesSettings
-from ..core.components import as_list
-from ..core.errors import ConfigError, at, require, suggest, warn
 from ..core.paths import matches, path_name
-from ..core.timeline import Timeline
-from ..core.validation import validate_arguments
+from ..core.timeline.timeline import Timeline
+from ..utils.components import as_list
+from ..utils.errors import ConfigError, at, require, suggest, warn
+from ..utils.validation import validate_arguments
 from . import transforms
 
 __all__ = [

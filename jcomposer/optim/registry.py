@@ -4,8 +4,8 @@ from typing import Any
 
 import optax
 
-from ..core.components import Registry
-from ..core.errors import require
+from ..utils.components import Registry
+from ..utils.errors import require
 from . import transforms
 from .muon import Muon
 from .optimizers import SGD, Adam, AdamW, DecoupledAdamW, DecoupledSGDW, Optimizer, RAdam, RMSprop

@@ -5,8 +5,8 @@ from typing import Any
 
 import optax
 
-from ..core.errors import require
-from ..core.timeline import Timeline
+from ..core.timeline.timeline import Timeline
+from ..utils.errors import require
 from . import transforms
 from .optimizers import Optimizer
 from .schedules import check_warmup

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from ..core.arguments import TakesSettings, countable
-from ..core.errors import at, require, require_choice, warn
-from ..core.time import Time
-from ..core.timeline import Timeline
+from ..core.timeline.timeline import Timeline
+from ..utils.errors import at, require, require_choice, warn
+from ..utils.time import Time
 
 __all__ = [
     "Constant",

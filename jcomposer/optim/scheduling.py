@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..core.components import Registry
-from ..core.errors import at
-from ..core.time import Time
-from ..core.timeline import Timeline
+from ..core.timeline.timeline import Timeline
+from ..utils.components import Registry
+from ..utils.errors import at
+from ..utils.time import Time
 from .composed import Composed
 from .schedules import (
     Constant,

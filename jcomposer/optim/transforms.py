@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..core.update import taking_any_extras
+from ..core.step.update import taking_any_extras
 
 __all__ = ["damped_trace", "scale_by_amsgrad", "scale_by_radam", "scheduled"]
 

@@ -7,8 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..core.blocks import Checkpointing
-    from ..core.layout import Layout
+    from ..core.model.blocks import Checkpointing
+    from ..core.model.layout import Layout
     from .mesh import Parallelism, make_layout
     from .world import World, initialize
 
@@ -16,7 +16,7 @@ __all__ = ["Checkpointing", "Layout", "Parallelism", "World", "initialize", "mak
 
 
 def __getattr__(name: str) -> Any:
-    for home in (".world", ".mesh", "..core.blocks") if name in __all__ else ():
+    for home in (".world", ".mesh", "..core.model.blocks") if name in __all__ else ():
         if hasattr(module := importlib.import_module(home, __name__), name):
             return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..core.errors import JComposerError, warn
+from ..utils.errors import JComposerError, warn
 from .gpus import share_of, visible_gpus
 
 __all__ = ["Cluster", "detect_cluster"]

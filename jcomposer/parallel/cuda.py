@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 from jax._src.xla_bridge import backends_are_initialized
 
-from ..core.errors import warn
+from ..utils.errors import warn
 from .gpus import ask_driver
 
 __all__ = ["has_nvidia_driver", "may_use_gpus", "stay_on_the_cpu", "warn_of_a_hidden_gpu", "warn_of_mixed_wheels"]

@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..core.errors import JComposerError, warn
+from ..utils.errors import JComposerError, warn
 
 __all__ = ["ask_driver", "name_gpus", "own_gpus", "share_of", "visible_gpus"]
 

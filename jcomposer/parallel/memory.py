@@ -13,8 +13,8 @@ from jax._src.xla_bridge import backends_are_initialized
 from jax.extend.core import jaxprs_in_params
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
-from ..core.errors import ConfigError
-from ..core.layout import Layout
+from ..core.model.layout import Layout
+from ..utils.errors import ConfigError
 from .gpus import visible_gpus
 
 __all__ = [

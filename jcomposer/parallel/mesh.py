@@ -12,8 +12,8 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from ..core.errors import ConfigError, at, require, warn
-from ..core.layout import Layout
+from ..core.model.layout import Layout
+from ..utils.errors import ConfigError, at, require, warn
 from .cuda import stay_on_the_cpu, warn_of_a_hidden_gpu, warn_of_mixed_wheels
 from .rules import ShardingRules, parse_style
 from .watchdog import watchdog

@@ -7,10 +7,10 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
-from ..core.errors import ConfigError, require, suggest, warn
-from ..core.layout import Placement, Shape
+from ..core.model.layout import Placement, Shape
 from ..core.paths import matches
 from ..layers.experts import holds_experts
+from ..utils.errors import ConfigError, require, suggest, warn
 
 __all__ = ["ShardingRules", "parse_style"]
 

@@ -9,7 +9,7 @@ import threading
 import time
 from typing import NoReturn
 
-from ..core.flight import InFlight
+from ..core.step.flight import InFlight
 
 __all__ = ["leave", "watchdog"]
 

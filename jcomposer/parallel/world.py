@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import jax
 from jax._src import distributed  # the coordination service has no public client
 
-from ..core.errors import JComposerError, JComposerWarning, PeerError
+from ..utils.errors import JComposerError, JComposerWarning, PeerError
 from .cluster import detect_cluster
 from .cuda import may_use_gpus
 from .gpus import name_gpus, own_gpus

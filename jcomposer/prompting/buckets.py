@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.batch import Batch
+from ..core.task.batch import Batch
 
 __all__ = ["Buckets"]
 

@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.batch import Batch
-from ..core.components import as_list
-from ..core.errors import ConfigError, JComposerError, require
-from ..core.validation import validate_arguments
+from ..core.task.batch import Batch
 from ..data.conventions import has_other_tokenizer, heritage_of
-from ..data.tokenizer import Tokenizer, load_tokenizer
+from ..data.language.tokenizer import Tokenizer, load_tokenizer
 from ..models import generate
+from ..utils.components import as_list
+from ..utils.errors import ConfigError, JComposerError, require
+from ..utils.validation import validate_arguments
 from .buckets import Buckets
 from .encoding import Encoder, Limits
 

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.errors import JComposerError, printable, warn
-from ..data.tokenizer import Tokenizer
+from ..data.language.tokenizer import Tokenizer
 from ..models.language import context_length
+from ..utils.errors import JComposerError, printable, warn
 
 __all__ = ["Encoder", "Limits"]
 

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.abstract_model import AbstractModel
-from ..core.components import as_list, import_named
-from ..core.errors import JComposerError, at, printable, require, warn
-from ..core.variables import Variables
-from ..data.icl import ICL, Questions
-from ..data.loader import Loader
-from ..data.questions import Question
-from ..data.tokenizer import load_tokenizer
+from ..core.model.abstract_model import AbstractModel
+from ..core.model.variables import Variables
+from ..data.language.icl import ICL, Questions
+from ..data.language.questions import Question
+from ..data.language.tokenizer import load_tokenizer
+from ..data.pipeline.loader import Loader
 from ..parallel import World
+from ..utils.components import as_list, import_named
+from ..utils.errors import JComposerError, at, printable, require, warn
 from .completion import Completions, Decoding
 from .encoding import Encoder, Limits
 from .grading import calibration_error, cut_at, cut_code, is_answer, pass_at_k

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import require
 from ..storage import locate
+from ..utils.errors import require
 
 __all__ = ["LogTable", "check_samples_path", "keep_samples"]
 

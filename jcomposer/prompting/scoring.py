@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.batch import Batch
+from ..core.task.batch import Batch
 from ..models.language import per_token
 from .buckets import Buckets
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core.abstract_model import AbstractModel
-from ..core.batch import Batch, count_rows
-from ..core.flight import InFlight
+from ..core.model.abstract_model import AbstractModel
+from ..core.model.variables import Variables
 from ..core.random import named_key
-from ..core.variables import Variables
+from ..core.step.flight import InFlight
+from ..core.task.batch import Batch, count_rows
 from .buckets import Buckets
 
 __all__ = ["Sweep", "Watch"]

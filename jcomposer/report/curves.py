@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.keys import is_result
+from ..utils.keys import is_result
 from .lines import Series
 from .parts import Curves, colour, plotly_text
 from .records import Phase, Record

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from ..core.run_files import MEDIA
+from ..utils.run_files import MEDIA
 from .lines import Note, read_objects
 
 __all__ = ["Logged", "read_media"]

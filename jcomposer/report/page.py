@@ -13,10 +13,10 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from .. import __version__
-from ..core.errors import JComposerError, printable
 from ..storage.disk import replacing
 from ..storage.ownership import check_replaceable
 from ..storage.urls import local
+from ..utils.errors import JComposerError, printable
 from .parts import Section
 
 __all__ = ["check_page", "write_page"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.errors import printable
+from ..utils.errors import printable
 
 __all__ = ["Curves", "Figure", "Gallery", "Part", "Section", "Table", "colour", "plotly_text"]
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from ruamel.yaml import YAML, YAMLError
 
-from ..core.errors import JComposerError
-from ..core.run_files import AT_WORK, CONFIG, CONFIG_HEADER, ENVIRONMENT, METRICS, PHASES, PROGRESS, TIME, TIMING
 from ..storage.credentials import without_secrets
+from ..utils.errors import JComposerError
+from ..utils.run_files import AT_WORK, CONFIG, CONFIG_HEADER, ENVIRONMENT, METRICS, PHASES, PROGRESS, TIME, TIMING
 from .lines import Note, Series, read_series
 from .media import Logged, read_media
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ..core.keys import is_result
+from ..utils.keys import is_result
 from .curves import curves, key_order
 from .media import Logged
 from .parts import Figure, Gallery, Part, Section, Table, colour, plotly_text

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.errors import JComposerError, printable
+from ..utils.errors import JComposerError, printable
 from .credentials import redact
 from .faults import http_status
 

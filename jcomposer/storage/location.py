@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from ..core.errors import JComposerError, printable
+from ..utils.errors import JComposerError, printable
 from .disk import Disk, replacing
 from .retries import StorageError, retrying
 from .store import Store

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.errors import JComposerError, printable, warn
+from ..utils.errors import JComposerError, printable, warn
 from .location import Location
 
 __all__ = ["Ledger", "check_replaceable", "in_the_way", "set_aside", "stamp", "unused_name"]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ..core.errors import printable
+from ..utils.errors import printable
 
 __all__ = ["progress_bar", "showing_progress"]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from time import sleep
 from typing import TypeVar
 
-from ..core.errors import JComposerError, printable
+from ..utils.errors import JComposerError, printable
 from .credentials import redact, redact_environment
 from .faults import diagnose
 

@@ -7,8 +7,8 @@ import re
 import urllib.parse
 from pathlib import Path
 
-from ..core.errors import ConfigError, printable, require, suggest
-from ..core.validation import expand_path
+from ..utils.errors import ConfigError, printable, require, suggest
+from ..utils.validation import expand_path
 from .artifacts import Artifacts
 from .clouds import GCS, OCI, S3, Azure
 from .credentials import LOST_QUERY, redact

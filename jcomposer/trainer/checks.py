@@ -13,24 +13,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..checkpoint.pieces import signature
-from ..core.abstract_model import AbstractModel
-from ..core.batch import Batch, count_rows
-from ..core.calling import arguments_by_name
-from ..core.errors import ConfigError, JComposerError, warn
-from ..core.job import Job
-from ..core.layout import Layout
-from ..core.method import Method
-from ..core.modes import pass_mode
+from ..core.model.abstract_model import AbstractModel
+from ..core.model.job import Job
+from ..core.model.layout import Layout
+from ..core.model.modes import pass_mode
+from ..core.model.variables import Variables
 from ..core.paths import path_name
-from ..core.step import Step
-from ..core.task import Task, weighted_sums
-from ..core.variables import Variables
-from ..data.loader import Loader
-from ..data.source import ArraySource, Source
+from ..core.step.method import Method
+from ..core.step.step import Step
+from ..core.task.batch import Batch, count_rows
+from ..core.task.calling import arguments_by_name
+from ..core.task.task import Task, weighted_sums
+from ..data.pipeline.loader import Loader
+from ..data.pipeline.source import ArraySource, Source
 from ..methods import Alibi, SeqLengthWarmup
 from ..models import LanguageModeling, MaskedLanguageModeling
 from ..models.building import vocabulary_of
 from ..models.language import context_length
+from ..utils.errors import ConfigError, JComposerError, warn
 
 __all__ = [
     "check_job",

@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from ..config.resolve import RunConfig
-from ..core.components import Component
-from ..core.errors import ConfigError, at, require, warn
-from ..core.job import Job
-from ..core.layout import Layout
-from ..core.method import plan_timeline
-from ..core.timeline import Timeline
-from ..core.validation import plain
+from ..core.model.job import Job
+from ..core.model.layout import Layout
+from ..core.step.method import plan_timeline
+from ..core.timeline.timeline import Timeline
 from ..data.conventions import PREPROCESSING, Conventions, Heritage, check_fine_tuning, names_classes
-from ..data.durations import with_tokens_counted
-from ..data.loader import Loader
-from ..data.tokenizer import load_tokenizer
-from ..data.tokenizer_files import absolute_name
+from ..data.language.tokenizer import load_tokenizer
+from ..data.language.tokenizer_files import absolute_name
+from ..data.pipeline.durations import with_tokens_counted
+from ..data.pipeline.loader import Loader
 from ..models import LanguageModeling, MaskedLanguageModeling
 from ..models.building import task_for, vocabulary_of
 from ..parallel import World, make_layout
 from ..parallel.mesh import devices_of
+from ..utils.components import Component
+from ..utils.errors import ConfigError, at, require, warn
+from ..utils.validation import plain
 from .checks import refuse_table
 from .weights import WeightSource, may_replace_head
 

@@ -13,26 +13,26 @@ import numpy as np
 
 from ..config import Evaluator
 from ..config.resolve import RunConfig
-from ..core.abstract_model import AbstractModel
-from ..core.batch import Batch, count_rows
-from ..core.clock import Interval
-from ..core.errors import ConfigError, at, require, suggest, warn
-from ..core.evaluation import Evaluation
-from ..core.job import Job
-from ..core.layout import Layout
-from ..core.variables import Variables
+from ..core.model.abstract_model import AbstractModel
+from ..core.model.job import Job
+from ..core.model.layout import Layout
+from ..core.model.variables import Variables
+from ..core.step.evaluation import Evaluation
+from ..core.task.batch import Batch, count_rows
+from ..core.timeline.clock import Interval
 from ..data import ICL, Dataset
 from ..data.conventions import Conventions, check_inputs, check_targets
-from ..data.loader import Loader, prefetch
-from ..data.source import Source
+from ..data.pipeline.loader import Loader, prefetch
+from ..data.pipeline.source import Source
 from ..models import MaskedLanguageModeling
 from ..parallel import World
 from ..prompting.exams import exam_for
 from ..prompting.samples import LogTable
 from ..prompting.sweep import Watch
+from ..utils.errors import ConfigError, at, require, suggest, warn
 from .checks import check_token_labels, checked, explaining_mismatches, refuse_pairs, refuse_table
 
-__all__ = ["Examiner", "examiner_for", "zeros"]
+__all__ = ["EvalRunner", "eval_runner_for", "zeros"]
 
 _COMPOSER_S_METRICS = {
     **dict.fromkeys(("crossentropyloss", "languagecrossentropy", "languagecrossentropyloss"), "cross_entropy"),
@@ -45,7 +45,7 @@ _COMPOSER_S_METRICS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Examiner:
+class EvalRunner:
     """An `Evaluator`, ready to run."""
 
     label: str
@@ -61,7 +61,7 @@ class Examiner:
         """Of its largest batch."""
         return count_rows(self.loader.sample())
 
-    def resized(self, batch_size: int) -> "Examiner":
+    def resized(self, batch_size: int) -> "EvalRunner":
         plan = dataclasses.replace(self.loader.plan, size=batch_size)
         return dataclasses.replace(self, loader=dataclasses.replace(self.loader, plan=plan))
 
@@ -81,7 +81,7 @@ class Examiner:
         return self.evaluation(variables, seed, watch(self.batches()))
 
 
-class _Prompter(Examiner):
+class _Prompter(EvalRunner):
     """For in-context learning. The exam makes its own batches, of as many sequences as the loader's plan says."""
 
     @property
@@ -108,7 +108,7 @@ def zeros(shapes: Batch, layout: Layout) -> Batch:
     return layout.put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype)[layout.share(rows)], shapes), rows)
 
 
-def examiner_for(
+def eval_runner_for(
     evaluator: Evaluator,
     config: RunConfig,
     model: AbstractModel,
@@ -117,7 +117,7 @@ def examiner_for(
     trained_on: Source | None = None,
     *,
     scored: bool = True,
-) -> Examiner:
+) -> EvalRunner:
     """The evaluator, with its data checked against the model and against training's.
 
     Args:
@@ -149,7 +149,7 @@ def examiner_for(
     evaluation = Evaluation(dataclasses.replace(model, prepare=loader.source.prepare), label, metrics)
     if not scored:
         whole = dataclasses.replace(loader, shuffle=False, plan=dataclasses.replace(loader.plan, drop_last=False))
-        return Examiner(label, whole, evaluation, interval, model.layout)
+        return EvalRunner(label, whole, evaluation, interval, model.layout)
     _check_numbering(learnt, dataset, loader.source, model.job)
     if not config.task:
         check_token_labels(loader.source.known(), model.job.task, "val_dataset")
@@ -161,7 +161,7 @@ def examiner_for(
     for name, function in evaluation.functions().items():
         with contextlib.suppress(KeyError):  # it reads an entry that only the evaluator's batches have
             refuse_pairs(name, function, model.job)
-    return Examiner(label, loader, evaluation, interval, model.layout, asked, keys)
+    return EvalRunner(label, loader, evaluation, interval, model.layout, asked, keys)
 
 
 def _for_model(dataset: Dataset, config: RunConfig, model: AbstractModel) -> Dataset:
@@ -192,7 +192,7 @@ def _check_against(
             trained_on.check_held_out(source)
 
 
-def _prompter(evaluator: Evaluator, blank: _Prompter, model: AbstractModel) -> Examiner:
+def _prompter(evaluator: Evaluator, blank: _Prompter, model: AbstractModel) -> EvalRunner:
     with at("val_dataset"):
         require(evaluator.metrics is None, "metrics", "cannot replace those of in-context learning. Use metric_names.")
         with at("icl"):

@@ -9,13 +9,13 @@ from typing import Any
 from ..checkpoint import Checkpoint, open_checkpoint
 from ..checkpoint.manifest import describe_file
 from ..config.resolve import RunConfig
-from ..core.errors import JComposerError
 from ..core.fingerprint import fingerprint
-from ..core.variables import Variables
+from ..core.model.variables import Variables
 from ..interop import formats
 from ..interop.pretrained import Pretrained
 from ..storage import Location
 from ..storage.urls import local
+from ..utils.errors import JComposerError
 from .identity import (
     differences,
     refuse_changes,

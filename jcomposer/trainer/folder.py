@@ -10,14 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint import Checkpoint, DamageError, Shelf
+from ..checkpoint import Checkpoint, CheckpointDirectory, DamageError
 from ..checkpoint.lease import Lease
 from ..checkpoint.manifest import stays_inside
 from ..config import Config
 from ..config.text import dump_yaml
-from ..core.errors import ConfigError, JComposerError, require
 from ..core.paths import as_file_name
-from ..core.run_files import (
+from ..loggers.media import Media
+from ..parallel import World
+from ..storage import Location, StorageError, locate
+from ..storage.disk import replacing
+from ..storage.ownership import Ledger
+from ..storage.urls import is_url, local
+from ..utils.errors import ConfigError, JComposerError, require
+from ..utils.run_files import (
     AT_WORK,
     CHECKPOINTS,
     CONFIG,
@@ -33,13 +39,7 @@ from ..core.run_files import (
     TIME,
     TIMING,
 )
-from ..core.validation import expand_path
-from ..loggers.media import Media
-from ..parallel import World
-from ..storage import Location, StorageError, locate
-from ..storage.disk import replacing
-from ..storage.ownership import Ledger
-from ..storage.urls import is_url, local
+from ..utils.validation import expand_path
 from .naming import may_be_the_same_run
 
 __all__ = ["RunFolder"]
@@ -50,11 +50,11 @@ _RECORDS = (CONFIG, METRICS, PROGRESS, AT_WORK, ENVIRONMENT, TIMING, TIME, PHASE
 
 @dataclass(frozen=True)
 class RunFolder:
-    """Only the first process writes to `path`. All write their shards to the shelf."""
+    """Only the first process writes to `path`. All write their shards to the directory."""
 
     name: str
     path: Path
-    shelf: Shelf
+    directory: CheckpointDirectory
     world: World
 
     @classmethod
@@ -69,7 +69,9 @@ class RunFolder:
         return cls(
             name,
             path,
-            Shelf(locate(config.save_folder, "save_folder", run_name=safe) if config.save_folder else own),
+            CheckpointDirectory(
+                locate(config.save_folder, "save_folder", run_name=safe) if config.save_folder else own
+            ),
             world,
         )
 
@@ -80,7 +82,7 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[list[Lease]]:
         """Keeps other runs out, and so also shows that this one may write."""
-        places = {"run_dir": self._place, "save_folder": self.shelf.folder}
+        places = {"run_dir": self._place, "save_folder": self.directory.folder}
         places = {key: place for key, place in places.items() if key == "run_dir" or place != places["run_dir"]}
         with contextlib.ExitStack() as stack:
             leases = []
@@ -100,19 +102,19 @@ class RunFolder:
 
         A shared `save_folder` may hold another run's, which is not ours to take.
         """
-        steps, newest = self.world.first(self.shelf.steps), None
+        steps, newest = self.world.first(self.directory.steps), None
         noted = self.world.first(self._progress)
         is_noted = noted.get("save_folder") == self._pointer
         if resuming and noted and (not steps or (not is_noted and noted["step"] > steps[-1])):
-            where = self.shelf.folder if is_noted else noted["save_folder"]
-            found = "which is no longer there" if is_noted else f"but save_folder is now {self.shelf.folder}"
+            where = self.directory.folder if is_noted else noted["save_folder"]
+            found = "which is no longer there" if is_noted else f"but save_folder is now {self.directory.folder}"
             raise JComposerError(
                 f"{self.path} last saved step {noted['step']} in {where}, {found}. Put its checkpoints in "
                 "save_folder, or pass --restart (restart=True in Python) to train afresh."
             )
         for step in (step for step in reversed(steps) if step not in damaged):
             try:
-                newest = self.shelf.open(step) if resuming or not self._holds_shelf else None
+                newest = self.directory.open(step) if resuming or not self._holds_checkpoints else None
                 break
             except DamageError as error:
                 damaged[step] = error
@@ -121,10 +123,10 @@ class RunFolder:
             require(as_file_name(owner) != self.file_name, "run_name", problem)
             is_ours = resuming and not named and (is_noted or may_be_the_same_run(owner, self.name))
             problem = f"holds the checkpoints of the run {owner}. End it in /{{run_name}}, or choose another."
-            require(self._holds_shelf or is_ours, "save_folder", problem)
+            require(self._holds_checkpoints or is_ours, "save_folder", problem)
         if steps and not resuming:
             problem = "holds an earlier run, which a store cannot set aside. Delete it, or choose another run_name."
-            require(self.shelf.folder.local, "save_folder", problem)
+            require(self.directory.folder.local, "save_folder", problem)
         if steps and resuming and not newest:
             lines = [f"  {error.summary}" for error in damaged.values()]
             advice = "Restore one from a backup, or pass --restart (restart=True in Python) to train afresh."
@@ -138,9 +140,9 @@ class RunFolder:
             old = file.read_text(encoding="utf-8", errors="replace") if file.exists() else None
             self._check_owned(old, resuming=resuming)
             has_results = (self.path / OUTPUTS).exists() or ((self.path / METRICS).exists() and old != text)
-            is_in_the_way = self.shelf.steps() or self._progress() or has_results
+            is_in_the_way = self.directory.steps() or self._progress() or has_results
             aside = self._set_aside() if not resuming and is_in_the_way else None
-            for folder in filter(None, (self.path / "logs", self.shelf.folder.local)):
+            for folder in filter(None, (self.path / "logs", self.directory.folder.local)):
                 folder.mkdir(parents=True, exist_ok=True)
             with replacing(file) as out:
                 out.write(text.encode())
@@ -168,7 +170,7 @@ class RunFolder:
 
     def _check_owned(self, config: str | None, *, resuming: bool) -> None:
         """The names of a run's files are free in a folder that a run has had before, which its config shows."""
-        has_had_a_run = config is not None or self._progress() or (resuming and self._holds_shelf)
+        has_had_a_run = config is not None or self._progress() or (resuming and self._holds_checkpoints)
         taken = [CONFIG] if config and not config.startswith(CONFIG_HEADER) else []
         taken += [] if has_had_a_run else [name for name in (*_RECORDS, POINTER) if (self.path / name).exists()]
         if taken:
@@ -188,33 +190,33 @@ class RunFolder:
 
     @property
     def _pointer(self) -> str:
-        """The shelf, in a way that survives a move of the run folder."""
-        path = self.shelf.folder.local
-        return str(path.relative_to(self.path) if path and self._holds_shelf else self.shelf.folder)
+        """The directory, in a way that survives a move of the run folder."""
+        path = self.directory.folder.local
+        return str(path.relative_to(self.path) if path and self._holds_checkpoints else self.directory.folder)
 
     @property
-    def _holds_shelf(self) -> bool:
-        return bool((path := self.shelf.folder.local) and path.is_relative_to(self.path))
+    def _holds_checkpoints(self) -> bool:
+        return bool((path := self.directory.folder.local) and path.is_relative_to(self.path))
 
     def _check_shared(self) -> None:
-        """Every process must be able to write to the shelf, and the first must see what they wrote."""
+        """Every process must be able to write to the directory, and the first must see what they wrote."""
         if self.world.size == 1:
             return
         token = self.world.first(lambda: secrets.token_hex(4))
-        probes = [self.shelf.folder / f"{_PROBE}-{token}-{rank}" for rank in range(self.world.size)]
+        probes = [self.directory.folder / f"{_PROBE}-{token}-{rank}" for rank in range(self.world.size)]
         probes[self.world.rank].write(b"")
         self.world.exchange()
         unseen = self.world.first(lambda: [rank for rank, probe in enumerate(probes) if not probe.exists()])
         probes[self.world.rank].delete()
-        problem = f"{self.shelf.folder} is another folder for the processes {unseen}."
+        problem = f"{self.directory.folder} is another folder for the processes {unseen}."
         require(not unseen, "save_folder", f"{problem} Choose one on a shared file system, or in an object store.")
 
     def _set_aside(self) -> Path:
         """Moves only what a run writes, since the folder may hold the user's files too."""
         free = (self.path.with_name(f"{self.path.name}.old{count}") for count in itertools.count(1))
         aside = next(path for path in free if not path.exists())
-        steps, checkpoints = self.shelf.steps(), Path(self.shelf.folder.local or "")
-        archives = self.shelf.archives()
+        steps, checkpoints = self.directory.steps(), Path(self.directory.folder.local or "")
+        archives = self.directory.archives()
         moves = {checkpoints / name: aside / CHECKPOINTS / name for name in [*map(str, steps), *archives]}
         ranks = (f"logs/{path.name}" for path in self.path.glob("logs/rank*.txt"))
         outputs = filter(stays_inside, Ledger(self._place, OUTPUTS).read().keys())

@@ -9,8 +9,8 @@ import jax
 
 from ..config import Config
 from ..config.resolve import resolve
-from ..core.batch import count_rows
-from ..core.layout import Layout, Placement
+from ..core.model.layout import Layout, Placement
+from ..core.task.batch import count_rows
 from ..parallel.collectives import collectives
 from ..parallel.memory import compiled_bytes
 from .plan import Plan, plan_run
@@ -75,7 +75,7 @@ def _compiles(plan: Plan) -> dict[str, int]:
         len(loader.shapes())
         if loader.buckets
         else shapes(loader.plan.size, loader.plan.examples, loader.plan.drop_last)
-        for loader in (each.loader for each in plan.examiners)
+        for loader in (each.loader for each in plan.eval_runners)
     )
     lengths = len(plan.loader.buckets.lengths) if plan.loader.buckets else 1
     return {"start": 1, "training": len(programs) * lengths, "evaluation": evaluation}

@@ -8,10 +8,10 @@ from ..checkpoint import Manifest
 from ..config.defaults import with_defaults
 from ..config.resolve import RunConfig
 from ..config.schema import Role, keys_with
-from ..core.errors import JComposerError
 from ..core.paths import matches
-from ..data.loader import Loader
+from ..data.pipeline.loader import Loader
 from ..parallel import World
+from ..utils.errors import JComposerError
 
 __all__ = [
     "ADVICE",

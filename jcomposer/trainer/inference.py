@@ -18,13 +18,12 @@ from ..checkpoint.selection import Selection
 from ..config import load, with_overrides
 from ..config.resolve import RunConfig, resolve
 from ..config.schema import Role, keys_with
-from ..core.abstract_model import AbstractModel
-from ..core.errors import ConfigError, JComposerError, at, require, warn
-from ..core.method import Method
-from ..core.modes import set_mode
-from ..core.task import Task
-from ..core.timeline import Timeline
-from ..core.variables import Variables
+from ..core.model.abstract_model import AbstractModel
+from ..core.model.modes import set_mode
+from ..core.model.variables import Variables
+from ..core.step.method import Method
+from ..core.task.task import Task
+from ..core.timeline.timeline import Timeline
 from ..data.conventions import (
     Heritage,
     with_heritage,
@@ -36,7 +35,8 @@ from ..models.building import model_source, task_for
 from ..parallel import initialize, make_layout
 from ..parallel.mesh import devices_of
 from ..storage import Location
-from .evaluators import examiner_for
+from ..utils.errors import ConfigError, JComposerError, at, require, warn
+from .evaluators import eval_runner_for
 from .process import use_compile_cache
 from .session import Result
 from .weights import check_head
@@ -152,9 +152,9 @@ def evaluate_with(source: Source, overrides: Iterable[tuple[str, Any]], *, allow
     has_new_data = any(path.startswith(_NAME_THE_DATA) for path, _ in overrides)
     seen = _trained_on(checkpoint.manifest.config, config) if checkpoint and has_new_data else None
     learnt = model.heritage.conventions
-    examiners = [examiner_for(each, config, model.abstract, world, learnt, seen) for each in config.val_dataset]
+    eval_runners = [eval_runner_for(each, config, model.abstract, world, learnt, seen) for each in config.val_dataset]
     seed: Any = layout.distribute(np.uint32(config.seed))
-    return {key: value for examiner in examiners for key, value in examiner(model.variables, seed).items()}
+    return {key: value for runner in eval_runners for key, value in runner(model.variables, seed).items()}
 
 
 def _config(

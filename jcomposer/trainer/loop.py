@@ -10,18 +10,18 @@ import jax
 
 from ..callbacks import Run
 from ..callbacks.callback import Events
-from ..core.batch import Batch
-from ..core.clock import Clock
-from ..core.errors import PeerError
-from ..core.variables import Arrays
-from ..data.loader import Item, prefetch
-from ..loggers.journal import Journal
+from ..core.model.variables import Arrays
+from ..core.task.batch import Batch
+from ..core.timeline.clock import Clock
+from ..data.pipeline.loader import Item, prefetch
+from ..loggers.metrics_log import MetricsLog
 from ..storage import Location
-from .accounts import Accounts
-from .evaluators import Examiner
+from ..utils.errors import PeerError
+from .evaluators import EvalRunner
 from .plan import Plan
 from .saver import GraceExpired, Saver
 from .stopwatch import Stopwatch
+from .timing_log import TimingLog
 from .watchers import BadSteps, Recompiles, Starvation
 
 __all__ = ["Loop"]
@@ -34,18 +34,25 @@ class Loop:
     """Acts only on what all processes have agreed on, since each must make the same steps, evaluations and saves."""
 
     def __init__(
-        self, plan: Plan, run: Run, journal: Journal, events: Events, saver: Saver, watch: Stopwatch, accounts: Accounts
+        self,
+        plan: Plan,
+        run: Run,
+        metrics_log: MetricsLog,
+        events: Events,
+        saver: Saver,
+        watch: Stopwatch,
+        timing_log: TimingLog,
     ) -> None:
         self.plan, self.saver = plan, saver
-        self._run, self._journal, self._events, self._world = run, journal, events, plan.loader.world
+        self._run, self._metrics_log, self._events, self._world = run, metrics_log, events, plan.loader.world
         self._cursor = plan.resume.cursor  # a stream's position
         self._stopped = plan.resume.stopped  # a callback has finished the run
         self._evaluated_at: dict[str, int] = {}
         self._agreed: set[str] = set()
         self._caught: Sequence[signal.Signals] = ()
         self._lap = time.perf_counter()
-        self._watch, self._accounts, self._starvation = watch, accounts, Starvation(watch)
-        self._recompiles, self._bad_steps = Recompiles(plan, watch, journal.note), BadSteps(plan, journal.note)
+        self._watch, self._timing_log, self._starvation = watch, timing_log, Starvation(watch)
+        self._recompiles, self._bad_steps = Recompiles(plan, watch, metrics_log.note), BadSteps(plan, metrics_log.note)
 
     @property
     def is_over(self) -> bool:
@@ -63,7 +70,7 @@ class Loop:
         self._agreed, self._caught = set(), caught
         try:
             if self.plan.config.eval_first and self._run.step == 0:
-                self.evaluate(self.plan.examiners)
+                self.evaluate(self.plan.eval_runners)
             self._train()
         except (KeyboardInterrupt, GraceExpired, PeerError):
             raise
@@ -75,27 +82,27 @@ class Loop:
             self.saver.wait()
 
     def evaluate(
-        self, examiners: Sequence[Examiner], *, standalone: bool = False, logged: bool = True
+        self, eval_runners: Sequence[EvalRunner], *, standalone: bool = False, logged: bool = True
     ) -> dict[str, float]:
         run, fire = self._run, self._events.fire
         results: dict[str, float] = {}
-        if not examiners:
+        if not eval_runners:
             return results
         self._check_weights()
         began = time.perf_counter()
         fire("eval_standalone_start" if standalone else "eval_before_all")
         variables, seed = self.plan.step.eval_variables(run.state), run.state.seed
-        for examiner in examiners:
-            run.evaluator, preview = examiner.label, getattr(examiner.evaluation, "preview", None)
+        for runner in eval_runners:
+            run.evaluator, preview = runner.label, getattr(runner.evaluation, "preview", None)
             run.preview = preview and (lambda rows, preview=preview: preview(variables, seed, run.batch, rows))
             fire("eval_start")
             log_table = run.log_table if logged else None
             with self._watch("evaluating"):
-                scores = examiner(variables, seed, lambda batches: self.announced(batches, "eval"), log_table)
+                scores = runner(variables, seed, lambda batches: self.announced(batches, "eval"), log_table)
             results |= scores
             if logged:
                 run.log(scores)
-                self._evaluated_at[examiner.label] = run.step
+                self._evaluated_at[runner.label] = run.step
             fire("eval_end")
         run.evaluator = run.preview = None
         fire("eval_standalone_end" if standalone else "eval_after_all")
@@ -136,7 +143,7 @@ class Loop:
             self._save()  # first: a resumed run's record must not hold what only this early end logs
         if self._stopped or self._agreed.isdisjoint(_SIGNALS):
             self._log(metrics, run.clock)
-            self._evaluate_due(examiner for examiner in plan.examiners if examiner.interval)
+            self._evaluate_due(runner for runner in plan.eval_runners if runner.interval)
         if plan.save_interval and self._stopped:
             self._save()
 
@@ -182,8 +189,8 @@ class Loop:
                 with contextlib.suppress(jax.errors.JaxRuntimeError):
                     self._save()  # a fault in the last evaluation must not cost the training
             raise
-        self._journal.commit()
-        self._accounts.update()
+        self._metrics_log.commit()
+        self._timing_log.update()
         self._agree()
         if self.saver.is_due(before, after, is_last=is_last) or "save" in self._agreed:
             self._save()
@@ -218,20 +225,20 @@ class Loop:
             self._run.log({**metrics, **clock.as_metrics()})
 
     def _evaluate_on(self, before: Clock, after: Clock, *, is_last: bool) -> None:
-        if not self.plan.examiners:
+        if not self.plan.eval_runners:
             return
         if self.plan.config.callbacks:  # only they can ask
             self._agree()
         requested = "eval" in self._agreed
         self._agreed.discard("eval")
         self._evaluate_due(
-            examiner
-            for examiner in self.plan.examiners
-            if requested or examiner.interval.fires(before, after) or (is_last and examiner.interval)
+            runner
+            for runner in self.plan.eval_runners
+            if requested or runner.interval.fires(before, after) or (is_last and runner.interval)
         )
 
-    def _evaluate_due(self, examiners: Iterable[Examiner]) -> None:
-        self.evaluate([each for each in examiners if self._evaluated_at.get(each.label) != self._run.step])
+    def _evaluate_due(self, eval_runners: Iterable[EvalRunner]) -> None:
+        self.evaluate([each for each in eval_runners if self._evaluated_at.get(each.label) != self._run.step])
 
     def _save(self) -> None:
         self._agreed.discard("save")

@@ -9,7 +9,7 @@ from datetime import datetime
 from ..config.defaults import without_defaults
 from ..config.resolve import RunConfig
 from ..config.schema import Role, keys_with
-from ..core.validation import PYTHON_OBJECT
+from ..utils.validation import PYTHON_OBJECT
 from .identity import steering_callbacks, without_tuning
 
 __all__ = ["default_name", "is_random", "may_be_the_same_run"]

@@ -14,16 +14,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..core.abstract_model import shapes_of
-from ..core.batch import Batch
-from ..core.blocks import Blocks
 from ..core.fingerprint import fingerprint_program
-from ..core.job import Job
-from ..core.layout import Layout
-from ..core.modes import pass_mode, set_mode
-from ..core.step import Step
-from ..core.update import update_with_extras
-from ..core.validation import PYTHON_OBJECT
+from ..core.model.abstract_model import shapes_of
+from ..core.model.blocks import Blocks
+from ..core.model.job import Job
+from ..core.model.layout import Layout
+from ..core.model.modes import pass_mode, set_mode
+from ..core.step.step import Step
+from ..core.step.update import update_with_extras
+from ..core.task.batch import Batch
+from ..utils.validation import PYTHON_OBJECT
 
 __all__ = ["code_fingerprints", "has_own_code"]
 

@@ -15,21 +15,17 @@ from ..checkpoint import Best, Checkpoint, Manifest
 from ..checkpoint.manifest import describe_shapes
 from ..config.resolve import RunConfig
 from ..config.schema import Role, keys_with
-from ..core.batch import find_input, find_target
-from ..core.clock import Interval
-from ..core.components import Component
-from ..core.errors import ConfigError, JComposerError, at, require, warn
-from ..core.job import Job
-from ..core.layout import Layout
+from ..core.model.job import Job
+from ..core.model.layout import Layout
+from ..core.model.precision import resolve_precision
 from ..core.paths import matches
-from ..core.precision import resolve_precision
-from ..core.step import Step
-from ..core.task import Task
-from ..core.time import Time
-from ..core.timeline import Timeline
-from ..core.validation import plain
-from ..data.loader import Loader
-from ..data.source import ArraySource
+from ..core.step.step import Step
+from ..core.task.batch import find_input, find_target
+from ..core.task.task import Task
+from ..core.timeline.clock import Interval
+from ..core.timeline.timeline import Timeline
+from ..data.pipeline.loader import Loader
+from ..data.pipeline.source import ArraySource
 from ..layers.description import describe_layers
 from ..models import MultiLabel, Regression
 from ..models.building import from_class, model_source, task_for
@@ -37,9 +33,13 @@ from ..optim import Optimizer, make_optimizer
 from ..optim.scheduling import plan_schedule
 from ..parallel import World
 from ..storage.credentials import without_secrets
+from ..utils.components import Component
+from ..utils.errors import ConfigError, JComposerError, at, require, warn
+from ..utils.time import Time
+from ..utils.validation import plain
 from .checks import check_job, check_token_labels, checked, explaining_mismatches, trace_phases
 from .data import Data, build_data, check_tokenizer, following, learnt_conventions
-from .evaluators import Examiner, examiner_for
+from .evaluators import EvalRunner, eval_runner_for
 from .first_weights import first_weights_record
 from .identity import (
     check_same_everywhere,
@@ -75,7 +75,7 @@ class Plan:
     reads: Reads | None
     step: Step
     step_with: Callable[[int], Step]
-    examiners: list[Examiner]
+    eval_runners: list[EvalRunner]
     log_interval: Interval
     save_interval: Interval
     keep_interval: Interval
@@ -125,11 +125,13 @@ def plan_run(
         check_tokenizer(given, source, data, step.job)
 
     learnt, seen = learnt_conventions(config, source, data), loader.source if trains else None
-    examiners = [examiner_for(each, config, step.abstract_model, world, learnt, seen) for each in config.val_dataset]
-    keys += [key for examiner in examiners for key in examiner.keys]
+    eval_runners = [
+        eval_runner_for(each, config, step.abstract_model, world, learnt, seen) for each in config.val_dataset
+    ]
+    keys += [key for runner in eval_runners for key in runner.keys]
     best = _best(config, keys)
 
-    identity = _whole_identity(config, model.identity, step, loader, examiners)
+    identity = _whole_identity(config, model.identity, step, loader, eval_runners)
     start = _check_continuity(config, source, resume, identity, step, world)
     written = config.written | {"run_name": name, "load_path": start["load_path"]}
     written["keep_best"] = best and dataclasses.asdict(best)
@@ -145,7 +147,7 @@ def plan_run(
         reads=_reads(config, source, resume, loader),
         step=step,
         step_with=step_with,
-        examiners=examiners,
+        eval_runners=eval_runners,
         log_interval=_interval("log_interval", config.log_interval, resume.timeline),
         save_interval=_interval("save_interval", config.save_interval, resume.timeline),
         keep_interval=_interval("keep_every", keep_every, resume.timeline),
@@ -227,10 +229,10 @@ def _count_microbatches(config: RunConfig, layout: Layout, saved: Manifest | Non
 
 
 def _whole_identity(
-    config: RunConfig, identity: dict[str, Any], step: Step, loader: Loader, examiners: list[Examiner]
+    config: RunConfig, identity: dict[str, Any], step: Step, loader: Loader, eval_runners: list[EvalRunner]
 ) -> dict[str, Any]:
     code = code_fingerprints(step, config.optimizer, identity, loader.sample()) if has_own_code(identity) else {}
-    contents, checksums = [x.loader.content for x in examiners], [x.loader.source.checksum() for x in examiners]
+    contents, checksums = [x.loader.content for x in eval_runners], [x.loader.source.checksum() for x in eval_runners]
     return identity | {
         "code": code,
         "val_dataset": [without_tuning(config.written["val_dataset"]), contents, checksums],

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from ..core.batch import Batch
-from ..core.clock import Clock
-from ..core.errors import JComposerError
-from ..data.loader import Item, Loader
+from ..core.task.batch import Batch
+from ..core.timeline.clock import Clock
+from ..data.pipeline.loader import Item, Loader
+from ..utils.errors import JComposerError
 
 __all__ = ["Reads"]
 

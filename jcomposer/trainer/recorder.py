@@ -1,4 +1,4 @@
-"""Joins a run to its journal and its loggers."""
+"""Joins a run to its log of metrics and its loggers."""
 
 import contextlib
 import dataclasses
@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..callbacks import Run
-from ..core.clock import Clock
-from ..core.run_files import AT_WORK, ENVIRONMENT
+from ..core.timeline.clock import Clock
 from ..loggers import Logger, RunInfo
 from ..loggers.dispatcher import Dispatcher
 from ..loggers.environment import hyperparameters
-from ..loggers.journal import Journal
+from ..loggers.metrics_log import MetricsLog
 from ..storage import StorageError
 from ..storage.urls import local
+from ..utils.run_files import AT_WORK, ENVIRONMENT
 from .folder import RunFolder
 from .plan import Plan
 
@@ -27,21 +27,21 @@ class Recorder:
         self._folder, self._is_first = folder, folder.world.rank == 0
         self.loggers = [logger for logger in loggers if self._is_first or logger.every_process]
         self._dispatcher = Dispatcher(self.loggers, folder.path, self._clock)
-        self.journal = Journal(folder.path if self._is_first else None, self._dispatcher, self._clock)
+        self.metrics_log = MetricsLog(folder.path if self._is_first else None, self._dispatcher, self._clock)
 
     def new_run(self, plan: Plan, spent: Mapping[str, float]) -> Run:
-        journal = self.journal
+        metrics_log = self.metrics_log
         self._run = run = Run(
             self._folder.name,
             self._folder.path,
             plan.step,
             plan.last_step,
-            journal.latest,
-            log=lambda metrics: journal.log(metrics, run.step),
-            log_table=lambda name, columns, rows: journal.log_table(name, columns, rows, run.step),
-            log_images=lambda name, images, masks=None: journal.log_images(name, images, run.step, masks),
+            metrics_log.latest,
+            log=lambda metrics: metrics_log.log(metrics, run.step),
+            log_table=lambda name, columns, rows: metrics_log.log_table(name, columns, rows, run.step),
+            log_images=lambda name, images, masks=None: metrics_log.log_images(name, images, run.step, masks),
             log_file=lambda path, name=None: self._dispatcher.send_file(Path(path), name, run.step),
-            note=journal.note,
+            note=metrics_log.note,
             config=plan.manifest.config,
             world=self._folder.world,
             spent=spent,
@@ -69,14 +69,14 @@ class Recorder:
     @contextlib.contextmanager
     def recording(self, plan: Plan, is_over: Callable[[], bool], *, training: bool = False) -> Iterator[None]:
         """The loggers begin at once for training, and otherwise only if something is logged."""
-        run, journal, run_id = self._run, self.journal, plan.manifest.start["id"]
+        run, metrics_log, run_id = self._run, self.metrics_log, plan.manifest.start["id"]
 
         def describe(complain: Callable[[str], None]) -> RunInfo:
             where = (run.name, run.folder, run.step, run.last_step, dict(run.metrics), self._folder.world.rank)
-            return RunInfo(run_id, *where, journal.note, complain)
+            return RunInfo(run_id, *where, metrics_log.note, complain)
 
         with self._dispatcher.working(
-            describe, journal.history, lambda: "finished" if is_over() else "paused", journal.note
+            describe, metrics_log.history, lambda: "finished" if is_over() else "paused", metrics_log.note
         ):
             if not training:
                 yield
@@ -98,7 +98,7 @@ class Recorder:
         try:
             local(self._folder.path / name).write(text.encode())
         except StorageError as error:
-            self.journal.note(str(error))
+            self.metrics_log.note(str(error))
 
     def _clock(self) -> Clock:
         return self._run.clock

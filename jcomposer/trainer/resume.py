@@ -9,14 +9,14 @@ from ..checkpoint import Checkpoint, Manifest
 from ..config.defaults import with_defaults
 from ..config.resolve import RunConfig
 from ..config.schema import Role, keys_with
-from ..core.batch_plan import BatchPlan
-from ..core.clock import Clock
-from ..core.errors import ConfigError, require
 from ..core.paths import matches
-from ..core.time import Time
-from ..core.timeline import Timeline
+from ..core.timeline.batch_plan import BatchPlan
+from ..core.timeline.clock import Clock
+from ..core.timeline.timeline import Timeline
 from ..optim.scheduling import plan_schedule
 from ..storage.credentials import without_secrets
+from ..utils.errors import ConfigError, require
+from ..utils.time import Time
 from .identity import (
     ADVICE,
     differences,

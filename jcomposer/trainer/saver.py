@@ -7,26 +7,26 @@ from typing import Any
 
 from ..callbacks import Run
 from ..callbacks.callback import Events
-from ..checkpoint import Shelf
+from ..checkpoint import CheckpointDirectory
 from ..checkpoint.archives import DECLARATION, check_packable
 from ..checkpoint.compression import unpacked_head
 from ..checkpoint.filenames import filename_pattern, format_filename, placeholders
 from ..checkpoint.lease import Lease
 from ..checkpoint.retention import Retention
 from ..checkpoint.writer import Writer
-from ..core.clock import Clock
-from ..core.errors import ConfigError, JComposerError, require
-from ..loggers.journal import Journal, finite_or_none
+from ..core.timeline.clock import Clock
+from ..loggers.metrics_log import MetricsLog, finite_or_none
 from ..parallel.memory import bytes_a_device
 from ..storage import Location, locate
 from ..storage.ownership import check_replaceable, in_the_way
+from ..utils.errors import ConfigError, JComposerError, require
 from .folder import RunFolder
 from .plan import Plan
 
 __all__ = ["GraceExpired", "Saver"]
 
 _MOST_COPIED = 2**28  # bytes; a CPU's copy of a larger state would set the run's peak memory, so it waits instead
-_COPY = ".copy"  # a shelf within the shelf, which all processes can reach
+_COPY = ".copy"  # a folder among the checkpoints, which all processes can reach
 
 
 class GraceExpired(Exception):
@@ -34,8 +34,8 @@ class GraceExpired(Exception):
 
 
 class Saver:
-    def __init__(self, plan: Plan, run: Run, journal: Journal, events: Events, folder: RunFolder) -> None:
-        self._plan, self._run, self._journal, self._events, self._folder = plan, run, journal, events, folder
+    def __init__(self, plan: Plan, run: Run, metrics_log: MetricsLog, events: Events, folder: RunFolder) -> None:
+        self._plan, self._run, self._metrics_log, self._events, self._folder = plan, run, metrics_log, events, folder
         self._leases: Sequence[Lease] = ()
         self._must_stop: Callable[[], bool] = bool
         self._deadline: float | None = None
@@ -49,7 +49,7 @@ class Saver:
         self._borrows = on_cpu and bytes_a_device(plan.step.abstract_state) > _MOST_COPIED
         self._scratch = folder.path / f".uploading-{folder.world.rank}"
         self._writer = Writer(
-            folder.shelf,
+            folder.directory,
             retention,
             folder.world,
             self._scratch,
@@ -72,12 +72,14 @@ class Saver:
         """Before any save. `must_stop` says whether a signal has come."""
         self._leases, self._must_stop, self._deadline = leases, must_stop, None
         if leases:
-            self._journal.guard = leases[0].check_if_stalled
-        shelf, own, config = self._folder.shelf, self._plan.source.resumed, self._plan.config
+            self._metrics_log.guard = leases[0].check_if_stalled
+        directory, own, config = self._folder.directory, self._plan.source.resumed, self._plan.config
         if self._plan.save_interval or config.keep_best or config.keep_every:
-            self._folder.world.first(shelf.check_renaming)
-        if self._folder.world.first(lambda: max(shelf.steps(), default=None)) != self.committed:
-            raise JComposerError(f"Another run has changed {shelf.folder} since this Trainer was made. Make a new one.")
+            self._folder.world.first(directory.check_renaming)
+        if self._folder.world.first(lambda: max(directory.steps(), default=None)) != self.committed:
+            raise JComposerError(
+                f"Another run has changed {directory.folder} since this Trainer was made. Make a new one."
+            )
         if config.save_filename and self.committed is None:
             self._folder.world.first(self._check_archives)
         if own and own.manifest.step == self.committed:
@@ -93,10 +95,10 @@ class Saver:
     @property
     def place(self) -> Location:
         """Of the last checkpoint."""
-        return self._folder.shelf.folder / str(self.committed)
+        return self._folder.directory.folder / str(self.committed)
 
     def save(self, cursor: Any, *, stopped: bool, weights_only: bool | None = None) -> None:
-        plan, run, journal = self._plan, self._run, self._journal
+        plan, run, metrics_log = self._plan, self._run, self._metrics_log
         if weights_only is None:
             weights_only = plan.manifest.weights_only and not self._must_stop()  # a run that is cut short must go on
         if self._saved == (run.step, stopped, weights_only):
@@ -116,20 +118,20 @@ class Saver:
         self._saved = (run.step, stopped, weights_only)
         if self._borrows:
             self.wait()
-        has_evaluated = all(f"loss/{examiner.label}/total" in journal.latest for examiner in plan.examiners)
-        if plan.best and has_evaluated and "loss/train/total" in journal.latest:
-            plan.best.among(journal.latest)  # after the save, so that a misspelt key costs no training
+        has_evaluated = all(f"loss/{runner.label}/total" in metrics_log.latest for runner in plan.eval_runners)
+        if plan.best and has_evaluated and "loss/train/total" in metrics_log.latest:
+            plan.best.among(metrics_log.latest)  # after the save, so that a misspelt key costs no training
 
     def save_copy(self, name: str, cursor: Any, *, weights_only: bool) -> Location:
         """One file, which is none of the run's own checkpoints. `name` may hold placeholders."""
-        world, shelf = self._folder.world, Shelf(self._folder.shelf.folder / _COPY)
+        world, directory = self._folder.world, CheckpointDirectory(self._folder.directory.folder / _COPY)
         fields = placeholders(self._folder.file_name, self._run.clock, world.size)
         target = locate(name, "name", **{key: str(value) for key, value in fields.items()})
         check_packable(target.name)
         require(str(target) != self._plan.manifest.start["load_path"], "name", "is load_path. Choose another.")
         world.first(lambda: check_replaceable(target, DECLARATION, unpacked_head))
         self.wait()
-        writer = Writer(shelf, Retention(None, None), world, self._scratch, self._check_leases, lambda step: None)
+        writer = Writer(directory, Retention(None, None), world, self._scratch, self._check_leases, lambda step: None)
         self._write(writer, cursor=cursor, weights_only=weights_only)
         writer.wait()
         world.first(lambda: writer.move_out(target))
@@ -139,9 +141,9 @@ class Saver:
         """For the save in progress, whose failure it raises."""
         grace = self._plan.config.save_grace_period.value
         while not self._writer.wait(0.1):
-            if self._deadline is None and self._must_stop() and not self._folder.shelf.folder.local:
+            if self._deadline is None and self._must_stop() and not self._folder.directory.folder.local:
                 self._deadline = time.monotonic() + grace
-                self._journal.note(f"Waiting up to {grace} seconds for the upload. {self.describe_committed()}")
+                self._metrics_log.note(f"Waiting up to {grace} seconds for the upload. {self.describe_committed()}")
             if self._deadline is not None and time.monotonic() > self._deadline:
                 raise GraceExpired
         for lease in self._leases:
@@ -152,23 +154,25 @@ class Saver:
         return "No step is committed." if self.committed is None else f"The last committed step is {self.committed}."
 
     def _write(self, writer: Writer, **details: Any) -> None:
-        run, journal = self._run, self._journal
-        journal.commit()
-        scores = {key: pairs[-1][1] for key, pairs in journal.history.items() if pairs[-1][0] == run.step}
+        run, metrics_log = self._run, self._metrics_log
+        metrics_log.commit()
+        scores = {key: pairs[-1][1] for key, pairs in metrics_log.history.items() if pairs[-1][0] == run.step}
         manifest = dataclasses.replace(
             self._plan.manifest,
             clock=run.clock._asdict(),
             callbacks=self._events.state_dicts(),
-            metrics=finite_or_none(journal.latest),
+            metrics=finite_or_none(metrics_log.latest),
             scores=finite_or_none(scores),
             number=self._number,
             reads=dataclasses.asdict(self._plan.reads) if self._plan.reads else None,
             **details,
         )
-        writer.save(run.state, self._plan.step.eval_variables(run.state), manifest, journal.text, borrow=self._borrows)
+        writer.save(
+            run.state, self._plan.step.eval_variables(run.state), manifest, metrics_log.text, borrow=self._borrows
+        )
 
     def _check_archives(self) -> None:
-        folder = self._folder.shelf.folder
+        folder = self._folder.directory.folder
         pattern = filename_pattern(self._plan.config.save_filename or "", self._folder.file_name)
         if taken := next(filter(pattern.fullmatch, folder.files()), None):
             raise ConfigError(str(in_the_way(folder / taken)), ("save_filename",))
@@ -177,7 +181,7 @@ class Saver:
         self._folder.note_saved(step)
         if self._is_new:
             self._is_new = False
-            self._journal.loggers.send_checkpoint(lambda: self._folder.shelf.open(step))
+            self._metrics_log.loggers.send_checkpoint(lambda: self._folder.directory.open(step))
 
     def _check_leases(self) -> None:
         for lease in self._leases:
@@ -185,7 +189,7 @@ class Saver:
 
     def _is_among_the_best(self) -> bool:
         best, step, since = self._plan.best, self._run.step, self._plan.manifest.start.get("scores_from", 0)
-        scores = self._journal.history.get(best.metric) if best else None
+        scores = self._metrics_log.history.get(best.metric) if best else None
         return bool(
             best and scores and scores[-1][0] == step and step in best.choose({s: x for s, x in scores if s >= since})
         )

@@ -23,16 +23,15 @@ from ..checkpoint import DamageError
 from ..checkpoint.lease import Lease
 from ..config import Config, Evaluator, with_overrides
 from ..config.resolve import resolve
-from ..core.batch import Batch, find_input
-from ..core.errors import ConfigError, JComposerError, RunError, warn
-from ..core.keys import is_evaluated
-from ..core.state import TrainState
-from ..core.step import Step
-from ..core.variables import copy_of
+from ..core.model.variables import copy_of
+from ..core.step.state import TrainState
+from ..core.step.step import Step
+from ..core.task.batch import Batch, find_input
 from ..parallel.memory import describe_out_of_memory, is_out_of_memory
 from ..storage import Location, StorageError
-from .accounts import Accounts
-from .evaluators import Examiner, examiner_for
+from ..utils.errors import ConfigError, JComposerError, RunError, warn
+from ..utils.keys import is_evaluated
+from .evaluators import EvalRunner, eval_runner_for
 from .folder import RunFolder
 from .identity import has_other_held_out
 from .loop import Loop
@@ -44,6 +43,7 @@ from .recorder import Recorder
 from .saver import GraceExpired, Saver
 from .sizing import fit_to_memory, is_automatic, memory_budget, microbatch_size, note_out_of_memory, ran_out_with
 from .stopwatch import Stopwatch, summarize
+from .timing_log import TimingLog
 
 __all__ = ["Result", "Session"]
 
@@ -85,8 +85,8 @@ class Session:
             self._resuming, self._trains = config.autoresume and not restart, trains
             self._damaged: dict[int, DamageError] = {}
             self._recorder = recorder = Recorder(folder, config.loggers)
-            self._journal = recorder.journal
-            self._accounts = Accounts(folder.path if world.rank == 0 else None, watch.spent)
+            self._metrics_log = recorder.metrics_log
+            self._timing_log = TimingLog(folder.path if world.rank == 0 else None, watch.spent)
             with folder.claimed():
                 plan = self._new_plan()
                 self.run = recorder.new_run(plan, watch.spent)
@@ -97,7 +97,7 @@ class Session:
 
     def fit(self) -> Result:
         """Trains to `max_duration`, or until a callback stops the run."""
-        journal = self._journal
+        metrics_log = self._metrics_log
         with self._reporting(), self._folder.claimed() as leases, self._recording(training=not self._loop.is_over):
             if self._loop.is_over:
                 self._loop.saver.begin(leases)
@@ -106,38 +106,38 @@ class Session:
                 self._end_again_if_cut_short()
             else:
                 self._fit(leases)
-        history = {key: list(series) for key, series in journal.history.items()}
+        history = {key: list(series) for key, series in metrics_log.history.items()}
         run = self.run
         state = run.state if self._loop.is_over else copy_of(run.state)
         return Result(
-            _whole_here(run.model), dict(journal.latest), history, state, run.folder, run.train_step, run.config
+            _whole_here(run.model), dict(metrics_log.latest), history, state, run.folder, run.train_step, run.config
         )
 
     def eval(self, dataset: Any = None, batches: int = -1) -> dict[str, float]:
         """The results of the run's evaluators, or on another data set, which stay out of the run's record."""
-        examiners, is_own = self._plan.examiners, dataset is None and batches == -1
+        eval_runners, is_own = self._plan.eval_runners, dataset is None and batches == -1
         if not is_own:
-            examiners = list(map(self._examiner_for, self._evaluators(dataset, batches)))
-        if not examiners:
+            eval_runners = list(map(self._eval_runner_for, self._evaluators(dataset, batches)))
+        if not eval_runners:
             raise ConfigError("is not set, so there is nothing to evaluate on.", ("val_dataset",))
         with self._reporting(), self._recording():
-            results = self._loop.evaluate(examiners, standalone=True, logged=is_own)
-        self._journal.commit()
+            results = self._loop.evaluate(eval_runners, standalone=True, logged=is_own)
+        self._metrics_log.commit()
         return results
 
     def predict(self, dataset: Any = None, batches: int = -1) -> Any:
         """The model's outputs for every example, in order: of a data set, an array of inputs, or `val_dataset`."""
         plan = self._plan
-        if dataset is None and not plan.examiners:
+        if dataset is None and not plan.eval_runners:
             raise ConfigError("is not set, so predict needs the data as its argument.", ("val_dataset",))
         if hasattr(dataset, "__array__"):
             dataset = self._as_inputs(dataset)
-        examiner = self._examiner_for(self._evaluators(dataset, batches)[0], scored=False)
+        runner = self._eval_runner_for(self._evaluators(dataset, batches)[0], scored=False)
         with self._recording():
             self._events.fire("predict_start")
-            announced = self._loop.announced(examiner.batches(), "predict")
+            announced = self._loop.announced(runner.batches(), "predict")
             variables = plan.step.eval_variables(self.run.state)
-            outputs = list(examiner.evaluation.predict(variables, self.run.state.seed, announced))
+            outputs = list(runner.evaluation.predict(variables, self.run.state.seed, announced))
             self._events.fire("predict_end")
         return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
 
@@ -147,10 +147,10 @@ class Session:
             self._loop.saver.begin(leases)
             return self._loop.save_now(str(name) if name else None, weights_only=weights_only)
 
-    def _examiner_for(self, evaluator: Evaluator, *, scored: bool = True) -> Examiner:
+    def _eval_runner_for(self, evaluator: Evaluator, *, scored: bool = True) -> EvalRunner:
         plan = self._plan
         training = plan.manifest.conventions, plan.loader.source if plan.trains else None
-        return examiner_for(evaluator, plan.config, plan.step.abstract_model, self._world, *training, scored=scored)
+        return eval_runner_for(evaluator, plan.config, plan.step.abstract_model, self._world, *training, scored=scored)
 
     def _evaluators(self, dataset: Any, batches: int) -> list[Evaluator]:
         changes = {} if dataset is None else {"eval_dataloader": dataset}
@@ -198,7 +198,7 @@ class Session:
     @property
     def _out_of_memory(self) -> Location:
         """Among the checkpoints, where the next start finds it on whichever host."""
-        return self._folder.shelf.folder / ".out-of-memory"
+        return self._folder.directory.folder / ".out-of-memory"
 
     def _restore(self, plan: Plan) -> tuple[Plan, TrainState, bytes]:
         """Damage shows only as a file is read. Then the run is planned again, from an earlier checkpoint."""
@@ -215,35 +215,35 @@ class Session:
         return plan, plan.source.train_state(plan.config, plan.step, plan.resume), b""
 
     def _load(self, plan: Plan) -> None:
-        run, journal, events, folder = self.run, self._journal, self._events, self._folder
+        run, metrics_log, events, folder = self.run, self._metrics_log, self._events, self._folder
         plan = self._fitted(plan)
         events.fire("before_load")
         plan, state, history = self._restore(plan)  # before the folder changes, since load_path may lie in it
         resume, resumed, resuming = plan.resume, plan.source.resumed, self._resuming
         for step, error in self._damaged.items() if resuming else ():
             warn(f"{error.summary} It is set aside, and the run goes on from step {resume.clock.batch}.")
-            self._world.first(functools.partial(folder.shelf.set_aside, step))
+            self._world.first(functools.partial(folder.directory.set_aside, step))
         self._damaged, self._resuming = {}, True
         if resume.saved and (before := resume.saved.microbatches) != (now := plan.manifest.microbatches):
             warn(f"The run had {before} microbatches, and now {now}. Batch norm and dropout will differ.")
         run.train_step, run.last_step = plan.step, plan.last_step
         run.adopt(state)
         if self._world.rank == 0 and (aside := folder.create(plan.manifest.config, resuming=bool(resumed))):
-            journal.note(f"Moved the earlier run to {aside}.")
+            metrics_log.note(f"Moved the earlier run to {aside}.")
         plan = self._recorder.identified(plan, resuming=resuming)
         run.clock = resume.clock
         events.load_state_dicts(resume.saved.callbacks if resume.saved else {})
-        journal.restore(history, resumed.manifest.metrics if resumed else {}, run.step if resumed else None)
-        saver = Saver(plan, run, journal, events, folder)
-        self._loop = Loop(plan, run, journal, events, saver, self._watch, self._accounts)
+        metrics_log.restore(history, resumed.manifest.metrics if resumed else {}, run.step if resumed else None)
+        saver = Saver(plan, run, metrics_log, events, folder)
+        self._loop = Loop(plan, run, metrics_log, events, saver, self._watch, self._timing_log)
         for note in [] if self._loop.is_over else _opening_notes(plan):
-            journal.note(note)
+            metrics_log.note(note)
         events.fire("after_load")
 
     def _fit(self, leases: Sequence[Lease]) -> None:
         run, fire = self.run, self._events.fire
         run.requests.clear()
-        self._accounts.begin(self._plan.step, resuming=bool(self._plan.source.resumed))
+        self._timing_log.begin(self._plan.step, resuming=bool(self._plan.source.resumed))
         try:
             with catching_signals() as caught, self._watch.running("steps"):
                 fire("fit_start")
@@ -263,11 +263,11 @@ class Session:
             self._stop(self._loop.stop_signal or signal.SIGTERM, outcome)
         finally:
             with contextlib.suppress(JComposerError) if sys.exception() else contextlib.nullcontext():
-                self._journal.commit()
+                self._metrics_log.commit()
             fire("close")
-            self._accounts.update(at_once=True)
+            self._timing_log.update(at_once=True)
             if not isinstance(sys.exception(), Exception):  # an error's message says what matters
-                self._journal.note(summarize(self._watch.spent))
+                self._metrics_log.note(summarize(self._watch.spent))
         if self._loop.is_over and self._loop.saver.committed == run.step:
             self._folder.note_saved(run.step, ended=True)
 
@@ -277,7 +277,7 @@ class Session:
         if self._loop.saver.committed == step and not self._folder.has_ended(step):
             for event in ("fit_start", "fit_end", "close"):
                 self._events.fire(event)
-            self._journal.commit()
+            self._metrics_log.commit()
             self._folder.note_saved(step, ended=True)
 
     def _train_until_out_of_memory(self, leases: Sequence[Lease], caught: Sequence[signal.Signals]) -> str | None:
@@ -313,12 +313,12 @@ class Session:
         self._load(self._new_plan())
 
     def _stop(self, number: signal.Signals, outcome: str) -> NoReturn:
-        self._journal.note(f"Stopped by {number.name} at step {self.run.step}. {outcome}")
+        self._metrics_log.note(f"Stopped by {number.name} at step {self.run.step}. {outcome}")
         raise (KeyboardInterrupt if number == signal.SIGINT else Terminated(128 + number)) from None
 
     def _report_finished(self) -> None:
-        plan, journal = self._plan, self._journal
-        journal.note(
+        plan, metrics_log = self._plan, self._metrics_log
+        metrics_log.note(
             f"{self.run.folder} has already ended, at step {self.run.step}, so this trained nothing. "
             "Pass --restart (restart=True in Python) to train afresh."
         )
@@ -327,18 +327,18 @@ class Session:
         unchanged = saved and saved.identity["val_dataset"][0] == evaluators and not has_other_held_out(saved, identity)
         # Such code and data can change unseen.
         is_opaque = has_own_code([identity["model"], identity["task"], [each.get("metrics") for each in evaluators]])
-        is_opaque |= any(each.loader.source.is_sampled for each in plan.examiners)
+        is_opaque |= any(each.loader.source.is_sampled for each in plan.eval_runners)
         if is_opaque or not unchanged or not self._has_final_results():
-            scores = self._loop.evaluate(plan.examiners, standalone=True, logged=False)
-            old = {key: value for key, value in journal.latest.items() if is_evaluated(key)}
+            scores = self._loop.evaluate(plan.eval_runners, standalone=True, logged=False)
+            old = {key: value for key, value in metrics_log.latest.items() if is_evaluated(key)}
             if scores != old:
                 for key in old:
-                    del journal.latest[key]
+                    del metrics_log.latest[key]
                 self.run.log(scores)
-                journal.commit()
+                metrics_log.commit()
 
     def _has_final_results(self) -> bool:
-        series = (self._journal.history.get(f"loss/{each.label}/total") for each in self._plan.examiners)
+        series = (self._metrics_log.history.get(f"loss/{each.label}/total") for each in self._plan.eval_runners)
         return all(pairs and pairs[-1][0] == self.run.step for pairs in series)
 
 

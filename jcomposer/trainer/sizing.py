@@ -10,10 +10,9 @@ from typing import Any
 import jax
 
 from ..config.resolve import RunConfig
-from ..core.batch import count_rows
-from ..core.errors import ConfigError, format_bytes, warn
-from ..core.layout import Layout
-from ..core.step import Step
+from ..core.model.layout import Layout
+from ..core.step.step import Step
+from ..core.task.batch import count_rows
 from ..models import DiceSegmentation
 from ..parallel import World
 from ..parallel.memory import (
@@ -28,8 +27,9 @@ from ..parallel.memory import (
     tuning_bytes,
 )
 from ..storage import Location
+from ..utils.errors import ConfigError, format_bytes, warn
 from .checks import couples_rows
-from .evaluators import Examiner, zeros
+from .evaluators import EvalRunner, zeros
 from .own_code import has_own_code
 from .plan import Plan
 from .process import release_freed_memory
@@ -109,8 +109,12 @@ def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, mo
         raise _too_large(plan.config, f"A step with {rows} example(s) a device", training, counts[-1], state)
 
     step = step_with(count)
-    examiners = [_fit_examiner(each, step, plan.config, search, limit=more_than and count) for each in plan.examiners]
-    is_split = count > first or any(new.rows < old.rows for new, old in zip(examiners, plan.examiners, strict=True))
+    eval_runners = [
+        _fit_eval_runner(each, step, plan.config, search, limit=more_than and count) for each in plan.eval_runners
+    ]
+    is_split = count > first or any(
+        new.rows < old.rows for new, old in zip(eval_runners, plan.eval_runners, strict=True)
+    )
     if is_split and _may_couple_rows(plan) and couples_rows(step, plan.loader.source.known()):
         raise ConfigError(
             "would split a batch that does not fit in memory, but this loss relates the rows of a batch, so "
@@ -118,7 +122,7 @@ def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, mo
             ("microbatch_size",),
         )
     return dataclasses.replace(
-        plan, step=step, examiners=examiners, manifest=dataclasses.replace(plan.manifest, microbatches=count)
+        plan, step=step, eval_runners=eval_runners, manifest=dataclasses.replace(plan.manifest, microbatches=count)
     )
 
 
@@ -155,17 +159,17 @@ def _may_couple_rows(plan: Plan) -> bool:
     return isinstance(plan.step.job.task, DiceSegmentation) or has_own_code(plan.manifest.identity["task"])
 
 
-def _fit_examiner(
-    examiner: Examiner, step: Step, config: RunConfig, search: Callable[..., "_Search"], limit: int
-) -> Examiner:
+def _fit_eval_runner(
+    runner: EvalRunner, step: Step, config: RunConfig, search: Callable[..., "_Search"], limit: int
+) -> EvalRunner:
     """Metrics do not depend on the size of a batch, so even one that the user gave may be split."""
     layout, state = step.layout, state_bytes(step)
-    is_free = is_automatic(config) and not examiner.loader.plan.drop_last
-    whole = examiner.resized(examiner.asked_size or config.batch_size or 1) if is_free else examiner
+    is_free = is_automatic(config) and not runner.loader.plan.drop_last
+    whole = runner.resized(runner.asked_size or config.batch_size or 1) if is_free else runner
     rows = whole.rows
     counts = _counts(rows, layout) if is_free else [1]
 
-    def split(count: int) -> Examiner:
+    def split(count: int) -> EvalRunner:
         return whole.resized(math.ceil(rows / count)) if count > 1 else whole
 
     def try_batch(count: int) -> None:
@@ -175,7 +179,7 @@ def _fit_examiner(
     idle = sum(state.values()) - bytes_a_device(step.abstract_state.variables)
     found = search(lambda count: split(count).traces(), try_batch, sum(state.values()), idle)
     if (count := found.fewest([count for count in counts if count >= limit] or counts[-1:])) is None:
-        raise _too_large(config, f"The evaluator '{examiner.label}'", found, counts[-1], state)
+        raise _too_large(config, f"The evaluator '{runner.label}'", found, counts[-1], state)
     return split(count)
 
 

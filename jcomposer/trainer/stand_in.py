@@ -10,10 +10,10 @@ import jax.numpy as jnp
 
 from ..config import Config, with_overrides
 from ..config.resolve import resolve
-from ..core.errors import require
-from ..core.task import Task
+from ..core.task.task import Task
 from ..data import ICL, LM, Dataset
 from ..parallel import World
+from ..utils.errors import require
 from .folder import RunFolder
 from .process import set_up_process
 from .session import Session
@@ -62,8 +62,8 @@ def _shapes_from(dataset: Dataset, scratch: Path) -> Dataset:
 def _own_checkpoints(config: Config, world: World) -> str | None:
     if not config.autoresume or not (config.run_name or config.run_dir or config.save_folder):
         return None
-    shelf = RunFolder.of(config, config.run_name or "run", world).shelf
+    directory = RunFolder.of(config, config.run_name or "run", world).directory
     key = next(key for key in ("save_folder", "run_dir", "run_name") if getattr(config, key))
-    problem = f"leads to {shelf.folder}, which holds no checkpoint. Correct it, or set autoresume: false"
-    require(shelf.steps() or config.load_path, key, f"{problem} to use the model as it is.")
-    return str(shelf.folder) if shelf.steps() else None
+    problem = f"leads to {directory.folder}, which holds no checkpoint. Correct it, or set autoresume: false"
+    require(directory.steps() or config.load_path, key, f"{problem} to use the model as it is.")
+    return str(directory.folder) if directory.steps() else None

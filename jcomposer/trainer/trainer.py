@@ -11,11 +11,11 @@ from flax import nnx
 from ..config import Config, load, with_overrides
 from ..config.resolve import resolve
 from ..config.schema import KEYS
-from ..core.clock import Clock
-from ..core.errors import ConfigError, at, require
-from ..core.state import TrainState
-from ..core.step import Step
-from ..core.time import Time
+from ..core.step.state import TrainState
+from ..core.step.step import Step
+from ..core.timeline.clock import Clock
+from ..utils.errors import ConfigError, at, require
+from ..utils.time import Time
 from .plan import plan_run
 from .process import set_up_process
 from .session import Result, Session

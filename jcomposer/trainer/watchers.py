@@ -7,12 +7,12 @@ from typing import Any
 import jax
 
 from ..checkpoint.pieces import named_leaves, signature
-from ..core.abstract_model import shapes_of
-from ..core.batch import Batch
-from ..core.errors import DivergenceError
-from ..core.health import Diagnosis, are_finite
-from ..core.state import TrainState
-from ..data.loader import Item
+from ..core.model.abstract_model import shapes_of
+from ..core.step.health import Diagnosis, are_finite
+from ..core.step.state import TrainState
+from ..core.task.batch import Batch
+from ..data.pipeline.loader import Item
+from ..utils.errors import DivergenceError
 from .plan import Plan
 from .stopwatch import Stopwatch
 

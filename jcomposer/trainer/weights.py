@@ -12,20 +12,18 @@ from ..checkpoint.pieces import named_leaves
 from ..checkpoint.selection import Selection
 from ..config.kinds import name_of
 from ..config.resolve import RunConfig
-from ..core.batch import find_target
-from ..core.clock import Clock
-from ..core.components import Component
-from ..core.errors import ConfigError, JComposerError, at, require, warn
-from ..core.method import Method
+from ..core.model.variables import Variables
 from ..core.paths import matches
-from ..core.state import TrainState
-from ..core.step import Step
-from ..core.timeline import Timeline
-from ..core.variables import Variables
+from ..core.step.method import Method
+from ..core.step.state import TrainState
+from ..core.step.step import Step
+from ..core.task.batch import find_target
+from ..core.timeline.clock import Clock
+from ..core.timeline.timeline import Timeline
 from ..data import Dataset
 from ..data.conventions import Heritage, heritage_of
 from ..data.own_classes import count_classes
-from ..data.source import Source
+from ..data.pipeline.source import Source
 from ..interop import formats
 from ..interop.bases import with_base
 from ..interop.composer import ComposerRun
@@ -36,6 +34,8 @@ from ..methods import LoRA, LowPrecisionGroupNorm, LowPrecisionLayerNorm
 from ..models import MODELS, MaskedLanguageModeling
 from ..models.building import task_for
 from ..storage import Location, locate
+from ..utils.components import Component
+from ..utils.errors import ConfigError, JComposerError, at, require, warn
 from .resume import ResumePlan
 
 __all__ = ["WeightSource", "check_head", "load_path_of", "may_replace_head", "open_source"]

@@ -9,12 +9,12 @@ from flax import nnx
 
 from jcomposer import methods
 from jcomposer.callbacks.flops import Uncountable, model_flops
-from jcomposer.core.blocks import Checkpointing
-from jcomposer.core.errors import JComposerError
-from jcomposer.core.step import Step
-from jcomposer.core.task import Task
-from jcomposer.core.timeline import Timeline
+from jcomposer.core.model.blocks import Checkpointing
+from jcomposer.core.step.step import Step
+from jcomposer.core.task.task import Task
+from jcomposer.core.timeline.timeline import Timeline
 from jcomposer.models import MODELS, LanguageModeling
+from jcomposer.utils.errors import JComposerError
 
 ROWS, LENGTH, WIDTH, INNER, VOCAB, DEPTH = 4, 256, 16, 24, 50, 2
 TOKENS = {"input_ids": np.zeros((ROWS, LENGTH), np.int32)}

@@ -14,11 +14,11 @@ import pytest
 import jcomposer
 from jcomposer.callbacks import MemoryMonitor, SystemMetricsMonitor, memory_monitor, system_metrics
 from jcomposer.callbacks.speed_monitor import peak_flops
-from jcomposer.core.clock import Clock
-from jcomposer.core.errors import ConfigError, JComposerWarning
-from jcomposer.core.method import Method
-from jcomposer.core.step import Step
-from jcomposer.trainer.evaluators import Examiner
+from jcomposer.core.step.method import Method
+from jcomposer.core.step.step import Step
+from jcomposer.core.timeline.clock import Clock
+from jcomposer.trainer.evaluators import EvalRunner
+from jcomposer.utils.errors import ConfigError, JComposerWarning
 from tests.support import StopAt, points, saved_steps, tiny
 
 FLOPS_A_ROW = 2 * (2 * 6 * 8 + 3 * 8 * 3)  # the first layer's input needs no gradient
@@ -39,13 +39,13 @@ class Pace(jcomposer.Callback):
 
 @pytest.fixture
 def pace(monkeypatch):
-    clock, examine = Pace(monkeypatch), Examiner.__call__
+    clock, examine = Pace(monkeypatch), EvalRunner.__call__
 
     def slowly(*args):
         clock.now += 100
         return examine(*args)
 
-    monkeypatch.setattr(Examiner, "__call__", slowly)
+    monkeypatch.setattr(EvalRunner, "__call__", slowly)
     return clock
 
 

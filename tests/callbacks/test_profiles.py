@@ -12,9 +12,9 @@ import pytest
 from flax import nnx
 
 import jcomposer
-from jcomposer.core.errors import ConfigError, JComposerWarning, RunError
-from jcomposer.core.method import Method
+from jcomposer.core.step.method import Method
 from jcomposer.storage import locate
+from jcomposer.utils.errors import ConfigError, JComposerWarning, RunError
 from tests.parallel.test_processes import start_two
 from tests.stores import s3_bucket  # noqa: F401
 from tests.support import counting_compiles, finish, points, tiny

@@ -4,7 +4,7 @@ import pytest
 
 import jcomposer
 from jcomposer.callbacks import EarlyStopper, ThresholdStopper
-from jcomposer.core.errors import ConfigError
+from jcomposer.utils.errors import ConfigError
 from tests.support import StopAt, losses, points, tiny
 
 CONFIG = tiny(val_dataset=points(8), eval_interval="1ep", max_duration="8ep")

@@ -17,9 +17,9 @@ import orbax.checkpoint  # noqa: F401
 import s3fs  # noqa: F401
 
 import jcomposer.trainer  # noqa: F401
-from jcomposer.checkpoint import Shelf, writer
+from jcomposer.checkpoint import CheckpointDirectory, writer
 from jcomposer.cli import main
-from jcomposer.core.step import Step
+from jcomposer.core.step.step import Step
 from jcomposer.storage import Location
 
 JOB = {
@@ -41,9 +41,9 @@ JOB = {
 PLACES = {
     "upload": (Location, "upload", 20, (0, 0.02)),
     "save": (writer.Writer, "_write_part", 3, (0.06, 0.2)),
-    "clean-up": (Shelf, "delete", 2, (0.002, 0.15)),
+    "clean-up": (CheckpointDirectory, "delete", 2, (0.002, 0.15)),
     "step": (Step, "__call__", 12, (0.001, 0.001)),
-    "commit": (Shelf, "commit", 3, (0.003, 0.01)),
+    "commit": (CheckpointDirectory, "commit", 3, (0.003, 0.01)),
     "packing": (writer.Writer, "_pack", 3, (0.005, 0.15)),
 }
 

@@ -10,7 +10,7 @@ import pytest
 
 import jcomposer
 from jcomposer import JComposerError
-from jcomposer.checkpoint import Shelf, archives, lease, open_checkpoint
+from jcomposer.checkpoint import CheckpointDirectory, archives, lease, open_checkpoint
 from jcomposer.cli import main
 from jcomposer.storage import locate, retries
 from tests.support import StopAt, assert_same_bits, points, python, saved_steps, tiny
@@ -46,8 +46,8 @@ def test_default_names_do_not_take_each_other_s_checkpoints():
 
 
 def test_two_saves_of_one_step_never_share_a_name():
-    for shelf in (Shelf(locate("here", "")), Shelf(locate("memory://mishaps/run", ""))):
-        assert shelf.begin(5) != shelf.begin(5)
+    for directory in (CheckpointDirectory(locate("here", "")), CheckpointDirectory(locate("memory://mishaps/run", ""))):
+        assert directory.begin(5) != directory.begin(5)
 
 
 def test_a_run_that_was_taken_over_leaves_the_metrics_alone(monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 
 import jcomposer
 from jcomposer import JComposerError
-from jcomposer.checkpoint import Best, Shelf, lease, open_checkpoint
+from jcomposer.checkpoint import Best, CheckpointDirectory, lease, open_checkpoint
 from jcomposer.checkpoint.lease import Lease
 from jcomposer.storage import locate
 from tests.support import StopAt, assert_same_bits, points, saved_steps, tiny
@@ -96,12 +96,12 @@ def test_only_what_the_run_wrote_is_deleted():
 
 
 def test_the_empty_folders_of_a_deleted_checkpoint_are_no_checkpoint():
-    shelf = jcomposer.train(tiny(save_interval="1ep")).run_dir / "checkpoints"
-    steps = Shelf(locate(shelf, "shelf")).steps()
-    (shelf / "1/state123/0").mkdir(parents=True)
-    assert Shelf(locate(shelf, "shelf")).steps() == steps
-    (shelf / "1/state123/0/array").touch()
-    assert Shelf(locate(shelf, "shelf")).steps() == [1, *steps]
+    directory = jcomposer.train(tiny(save_interval="1ep")).run_dir / "checkpoints"
+    steps = CheckpointDirectory(locate(directory, "directory")).steps()
+    (directory / "1/state123/0").mkdir(parents=True)
+    assert CheckpointDirectory(locate(directory, "directory")).steps() == steps
+    (directory / "1/state123/0/array").touch()
+    assert CheckpointDirectory(locate(directory, "directory")).steps() == [1, *steps]
 
 
 def test_a_step_that_is_saved_again_is_never_without_a_checkpoint():

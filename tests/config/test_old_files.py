@@ -7,15 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning
 from jcomposer.config import load, with_listed, with_overrides
 from jcomposer.config.resolve import resolve
 from jcomposer.config.text import dump_yaml, parse_yaml
-from jcomposer.core.timeline import BatchPlan, Timeline
+from jcomposer.core.timeline.timeline import BatchPlan, Timeline
 from jcomposer.optim.scheduling import plan_schedule
 from tests.reference import load_json
 

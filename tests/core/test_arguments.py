@@ -6,8 +6,7 @@ import optax
 import pytest
 from flax import linen, nnx
 
-from jcomposer import ConfigError, Task, Timeline, methods, optim
-from jcomposer import functional as CF
+from jcomposer import ConfigError, Task, Timeline, functional as CF, methods, optim
 from tests.support import ConvNet
 
 IMAGES, LABELS = np.zeros((4, 8, 8, 3), np.float32), np.arange(4)

@@ -11,8 +11,8 @@ import pytest
 from flax import nnx
 
 from jcomposer import JComposerError, JComposerWarning, Task, Timeline, layers, make_step, methods
-from jcomposer.core.layout import Layout
-from jcomposer.core.step import Step
+from jcomposer.core.model.layout import Layout
+from jcomposer.core.step.step import Step
 from jcomposer.models import GPT2, MLP, Classification, LanguageModeling
 from jcomposer.parallel import Checkpointing, make_layout
 from jcomposer.parallel.collectives import collectives

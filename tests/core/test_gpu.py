@@ -10,8 +10,8 @@ import pytest
 from flax import nnx
 
 from jcomposer import make_step, methods
-from jcomposer.core.layout import Layout
-from jcomposer.core.precision import resolve_precision
+from jcomposer.core.model.layout import Layout
+from jcomposer.core.model.precision import resolve_precision
 from jcomposer.models import GPT2, Classification, LanguageModeling, Llama
 from jcomposer.parallel import make_layout
 from tests.support import ConvNet, assert_close, assert_same_bits, images

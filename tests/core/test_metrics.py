@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jcomposer import JComposerError, metrics, train
-from jcomposer.core import losses
+from jcomposer.core.task import losses
 from jcomposer.models import Classification
 from tests.reference import cases, nhwc
 from tests.support import points, tiny

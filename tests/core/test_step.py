@@ -6,11 +6,10 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from jcomposer import JComposerError, Method, Task, make_step, methods
-from jcomposer.core.batch import split_microbatches
+from jcomposer.core.task.batch import split_microbatches
 from jcomposer.models import GPT2, MLP, Classification, LanguageModeling
 from jcomposer.optim import make_optimizer
 from jcomposer.parallel import make_layout

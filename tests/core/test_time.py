@@ -1,10 +1,9 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from jcomposer import JComposerError, Time, Timeline
-from jcomposer.core.batch_plan import BatchPlan
-from jcomposer.core.clock import Clock, Interval
+from jcomposer.core.timeline.batch_plan import BatchPlan
+from jcomposer.core.timeline.clock import Clock, Interval
 from tests.reference import load_json
 
 REFERENCE = load_json("time.json")

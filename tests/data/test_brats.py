@@ -8,9 +8,9 @@ import pytest
 
 import jcomposer
 from jcomposer import JComposerError
-from jcomposer.core.clock import Clock
-from jcomposer.data.brats import BraTS
-from jcomposer.data.brats_patches import augment
+from jcomposer.core.timeline.clock import Clock
+from jcomposer.data.medical.brats import BraTS
+from jcomposer.data.medical.brats_patches import augment
 from tests.support import counting_compiles
 
 

@@ -8,18 +8,17 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jcomposer
 from jcomposer import JComposerError
 from jcomposer.config import load
 from jcomposer.config.resolve import resolve
-from jcomposer.core.batch_plan import BatchPlan
-from jcomposer.core.clock import Clock
+from jcomposer.core.timeline.batch_plan import BatchPlan
+from jcomposer.core.timeline.clock import Clock
 from jcomposer.data import Examples
-from jcomposer.data.buckets import Buckets
-from jcomposer.data.order import Groups, permutation
+from jcomposer.data.pipeline.buckets import Buckets
+from jcomposer.data.pipeline.order import Groups, permutation
 from jcomposer.trainer.plan import plan_run
 from tests.support import StopAt, assert_close, losses, tiny
 

@@ -14,7 +14,7 @@ import transformers
 
 from jcomposer import JComposerError
 from jcomposer.data import LM, load_tokenizer
-from jcomposer.data.tokenizer import Tokenizer
+from jcomposer.data.language.tokenizer import Tokenizer
 from tests.data.texts import tokenizer_folder, trained, write_rows
 
 CONTENT = "{{ m.content }}"

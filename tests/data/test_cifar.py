@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jcomposer.core.errors import JComposerError
 from jcomposer.data import CIFAR10
-from jcomposer.data.cifar import read_cifar10
+from jcomposer.data.vision.cifar import read_cifar10
+from jcomposer.utils.errors import JComposerError
 
 IMAGES = np.random.default_rng(0).integers(256, size=(2, 32, 32, 3), dtype=np.uint8)
 PLANES = IMAGES.transpose(0, 3, 1, 2).reshape(2, 3072)

@@ -11,8 +11,8 @@ import pytest
 
 from jcomposer import JComposerError
 from jcomposer.data import LM, Examples
-from jcomposer.data.cache import Cache
 from jcomposer.data.datasets import as_dataset
+from jcomposer.data.io.cache import Cache
 from jcomposer.data.language.documents import Encoder
 from jcomposer.storage import Location, locate
 from tests.data.texts import CHATML, prose, tokenizer_folder, write_rows

@@ -1,6 +1,6 @@
 import numpy as np
 
-from jcomposer.data.digits import read_digits
+from jcomposer.data.vision.digits import read_digits
 
 UCI_CLASS_COUNTS = np.array([178, 182, 177, 183, 181, 182, 181, 179, 174, 180])
 

@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
-from jcomposer.core.errors import JComposerError
-from jcomposer.data import download
-from jcomposer.data.cifar import read_cifar10
-from jcomposer.data.mnist import read_mnist
+from jcomposer.data.io import download
+from jcomposer.data.vision.cifar import read_cifar10
+from jcomposer.data.vision.mnist import read_mnist
+from jcomposer.utils.errors import JComposerError
 
 
 def md5(content):

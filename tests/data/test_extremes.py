@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from jcomposer import JComposerError
-from jcomposer.core.errors import ConfigError
-from jcomposer.core.task import Task
+from jcomposer.core.task.task import Task
 from jcomposer.data import GLUE, LM, MNIST, BraTS, ImageFolder
 from jcomposer.models import TASKS
+from jcomposer.utils.errors import ConfigError
 from tests.data.pictures import write_set
 from tests.data.texts import write_rows
 

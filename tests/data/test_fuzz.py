@@ -13,26 +13,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 from jcomposer import JComposerError
-from jcomposer.data.auto_tokenizer import read_parts
-from jcomposer.data.brats_volume import Volume
-from jcomposer.data.cache import Cache
-from jcomposer.data.cifar import read_cifar10
-from jcomposer.data.class_index import read_class_index
-from jcomposer.data.decoding import Picture
-from jcomposer.data.glue_files import read_glue
+from jcomposer.data.io.cache import Cache
+from jcomposer.data.io.rows import read_rows
+from jcomposer.data.io.tf_example import decode_example, encode_example
+from jcomposer.data.language.auto_tokenizer import read_parts
 from jcomposer.data.language.documents import Encoder
+from jcomposer.data.language.glue_files import read_glue
 from jcomposer.data.language.inputs import open_input
-from jcomposer.data.mnist import read_mnist
-from jcomposer.data.nifti import read_scan
-from jcomposer.data.questions import read_questions
-from jcomposer.data.rows import read_rows
-from jcomposer.data.tars import tar_packs
-from jcomposer.data.tf_example import decode_example, encode_example
-from jcomposer.data.tokenizer import Tokenizer
+from jcomposer.data.language.questions import read_questions
+from jcomposer.data.language.tokenizer import Tokenizer
+from jcomposer.data.medical.brats_volume import Volume
+from jcomposer.data.medical.nifti import read_scan
+from jcomposer.data.vision.cifar import read_cifar10
+from jcomposer.data.vision.class_index import read_class_index
+from jcomposer.data.vision.decoding import Picture
+from jcomposer.data.vision.mnist import read_mnist
+from jcomposer.data.vision.tars import tar_packs
 from tests.data.pictures import encoded, noise, tar_of, zip_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")

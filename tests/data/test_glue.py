@@ -7,7 +7,7 @@ import pytest
 from jcomposer import JComposerError
 from jcomposer.data import GLUE
 from jcomposer.data.datasets import as_dataset
-from jcomposer.data.glue_files import read_glue
+from jcomposer.data.language.glue_files import read_glue
 
 BERT = "google-bert/bert-base-uncased"
 FIRST, SECOND = 'He said "yes', "Caf\u00e9\u2028s \x85close."

@@ -11,16 +11,16 @@ from PIL import Image, ImageOps
 
 import jcomposer
 from jcomposer import JComposerError
-from jcomposer.core.clock import Clock
-from jcomposer.core.errors import JComposerWarning
+from jcomposer.core.timeline.clock import Clock
 from jcomposer.data import ImageFolder, ImageNet
 from jcomposer.data.conventions import check_targets
-from jcomposer.data.crops import random_box
 from jcomposer.data.datasets import as_dataset
+from jcomposer.data.vision.crops import random_box
+from jcomposer.utils.errors import JComposerWarning
 from tests.data.pictures import encoded, everything, noise, write, write_set
 from tests.support import StopAt, losses, tiny
 
-pytestmark = pytest.mark.filterwarnings("error::jcomposer.core.errors.JComposerWarning")
+pytestmark = pytest.mark.filterwarnings("error::jcomposer.utils.errors.JComposerWarning")
 
 
 @pytest.fixture

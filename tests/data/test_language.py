@@ -14,7 +14,7 @@ from jcomposer.data import LM
 from jcomposer.data.datasets import as_dataset
 from jcomposer.data.language import long_text
 from jcomposer.data.language.chats import encode_chat
-from jcomposer.data.tokenizer import load_tokenizer
+from jcomposer.data.language.tokenizer import load_tokenizer
 from jcomposer.storage.hub import full_name
 from tests.data.texts import CHATML, KINDS, from_hub, prose, tokenizer_folder, trained, write_rows
 from tests.support import StopAt, assert_close, losses, tiny
@@ -66,7 +66,7 @@ def test_plain_bytes_are_joined_and_cut_and_only_training_drops_the_tail():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_file_read_in_pieces_has_the_ids_of_its_whole_text(kind, monkeypatch):
-    monkeypatch.setattr("jcomposer.core.text.PIECE", 1001)
+    monkeypatch.setattr("jcomposer.utils.text.PIECE", 1001)
     monkeypatch.setattr(long_text, "_PIECE", 300)
     content = prose(2000) + "7" * 1000 + " " * 700 + "x" * 900 + prose(500, seed=1)
     Path("a.txt").write_text(content, newline="\r\n")

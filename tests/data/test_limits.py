@@ -15,10 +15,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from jcomposer import JComposerError
-from jcomposer.data import GLUE, ICL, LM, MNIST, BraTS, ImageFolder, files, limits
-from jcomposer.data.cifar import read_cifar10
-from jcomposer.data.decoding import Picture, is_image
-from jcomposer.data.rows import read_rows
+from jcomposer.data import GLUE, ICL, LM, MNIST, BraTS, ImageFolder
+from jcomposer.data.io import files, limits
+from jcomposer.data.io.rows import read_rows
+from jcomposer.data.vision.cifar import read_cifar10
+from jcomposer.data.vision.decoding import Picture, is_image
 from tests.data.pictures import encoded, noise, tar_of, zip_of
 from tests.data.texts import tokenizer_folder, write_rows
 

@@ -4,15 +4,14 @@ import grain
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jcomposer
 from jcomposer import JComposerError
-from jcomposer.core.clock import Clock
+from jcomposer.core.timeline.clock import Clock
 from jcomposer.data import Examples
 from jcomposer.data.datasets import as_dataset
-from jcomposer.data.images import ImagePipeline
+from jcomposer.data.vision.images import ImagePipeline
 from tests.support import points, tiny
 
 RECORDS = grain.MapDataset.source(list(zip(*points().values(), strict=True)))

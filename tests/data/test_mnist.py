@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jcomposer.core.errors import JComposerError
-from jcomposer.data.mnist import read_mnist
+from jcomposer.data.vision.mnist import read_mnist
+from jcomposer.utils.errors import JComposerError
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 28, 28), dtype=np.uint8)

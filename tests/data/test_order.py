@@ -2,12 +2,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from scipy import stats
 
-from jcomposer.core.batch_plan import BatchPlan
-from jcomposer.data.order import Groups, Scrambled, shuffled
+from jcomposer.core.timeline.batch_plan import BatchPlan
+from jcomposer.data.pipeline.order import Groups, Scrambled, shuffled
 
 
 @given(st.integers(1, 40_000), st.integers(0, 2**32 - 1), st.integers(0, 39_999))

@@ -14,7 +14,7 @@ import zstandard
 
 from jcomposer import JComposerError
 from jcomposer.data import ICL
-from jcomposer.data.rows import read_rows
+from jcomposer.data.io.rows import read_rows
 from jcomposer.storage import locate
 
 ROWS = [{"id": "1", "text": 'Café, "日本"; 🙂\nsecond\u2028line'}, {"id": "2", "text": "a\tb"}]
@@ -56,7 +56,7 @@ TEXTS = {
 @pytest.mark.parametrize("name", TEXTS)
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])
 def test_each_row_comes_with_its_line(name, encoding, newline, monkeypatch):
-    monkeypatch.setattr("jcomposer.core.text.PIECE", 7)  # so that characters and newlines are cut in two
+    monkeypatch.setattr("jcomposer.utils.text.PIECE", 7)  # so that characters and newlines are cut in two
     content, lines = TEXTS[name]
     Path(name).write_bytes(content.replace("\n", newline).encode(encoding))
     assert list(read_rows(name)) == list(zip(lines, ROWS, strict=True))

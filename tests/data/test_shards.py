@@ -12,12 +12,12 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 
 from jcomposer import JComposerError
 from jcomposer.data import ImageFolder
-from jcomposer.data.tf_example import decode_example, encode_example
+from jcomposer.data.io.tf_example import decode_example, encode_example
 from jcomposer.storage import locate
 from tests.data.pictures import CLASSES, encoded, everything, noise, tar_of, write, write_set
 from tests.stores import Server
 
-pytestmark = pytest.mark.filterwarnings("error::jcomposer.core.errors.JComposerWarning")
+pytestmark = pytest.mark.filterwarnings("error::jcomposer.utils.errors.JComposerWarning")
 
 PNG = encoded(noise())
 

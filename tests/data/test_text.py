@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from jcomposer.core.errors import JComposerError
-from jcomposer.data import text
-from jcomposer.data.text import TextFile, decode_text, find_files
+from jcomposer.data.io import text
+from jcomposer.data.io.text import TextFile, decode_text, find_files
+from jcomposer.utils.errors import JComposerError
 
 TEXT = "Café au lait, 日本 🙂\n\n\tsecond paragraph \n"
 

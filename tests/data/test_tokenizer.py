@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from jcomposer import JComposerError
-from jcomposer.data.tokenizer import load_tokenizer
+from jcomposer.data.language.tokenizer import load_tokenizer
 from jcomposer.storage.hub import full_name
 from tests.data.texts import CHATML, from_hub, prose, tokenizer_folder, trained
 

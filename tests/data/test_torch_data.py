@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader, TensorDataset
 import jcomposer
 from jcomposer import JComposerError
 from jcomposer.config.resolve import with_torch_loader
-from jcomposer.core.clock import Clock
-from jcomposer.core.errors import JComposerWarning
+from jcomposer.core.timeline.clock import Clock
 from jcomposer.data import Examples
 from jcomposer.data.datasets import as_dataset
+from jcomposer.utils.errors import JComposerWarning
 from tests.support import StopAt, losses, points, tiny
 
 

@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from jcomposer import JComposerError
-from jcomposer.data.tokenizer import load_tokenizer
+from jcomposer.data.language.tokenizer import load_tokenizer
 
 KINDS = ("gpt2", "bert", "llama2", "llama3")
 CHATML = (

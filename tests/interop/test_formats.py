@@ -32,7 +32,7 @@ import torch
 
 from jcomposer import JComposerError
 from jcomposer.checkpoint.archives import pack
-from jcomposer.data.tokenizer import load_tokenizer
+from jcomposer.data.language.tokenizer import load_tokenizer
 from jcomposer.interop import formats
 from jcomposer.interop.formats import Opaque, Tensor, read, write_compressed, write_safetensors
 from jcomposer.storage import locate

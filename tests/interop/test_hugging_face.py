@@ -11,8 +11,7 @@ import transformers
 from flax import nnx
 
 import jcomposer
-from jcomposer import JComposerError, interop
-from jcomposer import functional as CF
+from jcomposer import JComposerError, functional as CF, interop
 from jcomposer.cli import main
 from jcomposer.interop import hugging_face
 from jcomposer.models import Bert, generate

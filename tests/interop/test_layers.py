@@ -8,7 +8,7 @@ from flax import linen, nnx
 from torch import nn
 
 from jcomposer import JComposerError, JComposerWarning, functional, interop
-from jcomposer.core.variables import split
+from jcomposer.core.model.variables import split
 from tests.support import assert_close, assert_same_bits
 
 rng = np.random.default_rng(0)

@@ -8,8 +8,8 @@ from flax import nnx
 
 import jcomposer
 from jcomposer import JComposerError, Timeline, interop, models
-from jcomposer.core.abstract_model import AbstractModel
-from jcomposer.core.variables import Variables, split
+from jcomposer.core.model.abstract_model import AbstractModel
+from jcomposer.core.model.variables import Variables, split
 from jcomposer.methods import METHODS
 from tests.interop import twins
 from tests.support import assert_close, assert_same_bits

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jcomposer
 from jcomposer import make_step
-from jcomposer.core.blocks import Checkpointing
+from jcomposer.core.model.blocks import Checkpointing
 from jcomposer.kernels import accelerate, choices, compiler, ffi
 from jcomposer.models import GPT2, Classification, LanguageModeling, resnet20_cifar10
 from jcomposer.parallel import make_layout

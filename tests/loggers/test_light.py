@@ -16,7 +16,7 @@ import pytest
 from werkzeug import Request, Response
 
 import jcomposer
-from jcomposer.core.clock import Clock
+from jcomposer.core.timeline.clock import Clock
 from jcomposer.loggers import CometMLLogger, InMemoryLogger, ProgressBarLogger, SlackLogger, StatusLogger, WandBLogger
 from jcomposer.loggers.terminal import tapped
 from tests.loggers.support import KEY, NAME, config, record

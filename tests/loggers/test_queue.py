@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from jcomposer import JComposerWarning, Logger
-from jcomposer.core.clock import Clock
+from jcomposer.core.timeline.clock import Clock
 from jcomposer.loggers import RunInfo, background, courier
 from jcomposer.loggers.dispatcher import Dispatcher
 

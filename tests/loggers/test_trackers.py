@@ -395,7 +395,7 @@ def test_mlflow_gets_what_it_missed_and_registers_models(client, monkeypatch, ca
 
     from transformers import AutoTokenizer
 
-    from jcomposer.data.tokenizer import load_tokenizer
+    from jcomposer.data.language.tokenizer import load_tokenizer
 
     model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=300))
     model.config.save_pretrained("tokenizer")

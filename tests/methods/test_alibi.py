@@ -6,13 +6,13 @@ import pytest
 from flax import nnx
 
 from jcomposer import JComposerError, JComposerWarning, interop, make_step
-from jcomposer.core.components import Registry
-from jcomposer.core.variables import split
+from jcomposer.core.model.variables import split
 from jcomposer.layers import Attention
 from jcomposer.methods.alibi import Alibi, alibi_bias, alibi_slopes, apply_alibi
 from jcomposer.methods.seq_length_warmup import SeqLengthWarmup
 from jcomposer.models import Classification, LanguageModeling
 from jcomposer.models.gpt2 import GPT2
+from jcomposer.utils.components import Registry
 from tests.methods.contract import TOKENS, Contract, language
 from tests.methods.probes import batch_after
 from tests.reference import cases

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jcomposer.core.errors import ConfigError
 from jcomposer.methods.augmix import AugMix, augmix_image
+from jcomposer.utils.errors import ConfigError
 from tests.methods.image_probes import assert_images_stay_on_their_devices, pictures
 
 KEY = jax.random.key(0)

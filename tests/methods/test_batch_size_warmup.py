@@ -3,13 +3,12 @@ import itertools
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jcomposer
 from jcomposer import JComposerError, make_step
-from jcomposer.core.batch_plan import BatchPlan
-from jcomposer.core.method import plan_timeline
+from jcomposer.core.step.method import plan_timeline
+from jcomposer.core.timeline.batch_plan import BatchPlan
 from jcomposer.methods import BatchSizeWarmup
 from jcomposer.models import Classification
 from jcomposer.optim.scheduling import plan_schedule

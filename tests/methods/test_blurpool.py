@@ -4,8 +4,7 @@ import optax
 import pytest
 from flax import nnx
 
-from jcomposer import JComposerWarning, make_step
-from jcomposer import functional as CF
+from jcomposer import JComposerWarning, functional as CF, make_step
 from jcomposer.methods.blurpool import BlurConv, BlurMaxPool, BlurPool
 from jcomposer.models import Classification, resnet20_cifar10
 from tests.reference import cases, from_torch_layout, nchw, nhwc

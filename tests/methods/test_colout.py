@@ -4,10 +4,10 @@ import pytest
 from flax import nnx
 
 from jcomposer import Task
-from jcomposer.core.components import Registry
-from jcomposer.core.errors import ConfigError
 from jcomposer.methods.colout import ColOut, colout_batch
 from jcomposer.models import MLP, Segmentation
+from jcomposer.utils.components import Registry
+from jcomposer.utils.errors import ConfigError
 from tests.methods.image_probes import (
     PixelNet,
     assert_images_stay_on_their_devices,

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jcomposer import JComposerError, Task
-from jcomposer.core.task import Blend
+from jcomposer.core.task.task import Blend
 from jcomposer.methods import AugMix, ColOut, LabelSmoothing, MixUp, ProgressiveResizing, RandAugment
 from jcomposer.methods.boxes import box_around, paste
 from jcomposer.methods.cutmix import CutMix, box_sides, cutmix_batch

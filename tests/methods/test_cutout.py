@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from jcomposer.core.components import Registry
-from jcomposer.core.errors import ConfigError, JComposerWarning
 from jcomposer.methods.cutout import CutOut, cutout_batch
+from jcomposer.utils.components import Registry
+from jcomposer.utils.errors import ConfigError, JComposerWarning
 from tests.methods.image_probes import PixelNet, checked, labelled, over_keys, pictures
 from tests.reference import cases, nchw, nhwc
 

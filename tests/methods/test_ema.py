@@ -5,8 +5,7 @@ import pytest
 from flax import nnx
 
 import jcomposer
-from jcomposer import JComposerWarning, Timeline, make_step
-from jcomposer import functional as CF
+from jcomposer import JComposerWarning, Timeline, functional as CF, make_step
 from jcomposer.methods import EMA
 from jcomposer.models import MLP, Classification
 from tests.methods.contract import Contract

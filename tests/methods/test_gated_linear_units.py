@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 from jcomposer import JComposerError, interop
-from jcomposer.core.variables import split
+from jcomposer.core.model.variables import split
 from jcomposer.layers.feed_forward import FeedForward
 from jcomposer.methods.gated_linear_units import GatedLinearUnits, apply_gated_linear_units
 from jcomposer.models.gpt2 import GPT2

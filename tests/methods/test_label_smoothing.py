@@ -2,9 +2,8 @@ import numpy as np
 import optax
 import pytest
 
-from jcomposer import JComposerError, Task, make_step
-from jcomposer import functional as CF
-from jcomposer.core.losses import cross_entropy
+from jcomposer import JComposerError, Task, functional as CF, make_step
+from jcomposer.core.task.losses import cross_entropy
 from jcomposer.methods import LabelSmoothing
 from jcomposer.models import Regression
 from tests.reference import cases, nchw, nhwc

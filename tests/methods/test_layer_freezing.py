@@ -4,8 +4,7 @@ import optax
 import pytest
 from flax import nnx
 
-from jcomposer import functional as CF
-from jcomposer import make_step
+from jcomposer import functional as CF, make_step
 from jcomposer.methods import LayerFreezing
 from jcomposer.models import Classification
 from tests.methods.contract import Contract

@@ -9,10 +9,9 @@ import pytest
 from flax import nnx
 
 import jcomposer
-from jcomposer import ConfigError, JComposerError, interop, make_step, methods
-from jcomposer import functional as CF
+from jcomposer import ConfigError, JComposerError, functional as CF, interop, make_step, methods
 from jcomposer.checkpoint import open_checkpoint
-from jcomposer.interop.subjects import Subject
+from jcomposer.interop.export_source import ExportSource
 from jcomposer.models import GPT2, LanguageModeling, Llama
 from jcomposer.parallel import make_layout
 from tests.interop.hub_models import assert_same_logits, loaded, padded_tokens, saved
@@ -68,7 +67,7 @@ def test_peft_loads_the_adapter_and_transformers_the_merged_model(family, data, 
 def test_peft_is_told_a_hub_model_s_whole_name_and_its_revision_apart(monkeypatch):
     saved("gpt2", "base")
     result = jcomposer.train(job("base"), max_duration="1ba")
-    monkeypatch.setattr(Subject, "pretrained", "hf://gpt2@v2")
+    monkeypatch.setattr(ExportSource, "pretrained", "hf://gpt2@v2")
     interop.export(result, "adapter", format="peft", verify=False)
     written = json.loads(Path("adapter/adapter_config.json").read_text())
     assert (written["base_model_name_or_path"], written["revision"]) == ("openai-community/gpt2", "v2")

@@ -5,8 +5,8 @@ import pytest
 from flax import nnx
 
 from jcomposer import ConfigError, JComposerWarning
-from jcomposer.core.step import Step
-from jcomposer.core.timeline import Timeline
+from jcomposer.core.step.step import Step
+from jcomposer.core.timeline.timeline import Timeline
 from jcomposer.methods.low_precision_norms import (
     LowPrecisionGroupNorm,
     LowPrecisionLayerNorm,

@@ -3,9 +3,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jcomposer import JComposerError
-from jcomposer import functional as CF
-from jcomposer.core.task import Blend
+from jcomposer import JComposerError, functional as CF
+from jcomposer.core.task.task import Blend
 from jcomposer.methods import CutMix, LabelSmoothing, MixUp
 from jcomposer.models import GPT2, MLP, Classification, LanguageModeling, Regression, Segmentation
 from tests.methods.contract import Contract

@@ -4,8 +4,7 @@ import numpy as np
 import optax
 import torch
 
-from jcomposer import Timeline, make_step
-from jcomposer import functional as CF
+from jcomposer import Timeline, functional as CF, make_step
 from jcomposer.methods import ProgressiveResizing
 from jcomposer.models import Classification
 from tests.methods.contract import Contract

@@ -3,12 +3,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jcomposer.core.errors import ConfigError
-from jcomposer.data.images import ImagePipeline
+from jcomposer.data.vision.images import ImagePipeline
 from jcomposer.methods import augmenting
 from jcomposer.methods.augmenting import in_bytes, random_chain
 from jcomposer.methods.randaugment import RandAugment, randaugment_image
 from jcomposer.models import Segmentation
+from jcomposer.utils.errors import ConfigError
 from tests.methods.contract import Contract
 from tests.methods.image_probes import (
     PixelNet,

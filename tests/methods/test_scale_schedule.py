@@ -1,8 +1,7 @@
 import pytest
 
 import jcomposer
-from jcomposer import JComposerError
-from jcomposer import functional as CF
+from jcomposer import JComposerError, functional as CF
 from tests.methods.contract import Contract
 from tests.support import tiny
 

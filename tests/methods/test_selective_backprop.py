@@ -5,13 +5,13 @@ import pytest
 from flax import nnx
 
 from jcomposer import Task, make_step
-from jcomposer.core.errors import ConfigError, JComposerWarning
-from jcomposer.core.losses import cross_entropy
-from jcomposer.core.method import arrange
+from jcomposer.core.step.method import arrange
+from jcomposer.core.task.losses import cross_entropy
 from jcomposer.methods import MixUp
 from jcomposer.methods.cutout import CutOut
 from jcomposer.methods.selective_backprop import SelectiveBackprop, rank_log_weights, select_using_loss
 from jcomposer.models import MLP, Classification
+from jcomposer.utils.errors import ConfigError, JComposerWarning
 from tests.methods.contract import Contract
 from tests.methods.image_probes import (
     PixelNet,

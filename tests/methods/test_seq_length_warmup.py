@@ -4,11 +4,11 @@ import pytest
 from flax import nnx
 
 from jcomposer import JComposerError, JComposerWarning, Timeline
-from jcomposer.core.components import Registry
-from jcomposer.core.step import Step
+from jcomposer.core.step.step import Step
 from jcomposer.methods.seq_length_warmup import SeqLengthWarmup, apply_seq_length_warmup, set_batch_sequence_length
 from jcomposer.models import LanguageModeling, MultiLabel
 from jcomposer.models.gpt2 import GPT2
+from jcomposer.utils.components import Registry
 from tests.methods.contract import TOKENS, Contract, language
 from tests.methods.probes import batch_after, flops
 from tests.reference import cases

@@ -145,7 +145,7 @@ def test_within_the_warm_up_evaluation_gives_the_mean_of_training(done):
     step, state = step_for(Backwards(1), StochasticDepth(drop_rate=0.8, drop_warmup="8ba"), sample=BATCH)
 
     def outputs(key, train):
-        return step.program.private_model(state.variables, key, done, train=train)(jnp.ones((1, 6)))
+        return step.abstract_model.instantiate(state.variables, key, done, train=train)(jnp.ones((1, 6)))
 
     keys = jax.random.split(jax.random.key(0), 4096)
     assert_close(jax.vmap(lambda key: outputs(key, True))(keys).mean(0), outputs(keys[0], False), 0.03)

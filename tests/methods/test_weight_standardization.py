@@ -5,8 +5,8 @@ import pytest
 from flax import nnx
 
 from jcomposer import ConfigError, JComposerWarning, interop
-from jcomposer.core.step import Step
-from jcomposer.core.timeline import Timeline
+from jcomposer.core.step.step import Step
+from jcomposer.core.timeline.timeline import Timeline
 from jcomposer.methods.blurpool import BlurPool
 from jcomposer.methods.factorize import Factorize
 from jcomposer.methods.squeeze_excite import SqueezeExcite

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 from jcomposer import JComposerError, make_step
-from jcomposer.core.losses import cross_entropy
+from jcomposer.core.task.losses import cross_entropy
 from jcomposer.methods import LabelSmoothing, MixUp
 from jcomposer.methods.z_loss import ZLoss, z_loss
 from jcomposer.models import Classification, MultiLabel, Regression

@@ -10,9 +10,8 @@ import optax
 import pytest
 from flax import nnx
 
-from jcomposer import ConfigError, JComposerError, make_step, methods
-from jcomposer import functional as CF
-from jcomposer.core.evaluation import Evaluation
+from jcomposer import ConfigError, JComposerError, functional as CF, make_step, methods
+from jcomposer.core.step.evaluation import Evaluation
 from jcomposer.layers import Attention, MixtureOfExperts
 from jcomposer.models import GPT2, Bert, LanguageModeling, Llama, MaskedLanguageModeling, Mixtral, generate
 from jcomposer.models.gpt2 import SIZES

@@ -30,7 +30,7 @@ def test_all_the_methods_of_the_hot_recipe_trace_together(shared_data):
     config = with_overrides(with_datadir(load("resnet50_hot"), str(shared_data / "imagenet")), changes)
     plan = plan_run(resolve(config), "hot")
     assert len(plan.step.program.methods) == 9
-    assert [x.sample()["image"].shape[1] for x in (plan.loader, plan.examiners[0].loader)] == [176, 224]
+    assert [x.sample()["image"].shape[1] for x in (plan.loader, plan.eval_runners[0].loader)] == [176, 224]
 
 
 @pytest.mark.parametrize("name", ["cifar10_resnet20", "cifar10_resnet20_fast", "cifar10_94", "gpt2_tiny"])
@@ -40,7 +40,7 @@ def test_a_tuned_recipe_plans(name, shared_data):
     config = with_overrides(with_datadir(load(name), str(shared_data / folder)), {"parallelism": ONE_DEVICE})
     if name == "cifar10_resnet20_fast":
         config.model = SMALLEST
-    assert plan_run(resolve(config), name).examiners
+    assert plan_run(resolve(config), name).eval_runners
 
 
 @pytest.mark.optimized

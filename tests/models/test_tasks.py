@@ -4,8 +4,8 @@ import pytest
 from scipy.special import softmax
 
 from jcomposer import metrics
-from jcomposer.core import losses
-from jcomposer.core.task import Blend
+from jcomposer.core.task import losses
+from jcomposer.core.task.task import Blend
 from jcomposer.methods.label_smoothing import smooth_labels
 from jcomposer.models import SigmoidClassification
 from tests.reference import cases, nhwc

@@ -10,9 +10,9 @@ import pytest
 from flax import nnx
 
 from jcomposer import JComposerError, methods
-from jcomposer.core.modules import layers_by_path
-from jcomposer.core.step import Step
-from jcomposer.core.timeline import Timeline
+from jcomposer.core.model.modules import layers_by_path
+from jcomposer.core.step.step import Step
+from jcomposer.core.timeline.timeline import Timeline
 from jcomposer.layers import MaxPool, Residual
 from jcomposer.models import MODELS, Classification, UNet
 from jcomposer.models.efficientnet import InvertedBottleneck, InvertedResidual

@@ -7,8 +7,8 @@ from flax import nnx
 
 import jcomposer
 from jcomposer import JComposerError, make_step
-from jcomposer.core.tracing import trace_layers
-from jcomposer.core.variables import split
+from jcomposer.core.model.tracing import trace_layers
+from jcomposer.core.model.variables import split
 from jcomposer.methods import LayerFreezing
 from jcomposer.models import Classification
 from jcomposer.models.gpt2 import GPT2

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jcomposer import JComposerError, JComposerWarning
-from jcomposer.core.timeline import Timeline
+from jcomposer.core.timeline.timeline import Timeline
 from jcomposer.optim import make_schedule
 from jcomposer.optim.scheduling import plan_schedule
 from tests.reference import load_json

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning, Timeline
 from jcomposer.config.resolve import resolve
-from jcomposer.core.step import Step
+from jcomposer.core.step.step import Step
 from jcomposer.models import GPT2, Classification
 from jcomposer.parallel import Checkpointing, Parallelism, make_layout, mesh
 from jcomposer.parallel.watchdog import watchdog

@@ -164,7 +164,7 @@ dataclasses.replace(world, timeout=1).exchange()
 def test_a_step_that_hangs_ends_the_process_within_the_timeout():
     script = """
 import time, jcomposer
-from jcomposer.core.flight import InFlight
+from jcomposer.core.step.flight import InFlight
 class Hanging:
     is_deleted = is_ready = bool
     def block_until_ready(self):

@@ -70,5 +70,5 @@ def test_deterministic_reaches_training_evaluation_and_prompting(monkeypatch):
     held_out = [tokens, {"icl": {"dataset_uri": "quiz.jsonl", "tokenizer": "bytes"}}]
     jcomposer.Trainer(tiny(model=model, train_dataset=tokens, val_dataset=held_out, deterministic=True))
     wanted = {"xla_gpu_deterministic_ops": True, "xla_gpu_per_fusion_autotune_cache_dir": ""}
-    for module in "core.step", "core.evaluation", "prompting.sweep":
+    for module in "core.step.step", "core.step.evaluation", "prompting.sweep":
         assert any(name == f"jcomposer.{module}" and wanted.items() <= given.items() for name, given in options)

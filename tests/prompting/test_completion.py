@@ -9,7 +9,7 @@ import tokenizers
 import jcomposer
 from jcomposer import JComposerError, interop
 from jcomposer.callbacks import Generate
-from jcomposer.data.tokenizer import load_tokenizer
+from jcomposer.data.language.tokenizer import load_tokenizer
 from jcomposer.prompting import complete
 from jcomposer.prompting.completion import Completions, Decoding
 from jcomposer.prompting.encoding import Encoder, Limits

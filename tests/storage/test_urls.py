@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from jcomposer.core.errors import ConfigError
 from jcomposer.storage import StorageError, locate, urls
 from jcomposer.storage.clouds import GCS
 from jcomposer.storage.credentials import redact
 from jcomposer.storage.urls import is_url
+from jcomposer.utils.errors import ConfigError
 
 
 @pytest.fixture

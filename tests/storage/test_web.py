@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jcomposer.data.cache import Cache
+from jcomposer.data.io.cache import Cache
 from jcomposer.storage import StorageError, locate, store
 
 LOGIN = f"Basic {base64.b64encode(b'user:hunter/2').decode()}"

@@ -13,7 +13,7 @@ import jcomposer
 from jcomposer.config import load, recipes, with_datadir, with_overrides
 from jcomposer.config.resolve import resolve
 from jcomposer.data import GLUE
-from jcomposer.data.glue_files import GLUE_TASKS, read_glue
+from jcomposer.data.language.glue_files import GLUE_TASKS, read_glue
 from jcomposer.models import MODELS
 from jcomposer.trainer.plan import plan_run
 from tests.data.test_glue import write
@@ -73,10 +73,10 @@ def test_mnli_has_three_classes_and_two_evaluators():
         write("mnli", split, first=split)
     plan = plan_run(resolve(from_scratch("mnli", "glue", batch_size=2)), "mnli")
     assert plan.step.job.outputs.shape == (2, 3)
-    assert [each.keys[-1] for each in plan.examiners] == [
+    assert [each.keys[-1] for each in plan.eval_runners] == [
         f"metrics/{label}/matthews_correlation" for label in ("matched", "mismatched")
     ]
-    assert plan.examiners[0].loader.content != plan.examiners[1].loader.content
+    assert plan.eval_runners[0].loader.content != plan.eval_runners[1].loader.content
 
 
 def test_a_pre_trained_bert_is_fine_tuned_and_then_gets_a_new_head(pretraining, glue):

@@ -8,13 +8,12 @@ import optax
 import pytest
 
 import jcomposer
-from jcomposer import Callback, JComposerError, Method
-from jcomposer import functional as CF
-from jcomposer.core.errors import JComposerWarning
+from jcomposer import Callback, JComposerError, Method, functional as CF
 from jcomposer.data.datasets import as_dataset
+from jcomposer.utils.errors import JComposerWarning
 from tests.support import assert_same_bits, tiny
 
-pytestmark = pytest.mark.filterwarnings("error::jcomposer.core.errors.JComposerWarning")
+pytestmark = pytest.mark.filterwarnings("error::jcomposer.utils.errors.JComposerWarning")
 
 
 def planned(base, **functions):

@@ -14,7 +14,7 @@ import jcomposer
 from jcomposer import JComposerError, JComposerWarning
 from jcomposer.cli.rendering import render_forecast
 from jcomposer.config.resolve import resolve
-from jcomposer.core.step import Step
+from jcomposer.core.step.step import Step
 from jcomposer.parallel import World
 from jcomposer.parallel.memory import compiled_bytes, parse_bytes
 from jcomposer.trainer import sizing

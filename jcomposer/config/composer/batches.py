@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...core.errors import ConfigError
 from ...data import Examples
+from ...utils.errors import ConfigError
 
 __all__ = ["as_examples", "own_batch_size"]
 

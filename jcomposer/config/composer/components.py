@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ...core.components import Registry
-from ...core.errors import ConfigError, JComposerError, at, require
-from ...core.validation import arguments_of, validate
+from ...utils.components import Registry
+from ...utils.errors import ConfigError, JComposerError, at, require
+from ...utils.validation import arguments_of, validate
 from .keys import bucket_url, no_effect
 from .releases import defaults_of, without_nulls
 

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from ...core.components import as_list
-from ...core.errors import ConfigError, suggest, warn
-from ...core.time import Time
-from ...core.validation import validate
+from ...utils.components import as_list
+from ...utils.errors import ConfigError, suggest, warn
+from ...utils.time import Time
+from ...utils.validation import validate
 
 if TYPE_CHECKING:
     from ..schema import Config

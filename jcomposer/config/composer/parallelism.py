@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ...core.errors import ConfigError, at, require, warn
-from ...core.validation import validate_arguments
+from ...utils.errors import ConfigError, at, require, warn
+from ...utils.validation import validate_arguments
 from ..schema import Config
 
 __all__ = ["with_native_parallelism"]

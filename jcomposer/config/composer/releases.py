@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from ...core.errors import ConfigError
-from ...core.validation import validate
+from ...utils.errors import ConfigError
+from ...utils.validation import validate
 
 __all__ = ["as_release_read", "defaults_of", "release_of", "without_nulls"]
 

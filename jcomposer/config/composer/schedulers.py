@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...core.errors import ConfigError, at, warn
-from ...core.validation import arguments_of, validate
 from ...optim import Composed
 from ...optim.composed import PARTS
+from ...utils.errors import ConfigError, at, warn
+from ...utils.validation import arguments_of, validate
 
 __all__ = ["native_schedulers"]
 

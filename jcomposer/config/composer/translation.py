@@ -5,12 +5,12 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ...core.components import as_list
-from ...core.errors import ConfigError, at, require
-from ...core.validation import arguments_of, validate
 from ...data import DATASETS
 from ...data.datasets import as_dataset
 from ...optim import OPTIMIZERS
+from ...utils.components import as_list
+from ...utils.errors import ConfigError, at, require
+from ...utils.validation import arguments_of, validate
 from ..kinds import KINDS, LISTS, name_of, registry_of
 from ..overrides import with_overrides
 from ..schema import Config, Evaluator, dataset_key

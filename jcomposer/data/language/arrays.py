@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..cache import Cache
+from ..io.cache import Cache
 
 __all__ = ["Append", "cached_arrays"]
 

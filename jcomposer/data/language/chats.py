@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from ...core.errors import JComposerError, printable
-from ..limits import MOST_MESSAGES, check_length
-from ..tokenizer import MARK, Tokenizer
+from ...utils.errors import JComposerError, printable
+from ..io.limits import MOST_MESSAGES, check_length
 from .messages import Message, answer_of, functions_of, is_learnt, reasoning_of, spellings
+from .tokenizer import MARK, Tokenizer
 
 __all__ = ["encode_chat"]
 

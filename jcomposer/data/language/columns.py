@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 
-from ...core.errors import ConfigError, JComposerError, suggest
+from ...utils.errors import ConfigError, JComposerError, suggest
 
 __all__ = ["MASKS", "VERDICTS", "check_columns", "find_columns", "has_columns", "passed_over"]
 

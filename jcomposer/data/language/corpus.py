@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ...core.errors import JComposerError, printable, warn
 from ...storage.progress import showing_progress
-from ..cache import Cache
+from ...utils.errors import JComposerError, printable, warn
+from ..io.cache import Cache
 from .arrays import Append, cached_arrays
 from .documents import Encoder
 from .inputs import Input, Texts

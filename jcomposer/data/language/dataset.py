@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ...core.errors import ConfigError, at, require, warn
-from ...core.validation import expand_path, validate_arguments
-from ..cache import Cache
+from ...utils.errors import ConfigError, at, require, warn
+from ...utils.validation import expand_path, validate_arguments
 from ..dataset import Dataset
-from ..loader import Loader
-from ..source import Source
-from ..tokenizer import Tokenizer, load_tokenizer
-from ..tokenizer_files import absolute_name
+from ..io.cache import Cache
+from ..pipeline.loader import Loader
+from ..pipeline.source import Source
 from .columns import check_columns
 from .corpus import Corpus
 from .documents import Encoder
@@ -25,6 +23,8 @@ from .masking import Masking
 from .mixture import Mixture
 from .packing import Packing
 from .source import TokenSource
+from .tokenizer import Tokenizer, load_tokenizer
+from .tokenizer_files import absolute_name
 
 __all__ = ["LM"]
 

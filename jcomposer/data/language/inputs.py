@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...core.components import as_list
-from ...core.errors import ConfigError, JComposerError, printable, require
 from ...storage import Location, locate
-from ..cache import Cache
-from ..files import is_stray, reading
-from ..rows import Format, format_of
-from ..splits import expand_ranges
-from ..text import TextFile, any_suffix_case, find_files, subfolder_error
+from ...utils.components import as_list
+from ...utils.errors import ConfigError, JComposerError, printable, require
+from ..io.cache import Cache
+from ..io.files import is_stray, reading
+from ..io.rows import Format, format_of
+from ..io.text import TextFile, any_suffix_case, find_files, subfolder_error
+from ..vision.splits import expand_ranges
 from .columns import find_columns, has_columns
 from .saved import has_splits, saved_shards
 

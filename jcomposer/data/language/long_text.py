@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ..limits import check_length
-from ..tokenizer import Tokenizer
+from ..io.limits import check_length
+from .tokenizer import Tokenizer
 
 __all__ = ["encode_all", "encode_long"]
 

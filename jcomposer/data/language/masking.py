@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...core.errors import require
-from ...core.losses import IGNORE_INDEX
-from ..tokenizer import Tokenizer
+from ...core.task.losses import IGNORE_INDEX
+from ...utils.errors import require
+from .tokenizer import Tokenizer
 
 __all__ = ["Masking"]
 

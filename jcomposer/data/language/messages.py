@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ...core.errors import JComposerError, suggest
+from ...utils.errors import JComposerError, suggest
 
 __all__ = [
     "Message",

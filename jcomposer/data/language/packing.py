@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core.errors import JComposerError, require, warn
-from ..cache import Cache
+from ...utils.errors import JComposerError, require, warn
+from ..io.cache import Cache
 from .arrays import Append, cached_arrays
 from .corpus import Corpus
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from ...core.errors import JComposerError, printable
 from ...storage import Location
-from ..packs import split_named
-from ..text import decode_text
+from ...utils.errors import JComposerError, printable
+from ..io.text import decode_text
+from ..vision.packs import split_named
 
 __all__ = ["has_splits", "saved_shards"]
 

@@ -10,15 +10,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from ...core.batch import Batch
-from ...core.errors import ConfigError, JComposerError, printable, warn
-from ...core.losses import IGNORE_INDEX
+from ...core.task.batch import Batch
+from ...core.task.losses import IGNORE_INDEX
+from ...utils.errors import ConfigError, JComposerError, printable, warn
 from ..conventions import Conventions
-from ..source import Extreme, IndexedSource, Source
-from ..tokenizer import Tokenizer
+from ..pipeline.source import Extreme, IndexedSource, Source
 from .masking import Masking
 from .mixture import Mixture
 from .packing import Rows
+from .tokenizer import Tokenizer
 
 __all__ = ["TokenSource"]
 

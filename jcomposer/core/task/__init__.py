@@ -1,0 +1,3 @@
+"""Batches, losses and metrics."""
+
+__all__: list[str] = []

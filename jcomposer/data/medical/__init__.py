@@ -1,0 +1,3 @@
+"""Labelled medical volumes."""
+
+__all__: list[str] = []

@@ -1,0 +1,237 @@
+"""Batches in an order that depends on the seed and the position alone."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ...core.model.layout import Layout
+from ...core.task.batch import Batch, count_rows
+from ...core.timeline.batch_plan import BatchPlan
+from ...core.timeline.clock import Clock
+from ...core.timeline.timeline import Timeline
+from ...parallel import World
+from ...utils.errors import ConfigError, JComposerError, printable, warn
+from .buckets import Buckets
+from .order import Groups, batch_sizes, permutation, shuffled
+from .source import ArraySource, IndexedSource, Source, StreamSource, count_tokens, is_padded
+from .streams import Reading, StreamReader
+
+__all__ = ["Item", "Loader", "prefetch"]
+
+_SURVEYED_ROWS = 2**18
+_MOST_ROWS = 2**26  # in a batch
+
+
+class Item(NamedTuple):
+    """A batch, with what the host needs to know of it."""
+
+    batch: Batch  # this process's share of it
+    samples: int
+    tokens: int
+    ends_epoch: bool
+    cursor: Any  # a stream's position after this batch
+
+
+@dataclass(frozen=True, eq=False)
+class Loader:
+    """Global batches of a source.
+
+    Attributes:
+        most_buckets: Above 1, a batch is cut to one of up to so many lengths. The source must count its rows' tokens.
+        group_by_length: Whether shuffling puts rows of one bucket together.
+        check: Called with each batch and its row numbers, unless the source is in memory.
+        share: Which of a global batch's rows this process reads.
+        content: A fingerprint of the examples, once the loader is `spread`.
+    """
+
+    source: Source
+    plan: BatchPlan
+    shuffle: bool
+    seed: int
+    check: Callable[[Batch, np.ndarray], None] | None = None
+    share: Callable[[int], slice] = slice
+    world: World = World()
+    content: str = ""
+    most_buckets: int = 1
+    group_by_length: bool = False
+
+    def __post_init__(self) -> None:
+        if self.plan.samples_per_epoch == 0:
+            raise self._too_small(self.source.size)
+        if (rows := min(self.plan.size, self.source.size or self.plan.size)) > _MOST_ROWS:
+            raise JComposerError(
+                f"A batch may have {_MOST_ROWS:,} examples, not {rows:,}. Lower batch_size or eval_batch_size."
+            )
+
+    def spread(self, layout: Layout, world: World) -> "Loader":
+        """For one of the processes of a run. They must have the same examples, or each its part of a stream."""
+        source, contents = self.source, world.exchange(self.source.fingerprint())
+        differ = len(set(contents)) > 1
+        if differ and (source.per_process is False or not isinstance(source, StreamSource)):
+            raise JComposerError(
+                f"The processes have different examples ({'; '.join(dict.fromkeys(contents))}). "
+                "Give each the whole data set, from the same seed: it reads only its share."
+            )
+        if differ and source.per_process is None:
+            warn(
+                "The processes' streams differ, so each is taken to be a part of its own. If so, pass "
+                "jcomposer.data.Examples(stream, per_process=True). If not, seed the stream, or examples count twice."
+            )
+        per_process = world.size > 1 and (differ or bool(source.per_process))
+        source = dataclasses.replace(source, per_process=per_process)
+        content = " + ".join(contents) if per_process else contents[0]
+        return dataclasses.replace(self, source=source, share=layout.share, world=world, content=content)
+
+    def checked_by(self, check: Callable[[Batch, np.ndarray], None]) -> "Loader":
+        """Calls `check` now on the extreme examples and the known ones, and later on each batch that is read."""
+        for batch, place in self.source.extremes():
+            try:
+                check(batch, np.arange(1))
+            except ConfigError as error:
+                problem = error.problem.replace("Row 0", "this row", 1)
+                raise ConfigError(printable(f"{place()}: {problem}"), error.path) from None
+        known = self.source.known()
+        check(known, np.arange(count_rows(known)))
+        return dataclasses.replace(self, check=check)
+
+    def timeline(self) -> Timeline:
+        """The sizes that turn durations into steps."""
+        return Timeline(None, self.plan.batches_per_epoch, self.plan, self.world.first(self._mean_tokens) or None)
+
+    def sample(self, step: int | None = None) -> Batch:
+        """The shapes and types of a full batch, or of that step's, in the longest bucket."""
+        rows = min(self.plan.size if step is None else self.plan.size_at(step), self.source.size or self.plan.size)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype)),
+            self.source.known(),
+        )
+
+    def shapes(self) -> list[Batch]:
+        """Each `sample` that a batch may have, and so each compile. The size of a stream's last batch is not known."""
+        plan, buckets, sample = self.plan, self.buckets, self.sample()
+        if buckets and not self.shuffle and not plan.ramp:
+            found = {(len(rows), buckets.length_for(self.count_tokens(rows, 0))) for rows in self.groups(Clock())}
+        else:
+            found = {(rows, length) for rows in batch_sizes(plan) for length in (buckets.lengths if buckets else [0])}
+
+        def shaped(rows: int, length: int) -> Batch:
+            resized = jax.tree.map(lambda x: x.update(shape=(rows, *x.shape[1:])), sample)
+            return jax.eval_shape(lambda batch: buckets.cut(batch, length), resized) if buckets else resized
+
+        return [shaped(*each) for each in sorted(found)]
+
+    @cached_property
+    def buckets(self) -> Buckets | None:
+        """The same in every process, and for every seed."""
+        if self.most_buckets == 1 or not is_padded(known := self.source.known()):
+            return None
+        draws = 1 if self.group_by_length and self.shuffle else self.plan.size
+        return Buckets.fitted(self._spaced_tokens(), known["input_ids"].shape[1], self.most_buckets, draws)
+
+    def epochs(self, clock: Clock = Clock(), cursor: Any = None) -> Iterator[Item]:  # noqa: B008
+        """Batches from this position on, for ever. Nothing before it is read."""
+        while True:
+            for item in self.epoch(clock, cursor):
+                yield item
+                clock = clock._replace(batch=clock.batch + 1)
+            clock, cursor = clock.after_epoch(), None
+
+    def epoch(self, clock: Clock = Clock(), cursor: Any = None) -> Iterator[Item]:  # noqa: B008
+        """The rest of the clock's epoch."""
+        if isinstance(self.source, IndexedSource):
+            items = self._looked_up(self.source, clock)
+        else:
+            items = self._streamed(clock, cursor)
+        return items if self.world.size == 1 else map(self._with_all_tokens, items)
+
+    def groups(self, clock: Clock) -> Groups:
+        """The rows of each batch in the rest of the clock's epoch, where the source is no stream."""
+        assert self.source.size is not None
+        draw = self.source.size, self.seed, clock.epoch
+        if not (self.shuffle and self.group_by_length and self.buckets):
+            return Groups.of(self.plan, clock.batch, clock.sample_in_epoch, shuffled(*draw) if self.shuffle else None)
+        order, random = permutation(*draw), np.random.RandomState([self.seed, clock.epoch, 1])
+        self.buckets.group(order, lambda rows: self.count_tokens(rows, clock.epoch), self.plan.size, random)
+        return Groups.of(self.plan, clock.batch, clock.sample_in_epoch, order)
+
+    def count_tokens(self, rows: np.ndarray, epoch: int) -> np.ndarray:
+        assert isinstance(self.source, IndexedSource)
+        return self.source.count_tokens(rows, epoch)
+
+    def _looked_up(self, source: IndexedSource, clock: Clock) -> Iterator[Item]:
+        groups = self.groups(clock)
+        for index, batch in enumerate(source.batches(groups, self.share, clock.epoch)):
+            rows = groups[index]
+            if self.buckets:  # by all the rows, and not this process's share
+                length = self.buckets.length_for(self.count_tokens(rows, clock.epoch))
+                if batch["attention_mask"][:, length:].any():
+                    raise JComposerError("Buckets need rows that are padded on the right only. Set buckets: 1.")
+                batch = self.buckets.cut(batch, length)
+            yield self._item(batch, rows, ends_epoch=index == len(groups) - 1)
+
+    def _spaced_tokens(self) -> np.ndarray:
+        """Of all rows, or of evenly spaced ones where there are very many."""
+        size = self.source.size or 0
+        return self.count_tokens(np.arange(0, size, 1 + size // _SURVEYED_ROWS), epoch=0)
+
+    def _mean_tokens(self) -> float:
+        known = self.source.known()
+        if is_padded(known) and self.source.counts_tokens:
+            return float(self._spaced_tokens().mean())
+        return count_tokens(known) / count_rows(known)
+
+    def _streamed(self, clock: Clock, cursor: Any) -> Iterator[Item]:
+        assert isinstance(self.source, StreamSource)
+        reader = StreamReader(self.source, self.world, clock.epoch, cursor)
+        step, done = clock.batch, clock.sample_in_epoch
+
+        def read() -> tuple[Reading, int, bool]:
+            wanted, is_last = self.plan.batch(step, done)
+            reading = reader.read(wanted, done, only_whole=self.plan.drop_last and not self.plan.examples)
+            rows = sum(reading.counts)
+            if self.plan.examples and rows < wanted:
+                raise JComposerError(f"The stream ended after {done + rows} examples. Lower its limit to that.")
+            return reading, rows, is_last
+
+        reading, rows, is_last = read()
+        if not rows:
+            raise self._too_small("too few")
+        while rows:  # reads one batch ahead, to know which is the epoch's last
+            batch, numbers, cursor = reader.share(reading, self.share), np.arange(done, done + rows), reading.cursor
+            step, done = step + 1, done + rows
+            reading, rows, is_last = (reading, 0, True) if is_last else read()
+            yield self._item(batch, numbers, ends_epoch=not rows, cursor=cursor if rows else None)
+
+    def _item(self, batch: Batch, rows: np.ndarray, ends_epoch: bool, cursor: Any = None) -> Item:
+        if self.check and not isinstance(self.source, ArraySource):
+            self.check(batch, rows[self.share(len(rows))])
+        return Item(batch, len(rows), count_tokens(batch), ends_epoch, cursor)
+
+    def _with_all_tokens(self, item: Item) -> Item:
+        if "input_ids" not in (item.batch if isinstance(item.batch, dict) else ()):
+            return item
+        shares = self.world.exchange([self.share(item.samples).start, item.tokens])
+        return item._replace(tokens=sum(dict(shares).values()))  # processes that hold the same rows count once
+
+    def _too_small(self, size: object) -> JComposerError:
+        where = printable(f" in {self.source.origin}") if self.source.origin else ""
+        return JComposerError(
+            f"The data set{where} has {size} examples for one batch of {self.plan.size}. "
+            "Lower batch_size, or set drop_last: false on the data set."
+        )
+
+
+def prefetch(items: Iterable[Item], put: Callable[[Batch, int], Batch], ahead: int = 2) -> Iterator[Item]:
+    """Starts each batch's copy to the devices `ahead` steps before it is needed."""
+    queue: deque[Item] = deque()
+    for item in items:
+        queue.append(item._replace(batch=put(item.batch, item.samples)))
+        if len(queue) > ahead:
+            yield queue.popleft()
+    yield from queue

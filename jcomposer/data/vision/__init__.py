@@ -1,0 +1,3 @@
+"""Image data sets."""
+
+__all__: list[str] = []

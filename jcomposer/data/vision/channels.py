@@ -1,0 +1,27 @@
+"""PyTorch keeps an image's channels before its rows, and Flax after its columns."""
+
+import jax
+import numpy as np
+
+from ...core.paths import path_name
+from ...core.task.batch import Batch
+from ...utils.errors import JComposerError
+
+__all__ = ["channels_last", "refuse_channels_first"]
+
+
+def channels_last(batch: Batch) -> Batch:
+    """Moves axis 1 to the end in every array of four or more axes."""
+    if all(x.ndim < 4 for x in jax.tree.leaves(batch)):
+        raise JComposerError("channels_first is set, but no array of a batch has four axes or more. Remove it.")
+    return jax.tree.map(lambda x: np.moveaxis(x, 1, -1) if x.ndim >= 4 else x, batch)
+
+
+def refuse_channels_first(batch: Batch) -> None:
+    """A model that is sized from the data would train on such images, with their columns for channels."""
+    for path, x in jax.tree.leaves_with_path(batch):
+        if x.ndim >= 4 and x.shape[1] <= 4 < x.shape[-1]:
+            raise JComposerError(
+                f"'{path_name(path)}' has examples of shape {x.shape[1:]}, but Flax takes channels last. Pass "
+                "jcomposer.data.Examples(data, channels_first=True) to move them, or False to leave them as they are."
+            )
