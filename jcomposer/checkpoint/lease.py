@@ -89,7 +89,10 @@ class Lease:
 
     def _is_beating(self, owner: dict[str, Any]) -> bool:
         holder = f"{self._folder} was held by {owner.get('host')}."
-        print(printable(f"{holder} Waiting up to {SECONDS_UNTIL_STALE:g} seconds for a sign of life."), file=sys.stderr)
+        print(
+            printable(f"{holder} Waiting up to {SECONDS_UNTIL_STALE:g} seconds to see whether it is still running."),
+            file=sys.stderr,
+        )
         deadline = time.monotonic() + SECONDS_UNTIL_STALE
         while (now := self._owner()) == owner and time.monotonic() < deadline:
             time.sleep(SECONDS_BETWEEN_BEATS / 5)

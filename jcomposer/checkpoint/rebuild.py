@@ -65,7 +65,7 @@ def refuse_foreign(key: str, spec: Any, allow_imports: bool) -> None:
         raise JComposerError(f"The run's {key} was {name}, which a checkpoint cannot hold. {way}")
     if name and not allow_imports:
         raise JComposerError(
-            f"The run's {key} is {name}, and a checkpoint imports no code unasked. "
+            f"The run's {key} is {name}, and loading a checkpoint imports no code unless you allow it. "
             "If you trust it, pass --allow-imports (allow_imports=True in Python)."
         )
 

@@ -17,7 +17,7 @@ def named_key(key: jax.Array, name: str) -> jax.Array:
 
 def needs_key(key: jax.Array | None) -> jax.Array:
     if key is None:
-        raise ConfigError("this draws random numbers. Pass key=, or the values that it would draw.")
+        raise ConfigError("this function draws random numbers. Pass key=, or the values that it would draw.")
     return key
 
 

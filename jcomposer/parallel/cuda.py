@@ -61,7 +61,7 @@ def warn_of_a_hidden_gpu(*, is_asked_for: bool = False) -> None:
     elif not sees_none and may_use_gpus() and jax.default_backend() == "cpu":
         warn(
             "This machine has an NVIDIA driver, but JAX sees no GPU, so this runs on the CPU. "
-            f"Run: {_install_advice()}. To stay, set device: cpu."
+            f"Run: {_install_advice()}. To silence this, set device: cpu."
         )
 
 

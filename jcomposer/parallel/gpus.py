@@ -78,7 +78,7 @@ def own_gpus(seen: Sequence[Sequence[str]], rank: int) -> list[str]:
             if (others := holders.setdefault(gpu, ranks)) is not ranks:
                 raise JComposerError(
                     f"The processes {others[0]} and {ranks[0]} share only some of their GPUs. "
-                    "Let them see the same ones, which are then dealt out, or each its own."
+                    "Let all see the same GPUs, which are then divided among them, or give each its own."
                 )
     ranks = groups[gpus := tuple(sorted(seen[rank]))]
     return [gpus[position] for position in share_of(len(gpus), ranks.index(rank), len(ranks))]

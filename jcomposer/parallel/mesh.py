@@ -70,7 +70,9 @@ class Parallelism:
         for axis in _AXES:
             require((size := getattr(self, axis)) in (None, -1, "host") or size >= 1, axis, "must be 1 or more, or -1.")
         first, *others = [axis for axis in _AXES if getattr(self, axis) == -1] or [""]
-        require(not others, first, f"and {', '.join(others)} are both -1. Only one axis can be.")
+        require(
+            not others, first, f"and {', '.join(others)} are both -1. Only one axis can take the remaining devices."
+        )
         with at("layer_plan"):
             object.__setattr__(self, "layer_plan", {g: parse_style(g, style) for g, style in self.layer_plan.items()})
 
@@ -82,7 +84,9 @@ class Parallelism:
         fixed = abs(math.prod(sizes.values()))
         if fixed > devices or (-1 in sizes.values() and devices % fixed):
             asked = {axis: size for axis, size in sizes.items() if size != 1}
-            raise ConfigError(f"{asked} does not fit the {devices} device(s) here. Make the sizes multiply to that.")
+            raise ConfigError(
+                f"{asked} does not fit the {devices} device(s) here. The axes' sizes must multiply to that number."
+            )
         return {axis: devices // fixed if size == -1 else size for axis, size in sizes.items()}
 
 
@@ -152,5 +156,6 @@ def _host_of(device: Any) -> int:
 def _warn_if_spanning_hosts(hosts: Sequence[int], group: int) -> None:
     if any(len(set(hosts[start : start + group])) > 1 for start in range(0, len(hosts), group)):
         warn(
-            f"Groups of tensor x sequence = {group} devices span hosts, which is slow. Make that divide a host's count."
+            f"Groups of tensor x sequence = {group} devices span hosts, which is slow. "
+            "Make that number divide a host's number of devices."
         )

@@ -56,7 +56,7 @@ class ShardingRules:
             raise ConfigError(f"is {self.tensor}, but splits no layer of this model. {advice}", ("tensor",))
         if uneven:
             names = ", ".join(uneven[:3]) + (f" and {len(uneven) - 3} more" if uneven[3:] else "")
-            warn(f"tensor: {self.tensor} does not divide {names}, so each device of a tensor group holds all of that.")
+            warn(f"tensor: {self.tensor} does not divide {names}, so every device of a tensor group holds it whole.")
         return placements
 
     def for_shape(self, shape: Shape) -> Placement:

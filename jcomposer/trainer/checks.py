@@ -177,7 +177,10 @@ def _warn_of_unsplit_inputs(job: Job, layout: Layout) -> None:
 
 def _warn_of_lengths(job: Job, loader: Loader, methods: Sequence[Method]) -> None:
     if getattr(loader.source, "has_responses", False) and any(isinstance(each, SeqLengthWarmup) for each in methods):
-        warn("seq_length_warmup cuts responses off their prompts. A step with none left learns nothing, and logs 0.")
+        warn(
+            "seq_length_warmup cuts responses off their prompts. "
+            "A step with no response left learns nothing, and logs a loss of 0."
+        )
     length = getattr(loader.source, "seq_len", 0)
     is_bounded = length and not any(isinstance(each, Alibi) for each in methods)
     if is_bounded and length > (most := job.inspect(context_length) or length):

@@ -49,7 +49,7 @@ def following(config: RunConfig, source: WeightSource, *, trains: bool = True) -
     if own and config.tokenizer:
         with at("tokenizer"):
             is_same = load_tokenizer(own).signature == load_tokenizer(config.tokenizer).signature
-        require(is_same, "tokenizer", "is not the one that train_dataset names. Keep one.")
+        require(is_same, "tokenizer", "differs from the one that train_dataset names. Remove one of the two.")
     name = config.tokenizer or own or source.heritage.tokenizer
     dataset = config.train_dataset.for_model(name, source.is_masked(config))
     # Fewer classes than the model has get a head of their own, where that may be replaced.

@@ -141,7 +141,11 @@ def eval_runner_for(
         times = config.eval_interval if evaluator.eval_interval is None else evaluator.eval_interval
         interval = Interval.plan(times if scored else [], model.job.timeline)
     if isinstance(evaluator.dataset, ICL):
-        require(scored, "val_dataset", "is in-context learning, which has scores and no outputs. Give predict data.")
+        require(
+            scored,
+            "val_dataset",
+            "is in-context learning, which has scores and no outputs. Pass other data to predict.",
+        )
         return _prompter(evaluator, _Prompter(label, loader, None, interval, model.layout, asked), model)
     with at("val_dataset"):
         offered = model.job.task.metrics if evaluator.metrics is None else evaluator.metrics

@@ -122,7 +122,7 @@ class RunFolder:
             problem = f"has the same folder as the run {owner!r}. Choose another."
             require(as_file_name(owner) != self.file_name, "run_name", problem)
             is_ours = resuming and not named and (is_noted or may_be_the_same_run(owner, self.name))
-            problem = f"holds the checkpoints of the run {owner}. End it in /{{run_name}}, or choose another."
+            problem = f"holds the checkpoints of the run {owner}. Add /{{run_name}} to it, or choose another folder."
             require(self._holds_checkpoints or is_ours, "save_folder", problem)
         if steps and not resuming:
             problem = "holds an earlier run, which a store cannot set aside. Delete it, or choose another run_name."

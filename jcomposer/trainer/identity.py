@@ -72,7 +72,8 @@ def check_same_everywhere(world: World, identity: Mapping[str, Any], start: dict
     if world.rank and (
         lines := [f"  {line}" for key in own for _, line in differences(key, first[key], through_json(own[key]))]
     ):
-        problem = f"Process {world.rank} has another job than process 0. Give all one config, and seed your model."
+        problem = f"Process {world.rank} has another job than process 0."
+        problem += " Give every process the same config, and seed your model."
         raise JComposerError("\n".join([problem, *lines[:_MOST_LINES]]))
     return start
 

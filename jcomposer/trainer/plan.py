@@ -247,7 +247,9 @@ def _check_continuity(
     if resumed:
         resume.check_code(resumed, identity["code"], config)
         if resumed.manifest.config["max_duration"] != written["max_duration"] and has_own_code(written["optimizer"]):
-            warn("max_duration has changed. If your optimizer has its own schedule, see that its rate is not spent.")
+            warn(
+                "max_duration has changed. If your optimizer has its own schedule, check that it has not reached zero."
+            )
     start = first_weights_record(config, source, step.abstract_model.given)
     if resumed and has_other_held_out(resumed.manifest, identity):
         start = start | {"scores_from": resumed.manifest.step + 1}

@@ -94,7 +94,8 @@ class ResumePlan:
             clock, cursor = clock.after_epoch(), None  # a place in other data means nothing
         saved = Timeline.from_dict(manifest.timeline)
         is_resized = _steady(saved.batches) != _steady(planned.batches)
-        problem = f"must be in batches once the batch or the data has another size. It was {saved.planned_steps}ba."
+        problem = "must be given in batches, since the size of the batch or of the data has changed."
+        problem += f" It was {saved.planned_steps}ba."
         require(not is_resized or Time.parse(config.max_duration or 0).unit == "ba", "max_duration", problem)
         timeline, ending = _continued_timeline(checkpoint, planned, config) if is_own else (planned, planned)
         batches = _steady(planned.batches) if is_resized else timeline.batches

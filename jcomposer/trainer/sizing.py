@@ -269,17 +269,19 @@ def _too_large(config: RunConfig, what: str, search: _Search, count: int, state:
     lines = [
         f"  {name}: {format_bytes(size)}" for name, size in sorted(parts.items(), key=lambda part: -part[1]) if size
     ]
-    advice = [
-        "microbatch_size: auto" * (not is_automatic(config)),
-        pool_advice(search.layout) if search.budget != config.memory_limit else None,
-        "more devices on the fsdp or tensor axis",
-        "activation_checkpointing: true" * (config.activation_checkpointing is None and search.fixed < search.budget),
-        "shorter or smaller inputs" * (search.fixed < search.budget),
-        "an optimizer with less state, such as sgd" * (state["optimizer state"] > state["parameters"]),
-        "no ema or swa" * bool(state["method state"]),
-        "a smaller model",
-    ]
-    problem = f"{what} does not fit in {format_bytes(search.budget)}. On each device there are"
-    refusal = [f"Smaller microbatches were refused: {search.refusal}"] * bool(search.refusal)
+    has_room = search.fixed < search.budget
+    applies = {
+        "microbatch_size: auto": not is_automatic(config),
+        pool_advice(search.layout) or "": search.budget != config.memory_limit,
+        "more devices on the fsdp or tensor axis": True,
+        "activation_checkpointing: true": has_room and config.activation_checkpointing is None,
+        "shorter or smaller inputs": has_room,
+        "an optimizer with less state, such as sgd": state["optimizer state"] > state["parameters"],
+        "no ema or swa": bool(state["method state"]),
+        "a smaller model": True,
+    }
+    advice = filter(applies.get, applies)
+    problem = f"{what} does not fit in {format_bytes(search.budget)}. Each device would hold:"
+    refusal = [f"Smaller microbatches were refused: {search.refusal}"] if search.refusal else []
     text = "\n".join([problem, *lines, *refusal, f"Try {'; '.join(filter(None, advice))}."])
     return ConfigError(text, ("memory_limit" if search.budget == config.memory_limit else "microbatch_size",))

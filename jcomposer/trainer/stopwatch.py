@@ -19,7 +19,7 @@ _HINTS = {
     "waiting for data": (0.1, "If it reads files, raise its num_workers or move them to a local disk."),
     "evaluating": (0.25, "Raise eval_interval, or give val_dataset a limit."),
     "saving": (0.1, "Raise save_interval, or save to a faster disk."),
-    "callbacks": (0.15, "Let them work on fewer steps, and read nothing from a device on the others."),
+    "callbacks": (0.15, "Run them on fewer steps, and avoid reading device arrays on the other steps."),
 }
 
 

@@ -107,7 +107,7 @@ class Trainer:
         """Saves now, and says where: among the run's checkpoints, or as the one file `name`, for `load_path`."""
         require(name or not weights_only, "weights_only", "needs a name, since the run could not go on from it.")
         session = self._session()
-        require(name or session is self._own, "name", "is needed, since there is no training run to keep it.")
+        require(name or session is self._own, "name", "is needed, since this Trainer has no run folder to save in.")
         return str(session.save(name, weights_only=weights_only))
 
     def close(self) -> None:
@@ -174,7 +174,7 @@ def _end(duration: Time | str | int, clock: Clock, *, is_scaled: bool) -> str:
     with at("duration"):
         time = Time.parse(duration)
         if time.unit not in _COUNTERS or not time.value:
-            raise ConfigError(f"{time} is no amount to train for. Give it in ep, ba, sp or tok.")
+            raise ConfigError(f"{time} is not an amount to train for. Give it in ep, ba, sp or tok.")
         if clock.batch and is_scaled:
             raise ConfigError("cannot be added to a run whose schedule is scaled. Pass a new max_duration.")
     return str(time + Time(getattr(clock, _COUNTERS[time.unit]), time.unit))

@@ -126,4 +126,6 @@ class BadSteps:
             if not is_finite:
                 advice = "Look at the learning rate, its schedule and the optimizer's settings."
                 advice = advice if name in state.params else "Look for huge values in the data."
-                raise DivergenceError(f"After step {step}, {name} is not finite, so nothing more is saved. {advice}")
+                raise DivergenceError(
+                    f"After step {step}, {name} is not finite, so the run stops without saving. {advice}"
+                )

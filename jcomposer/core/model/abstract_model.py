@@ -88,7 +88,7 @@ class AbstractModel:
         sample = _prepared(sample, prepare)
         job, stock, given, make, tensor_plan = _rewritten(model, arrange(methods), task, timeline, sample, facts)
         if precision != "auto" and job.precision != "fp32" and not job.inspect(_follows_precision):
-            warn(f"No layer of this model leaves its dtype open, so precision {precision} changes nothing in it.")
+            warn(f"Every layer of this model sets its own dtype, so precision {precision} changes nothing in it.")
         with at("parallelism"):
             fitted = layout.fitted(job.variables, tensor_plan)
         blocks = job.inspect(lambda model: Blocks.find(model, fitted, activation_checkpointing, scan_layers))

@@ -36,7 +36,7 @@ def refuse_unguarded(jaxpr: Any, layout: Layout) -> None:
         if groups > 1 or layout.shards("length") > 1:
             kind, axis = ("with groups ", "tensor") if groups > 1 else ("", "sequence")
             raise ConfigError(
-                f"is unsafe for a convolution {kind}that is not an nnx.Conv: XLA can split it wrongly here. "
+                f"cannot be used with a convolution {kind}that is not an nnx.Conv: XLA can split it wrongly here. "
                 f"Use nnx.Conv, or set {axis}: 1.",
                 ("parallelism", axis),
             )

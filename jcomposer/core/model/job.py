@@ -47,7 +47,7 @@ class Job:
     def batch(self) -> Batch:
         """The shapes and types of a training batch, before any method has changed it."""
         if self.sample is None:
-            raise ConfigError("this needs the shapes of a batch. Pass one as sample=.")
+            raise ConfigError("the shapes of a batch are needed here. Pass a batch as sample=.")
         return self.sample
 
     @functools.cached_property
