@@ -465,7 +465,7 @@ def hub(monkeypatch, tmp_path):
     def answer(environ):
         if "/resolve/" not in environ["PATH_INFO"]:
             return 404, {}, b""
-        _, _, repo, _, revision, name = environ["PATH_INFO"].split("/")
+        _, _, repo, _, revision, name = environ["PATH_INFO"].split("/", 5)
         tokens.add(environ.get("HTTP_AUTHORIZATION"))
         if repo != "model":
             return *(refusals.get(repo) or (int(repo), {})), b""

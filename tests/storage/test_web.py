@@ -94,6 +94,6 @@ def test_the_cache_tells_urls_apart_by_their_query_but_not_by_their_signature():
     def copy(query):
         return Cache(Path("cache")).files([locate(f"http://{host}/get?{query}", "key")])[0].read_bytes()
 
-    with website(lambda path: (200, {}, path[-3:].encode())) as (host, _):
+    with website(lambda path: (200, {"ETag": "1"}, path[-3:].encode())) as (host, _):
         assert [copy(f"file={name}") for name in ("one", "two")] == [b"one", b"two"]
         assert [copy(f"file=three&X-Amz-Signature={text}") for text in ("old", "new")] == [b"old", b"old"]
