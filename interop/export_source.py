@@ -58,6 +58,11 @@ class ExportSource:
         return cls(job.inspect(describe_layers), like, like.__getitem__, lambda: (job.skeleton, job.variables), inputs)
 
     @property
+    def model_class(self) -> str:
+        """The name of the model's class, or of its nearest ancestor in Flax or jcomposer."""
+        return self.layers[""]["type"]
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: like.shape for name, like in self.like.items()}
 

@@ -99,7 +99,7 @@ def export(
             module, trial = _trial(exact, into, sample, whole=is_needed)
             difference = trial.check(module) if verify else None
     except JComposerError as error:
-        is_guessed = exported.layers[""]["type"] == "Sequential"  # its twin may take another axis for the channels
+        is_guessed = exported.model_class == "Sequential"  # its twin may take another axis for the channels
         if is_needed or (isinstance(error, MismatchError) and not is_guessed):
             raise
         unverified = str(error)

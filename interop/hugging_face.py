@@ -41,8 +41,9 @@ def check_stock(exported: ExportSource, format: str) -> dict[str, Any]:
     """The model's `config.json`, if it is one that transformers or timm has."""
     model = exported.outline_model()
     resnet = resnet_config(model, exported.served) if format == "hf" else None
-    if (config := resnet or config_of(model, exported.conventions)) is None:
-        kinds = "language models" + " and the ResNets that timm has" * (format == "hf")
+    config = resnet or config_of(exported.model_class, getattr(model, "settings", {}), exported.conventions)
+    if config is None:
+        kinds = "language models and the ResNets that timm has" if format == "hf" else "language models"
         raise JComposerError(f"The format {format} is for the built-in {kinds}. Export to .safetensors.")
     stock = nnx.eval_shape(lambda: type(model)(**model.settings, rngs=nnx.Rngs(0)))  # type: ignore[attr-defined, call-arg]
     shapes = {name: x.shape for group in split(stock)[1] for name, x in group.items()}
@@ -117,7 +118,7 @@ def write_adapter(state: StateDict, folder: Path, tokenizer: str | None) -> None
         "target_modules": sorted(adapted),
         "modules_to_save": whole or None,
         "bias": bias,
-        "fan_in_fan_out": architecture.startswith("GPT2"),
+        "fan_in_fan_out": any(exported.layers[path]["type"] == "Conv1D" for path in adapted),
         "inference_mode": True,
     }
     write_settings(folder / "adapter_config.json", config)

@@ -122,7 +122,7 @@ def packed_attention(entries: Entries, path: str) -> Entries:
 
 
 def packed_experts(stacks: Mapping[str, Link], path: str) -> Entries:
-    """Under the names of transformers' `MixtralExperts`. `path` is the mixture's, which alone runs once a call."""
+    """As transformers' modules stack them. `path` is the mixture's, which alone runs once a call."""
     return {
         "gate_up_proj": Link(path, stacks["gate_proj"].moves + stacks["up_proj"].moves, axis=1),
         "down_proj": Link(path, stacks["down_proj"].moves),

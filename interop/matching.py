@@ -12,6 +12,7 @@ from jcomposer.checkpoint.selection import Selection
 from jcomposer.utils.errors import JComposerError
 
 from .experts import with_stacked_experts
+from .families import FAMILIES
 from .formats import Opaque
 from .links import Link
 
@@ -23,7 +24,7 @@ _LEADING = re.compile(r"(module|model|base_model|net|network)\.")
 _ANYWHERE = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _OF_METHODS = ((r"(?<![^.])batchnorm\.(?=\w+$)", ""), (r"parametrizations\.weight\.original$", "weight"))
 _OLD_NORMS = ((r"LayerNorm\.gamma$", "LayerNorm.weight"), (r"LayerNorm\.beta$", "LayerNorm.bias"))
-_BODIES = {"transformer", "bert", "model"}
+_BODIES = {family.embedding.partition(".")[0] for family in FAMILIES.values()}
 _HUGGING_FACE_RESNET = (
     (r"^(resnet\.)?embedder\.embedder\.(\w+)", r"\g<2>1"),
     (r"^(?:resnet\.)?encoder\.stages\.(\d+)\.layers", lambda found: f"layer{int(found[1]) + 1}"),

@@ -22,16 +22,7 @@ from jcomposer.utils.errors import ConfigError, JComposerError
 from jcomposer.utils.validation import expand_path
 
 from . import formats
-from .families import (
-    FAMILIES,
-    ModelMatch,
-    Unsupported,
-    arguments_for,
-    classes_in,
-    find_language_model,
-    find_resnet,
-    resnet_form,
-)
+from .families import FAMILIES, ModelMatch, Unsupported, arguments_for, classes_in, find_language_model, find_resnet
 from .families.preprocessing import of_timm, of_transformers
 from .formats.hub import read_settings
 from .importing import Weights, from_torch
@@ -112,7 +103,8 @@ class Pretrained:
 
     @property
     def is_masked(self) -> bool:
-        return self._config.get("model_type") == "bert"
+        family = FAMILIES.get(str(self._config.get("model_type")))
+        return family is not None and family.is_masked
 
     @functools.cached_property
     def own_classes(self) -> int | None:
@@ -147,9 +139,9 @@ class Pretrained:
     @property
     def described(self) -> dict[str, Any]:
         """The arguments of a language model of a known family, as its config gives them."""
-        family = self._config.get("model_type")
+        model_type = str(self._config.get("model_type"))
         try:
-            return arguments_for(family, self._config) if family in FAMILIES else {}
+            return arguments_for(model_type, self._config) if model_type in FAMILIES else {}
         except JComposerError as error:
             raise JComposerError(f"{self.name} {error}") from None
 
@@ -173,15 +165,12 @@ class Pretrained:
 
     @functools.cached_property
     def _found(self) -> ModelMatch:
-        try:  # first from the config alone, so that no weights are downloaded in vain
-            if self._is_resnet:
-                resnet_form(self._config)
-                return find_resnet(self._config, self.tensors, self.num_classes)
-            find_language_model(self._config, ["cls.predictions."], self.num_classes)
-            return find_language_model(self._config, self.tensors, self.num_classes)
+        find = find_resnet if self._is_resnet else find_language_model
+        try:
+            return find(self._config, lambda: self.tensors, self.num_classes)
         except Unsupported as problem:
             fix = problem.fix or (
-                "ResNets, GPT-2, BERT, Llama, Mistral, Mixtral and Qwen 2 and 3 are. "
+                f"The built-in families are resnet, {', '.join(FAMILIES)}. "
                 "For another model, build its layers yourself and call jcomposer.interop.from_torch."
             )
             raise JComposerError(f"{self.name} {problem}, which is not implemented. {fix}") from None

@@ -14,6 +14,7 @@ from jcomposer.core.model.modules import extend, layers_by_path
 from jcomposer.utils.errors import JComposerError, RunError
 
 from .export_source import ExportSource
+from .families import FAMILIES, FAMILY_OF_CLASS
 from .state_dict import StateDict, as_tensor, import_torch
 
 __all__ = ["MismatchError", "Trial", "made_up_inputs"]
@@ -24,10 +25,6 @@ _HELD_AT_ONCE = 2**27  # bytes of weights; a larger model reads each as it gets 
 # The built-in models, and where each one's first kernel lies.
 _STEMS = {"CifarResNet": "conv.", "MnistClassifier": "conv1.", "ResNet": "conv1.", "ResNet9": "body.0."}
 _STEMS |= {"EfficientNet": "conv_stem.", "UNet": "input_block.conv1.conv.", "MLP": "fc1.", "WhitenedNet": "body.0."}
-# Likewise, where the table of tokens lies.
-_TABLES = {"GPT2": "transformer.wte", **dict.fromkeys(("Llama", "Mixtral"), "model.embed_tokens")}
-_TABLES |= dict.fromkeys(("Bert", "BertClassification"), "bert.embeddings.word_embeddings")
-_POSITIONS = ("wpe", "position_embeddings")
 
 
 class MismatchError(RunError):
@@ -37,9 +34,10 @@ class MismatchError(RunError):
 def made_up_inputs(exported: ExportSource) -> np.ndarray | None:
     """Two rows that the model can take, if their shape is known."""
     like, rng = exported.inputs or _input_by_weights(exported), np.random.default_rng(0)
-    if table := _TABLES.get(exported.layers[""]["type"]):
-        positions = [layer["num_embeddings"] for path, layer in exported.layers.items() if path.endswith(_POSITIONS)]
-        return rng.integers(exported.layers[table]["num_embeddings"], size=(2, min([_MOST_TOKENS, *positions])))
+    if exported.model_class in FAMILY_OF_CLASS:
+        family = FAMILIES[FAMILY_OF_CLASS[exported.model_class]]
+        positions = exported.layers[family.positions]["num_embeddings"] if family.positions else _MOST_TOKENS
+        return rng.integers(exported.layers[family.embedding]["num_embeddings"], size=(2, min(positions, _MOST_TOKENS)))
     if like is None:
         return None
     tables = [x.shape[0] for name, x in exported.like.items() if name.endswith("embedding")]
@@ -50,7 +48,7 @@ def made_up_inputs(exported: ExportSource) -> np.ndarray | None:
 
 def _input_by_weights(exported: ExportSource) -> jax.ShapeDtypeStruct | None:
     """For a built-in model that comes without its data."""
-    if (kind := exported.layers[""]["type"]) not in _STEMS:
+    if (kind := exported.model_class) not in _STEMS:
         return None
     kernel = next(x for name, x in exported.like.items() if name.startswith(_STEMS[kind]) and name.endswith("kernel"))
     side = () if kind == "MLP" else (64, 64) if kind == "UNet" else (32, 32)
@@ -132,7 +130,7 @@ class Trial:
         exported, linked = self._state.exported, {link.layer for link in self._state.links.values()}
         # In a built-in model, only a layer itself reads its kernel. So a large one can fetch each for that call alone.
         is_large = sum(x.size * x.dtype.itemsize for x in exported.like.values()) >= _HELD_AT_ONCE
-        streams = is_large and exported.layers[""]["type"] in _STEMS | _TABLES
+        streams = is_large and exported.model_class in _STEMS | FAMILY_OF_CLASS
         fetched = {path for path in linked if streams and f"{path}.kernel" in exported.like}
 
         def read(name: str) -> jax.Array:

@@ -21,6 +21,7 @@ from jcomposer.utils.errors import JComposerError, RunError, warn
 
 from .. import formats
 from ..export_source import saved_export_source
+from ..families import FAMILY_OF_CLASS
 from ..links import Link
 from ..mapping import Rules, link_model
 from ..matching import Match, read_variables, weights_in
@@ -28,8 +29,6 @@ from ..state_dict import as_tensor, save_torch
 from .names import COUNTERS, MOMENT, SHARED_OPTIMIZERS, moment_names
 
 __all__ = ["write_composer"]
-
-_OF_TRANSFORMERS = ("GPT2", "Bert", "BertClassification", "Llama", "Mixtral")  # Composer wraps these otherwise
 
 
 def write_composer(source: Any, rules: Rules, path: Path) -> None:
@@ -106,7 +105,7 @@ def _composer_links(checkpoint: Checkpoint, rules: Rules) -> dict[str, Link]:
     """Under the wrappers that Composer puts around the model, and around some of its layers."""
     layers = checkpoint.manifest.layers
     shapes = {name: checkpoint.shape_of(stored).shape for name, stored in checkpoint.manifest.weights.items()}
-    prefix, links = "model." if layers[""]["type"] in _OF_TRANSFORMERS else "module.", {}
+    prefix, links = "model." if layers[""]["type"] in FAMILY_OF_CLASS else "module.", {}
     for name, link in link_model(layers, shapes, rules, fold=False).items():
         path, _, own = (prefix + name).rpartition(".")
         kind = layers[link.layer]["type"]

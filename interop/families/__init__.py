@@ -2,11 +2,13 @@
 
 from .family import ModelMatch, Unsupported
 from .labels import classes_in
-from .language import FAMILIES, arguments_for, config_of, find_language_model
-from .resnets import find_resnet, resnet_config, resnet_form, transformers_name
+from .language import arguments_for, config_of, find_language_model
+from .resnets import find_resnet, resnet_config, transformers_name
+from .table import FAMILIES, FAMILY_OF_CLASS
 
 __all__ = [
     "FAMILIES",
+    "FAMILY_OF_CLASS",
     "ModelMatch",
     "Unsupported",
     "arguments_for",
@@ -15,6 +17,5 @@ __all__ = [
     "find_language_model",
     "find_resnet",
     "resnet_config",
-    "resnet_form",
     "transformers_name",
 ]

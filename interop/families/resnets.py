@@ -1,7 +1,7 @@
 """timm's and transformers' ResNets."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jcomposer.data.conventions import Conventions
@@ -11,7 +11,7 @@ from .family import ModelMatch, Unsupported, refuse_unknown, require_head, requi
 from .labels import class_names, label_maps
 from .preprocessing import to_timm
 
-__all__ = ["find_resnet", "resnet_config", "resnet_form", "transformers_name"]
+__all__ = ["find_resnet", "resnet_config", "transformers_name"]
 
 _TIMM = {
     **{f"resnet{depth}": (f"resnet{depth}", {}) for depth in (18, 34, 50, 101, 152)},
@@ -45,8 +45,12 @@ _TO_TRANSFORMERS: Any = (
 )
 
 
-def find_resnet(config: Mapping[str, Any], tensors: Mapping[str, Any], num_classes: int | None) -> ModelMatch:
-    model, arguments = resnet_form(config)
+def find_resnet(
+    config: Mapping[str, Any], read_tensors: Callable[[], Mapping[str, Any]], num_classes: int | None
+) -> ModelMatch:
+    """The config is checked first, so that no weights are downloaded in vain."""
+    model, arguments = _of_timm(config) if "architecture" in config else _of_transformers(config)
+    tensors = read_tensors()
     stem = next((x for x in tensors.values() if len(x.shape) == 4 and x.shape[2] == 7), None)
     if stem is None:
         raise Unsupported("has no stem of 7x7")
@@ -56,10 +60,6 @@ def find_resnet(config: Mapping[str, Any], tensors: Mapping[str, Any], num_class
         return ModelMatch(model, arguments | sizes, fresh=("fc",))
     require_head(config, own)
     return ModelMatch(model, arguments | sizes)
-
-
-def resnet_form(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    return _of_timm(config) if "architecture" in config else _of_transformers(config)
 
 
 def resnet_config(model: Any, trained: Conventions) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""A mixture of experts that drops no token, under Mixtral's names (Jiang et al. 2024, arXiv:2401.04088)."""
+"""A mixture of experts that drops no token, under transformers' names (Jiang et al. 2024, arXiv:2401.04088)."""
 
 import math
 from typing import Any

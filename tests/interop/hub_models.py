@@ -6,6 +6,8 @@ import torch
 import transformers
 from flax import nnx
 
+from jcomposer.interop import families
+
 VOCABULARY = 67
 _SIZES = {
     "vocab_size": VOCABULARY,
@@ -13,23 +15,27 @@ _SIZES = {
     "intermediate_size": 48,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
+    "num_key_value_heads": 2,
     "max_position_embeddings": 64,
 }
-_GROUPED = _SIZES | {"num_key_value_heads": 2}
 _LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-FAMILIES = {
-    "gpt2": ("GPT2LMHeadModel", {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}),
-    "bert": ("BertForMaskedLM", _SIZES),
-    "bert_classification": ("BertForSequenceClassification", _SIZES | {"num_labels": 3}),
-    "llama": (
-        "LlamaForCausalLM",
-        _GROUPED | {"rope_parameters": {"rope_type": "llama3", "rope_theta": 50.0, **_LLAMA_3}},
-    ),
-    "mistral": ("MistralForCausalLM", _GROUPED | {"sliding_window": 5}),
-    "qwen2": ("Qwen2ForCausalLM", _GROUPED | {"tie_word_embeddings": True}),
-    "qwen3": ("Qwen3ForCausalLM", _GROUPED | {"head_dim": 16}),
-    "mixtral": ("MixtralForCausalLM", _GROUPED | {"num_local_experts": 4}),
+_SWITCHES = {
+    "llama": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 50.0, **_LLAMA_3}},
+    "mistral": {"sliding_window": 5},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 16},
+    "mixtral": {"num_local_experts": 4},
 }
+
+
+def _small(family):
+    sizes = {family.aliases.get(key, key): size for key, size in _SIZES.items()}
+    return {key: size for key, size in sizes.items() if key in family.keys}
+
+
+# A new record in the product's table is tested with no change here.
+FAMILIES = {name: (x.architecture, _small(x) | _SWITCHES.get(name, {})) for name, x in families.FAMILIES.items()}
+FAMILIES["bert_classification"] = "BertForSequenceClassification", FAMILIES["bert"][1] | {"num_labels": 3}
 DECODERS = [family for family in FAMILIES if "bert" not in family]
 
 

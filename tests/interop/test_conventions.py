@@ -84,7 +84,7 @@ def test_a_key_that_may_change_the_function_is_refused_and_a_note_is_not(family)
     config = json.loads(getattr(transformers, name).config_class(**settings).to_json_string(use_diff=False))
 
     def find(**changes):
-        return find_language_model(config | changes, ["cls.predictions."], None)
+        return find_language_model(config | changes, lambda: ["cls.predictions."], None)
 
     assert find(finetuning_task="chat", use_flash_attn=True, attn_logit_softcapping=None) == find()
     for key, value in {"is_causal": "bert" in family, "attn_logit_softcapping": 50, "use_qk_norm": True}.items():

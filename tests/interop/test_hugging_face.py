@@ -13,7 +13,7 @@ from flax import nnx
 import jcomposer
 from jcomposer import JComposerError, functional as CF, interop
 from jcomposer.cli import main
-from jcomposer.interop import hugging_face
+from jcomposer.interop import families, hugging_face
 from jcomposer.models import Bert, generate
 from jcomposer.parallel import make_layout
 from tests.interop.hub_models import DECODERS, FAMILIES, assert_same_logits, loaded, padded_tokens, saved
@@ -65,6 +65,15 @@ def test_a_step_from_a_folder_and_its_export_equal_those_of_transformers(family)
     interop.export(result.run_dir, "theirs.pt", format="composer", verify=False)  # its wrapper holds them as `model`
     names = torch.load("theirs.pt", weights_only=False)["state"]["model"]
     assert family == "mixtral" or set(names) == {f"model.{name}" for name in module.state_dict()}
+
+
+@pytest.mark.parametrize("model_type", families.FAMILIES)
+def test_a_key_that_a_config_leaves_out_gets_the_default_of_transformers(model_type):
+    theirs = getattr(transformers, families.FAMILIES[model_type].architecture).config_class()
+    assert theirs.model_type == model_type
+    whole, bare = families.arguments_for(model_type, theirs.to_dict()), families.arguments_for(model_type, {})
+    derived = {key for key in ("head_dim", "num_key_value_heads") if bare.get(key, 0) is None}
+    assert {key for key in whole if whole[key] != bare[key]} <= derived
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "mixtral"])
@@ -123,7 +132,7 @@ def test_bert_gets_a_new_head_and_says_what_it_leaves_out(capsys):
 @pytest.mark.parametrize(
     ("family", "change", "named"),
     [
-        ("llama", {"model_type": "gemma"}, "is of the type gemma"),
+        ("llama", {"model_type": "gemma"}, f"is of the type gemma.*{', '.join(families.FAMILIES)}"),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "has rope_type: yarn"),
         ("llama", {"hidden_act": "gelu"}, "has hidden_act: gelu"),
         ("llama", {"quantization_config": {"bits": 4}}, "has quantization_config"),
