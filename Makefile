@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The installs leave bytecode to the first import. Without any, each process that a test starts would compile JAX's source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-slow test-kills test-installs lint docs
+.PHONY: demo test test-long test-slow test-kills test-installs lint names docs
 
 demo: .venv-demo/installed
 	.venv-demo/bin/jcomposer train digits run_name=demo --restart
@@ -27,6 +27,10 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy jcomposer
+
+names: .venv/installed
+	.venv/bin/python -m tests.methods.stubs
+	.venv/bin/python -m tests.surface
 
 docs: .venv-docs/installed
 	.venv-docs/bin/sphinx-build --quiet --fail-on-warning docs build/docs

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from . import methods
-from .core.step.method import Method
+from .methods import *  # noqa: F403
+from .methods import METHODS, Method
 from .utils.errors import ConfigError
 
 __all__ = ["list_algorithms", "load", "load_multiple"]
@@ -19,7 +19,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 
 
 def list_algorithms() -> list[str]:
-    return list(methods.METHODS.entries)
+    return list(METHODS.entries)
 
 
 def load(name: str) -> Method:
@@ -27,14 +27,8 @@ def load(name: str) -> Method:
     name, slash, variant = name.partition("/")
     if slash and name != "scale_schedule":
         raise ConfigError(f"has no variant {variant}. Only scale_schedule has, such as scale_schedule/0.50.", (name,))
-    return methods.METHODS.build({name: {"ratio": variant} if slash else _PRESETS.get(name)}, Method)
+    return METHODS.build({name: {"ratio": variant} if slash else _PRESETS.get(name)}, Method)
 
 
 def load_multiple(*names: str) -> list[Method]:
     return [load(name) for name in names]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in methods.__all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(methods, name)

@@ -15,7 +15,7 @@ from ..core.timeline.timeline import Timeline
 from ..utils.errors import at, require, require_within, warn
 from ..utils.time import Time
 
-__all__ = ["EMA", "compute_ema", "widened"]
+__all__ = ["EMA", "compute_ema"]
 
 _RAMP = 20  # the default half-life is at most the steps averaged so far, over this (as in StyleGAN2-ADA)
 

@@ -1,14 +1,12 @@
-"""The jobs that the contract suite runs a method on. A method's test file may set `CONTRACT` to choose."""
+"""The settings and the job with which the contract suite runs each method."""
 
 import dataclasses
-import importlib
-import importlib.util
-import pkgutil
 from collections.abc import Callable
 
 import numpy as np
+from flax import nnx
 
-from jcomposer import Method, methods
+from jcomposer.layers import Residual
 from tests.interop import twins
 from tests.support import ONE_DEVICE, ConvNet, images
 
@@ -16,8 +14,33 @@ STEPS = 8
 TOKENS = np.cumsum(np.random.default_rng(0).integers(1, 3, size=(32, 16)), axis=1) % 24
 
 
+class NormedNet(ConvNet):
+    """Its norms feed a mean and an activation, where 16 bits show."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nnx.GroupNorm(16, 4, rngs=nnx.Rngs(0))
+        self.down = nnx.Sequential(self.down, nnx.LayerNorm(16, rngs=nnx.Rngs(0)))
+
+
+class ResidualNet(ConvNet):
+    def __init__(self):
+        super().__init__()
+        rngs = nnx.Rngs(1)
+        branch = nnx.Conv(16, 16, (3, 3), rngs=rngs), nnx.BatchNorm(16, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
+        self.down = nnx.Sequential(self.down, Residual(*branch))
+
+
 def vision(model=ConvNet):
     return {"model": model(), "train_dataset": images(32), "val_dataset": images(8, seed=1)}
+
+
+def mixed_precision():
+    return vision(NormedNet) | {"precision": "bf16"}
+
+
+def residual():
+    return vision(ResidualNet)
 
 
 def language():
@@ -61,20 +84,39 @@ class Contract:
         return shared | self.job() | {"methods": list(listed)} | changes
 
 
-def all_methods():
-    """Every method that a file of `jcomposer.methods` defines, by name."""
-    found = {}
-    for file in pkgutil.iter_modules(methods.__path__):
-        module = importlib.import_module(f"jcomposer.methods.{file.name}")
-        exported = (getattr(module, name) for name in module.__all__)
-        found |= {cls.name: cls for cls in exported if isinstance(cls, type) and issubclass(cls, Method)}
-    return dict(sorted(found.items()))
-
-
-def contract_of(name):
-    module = f"tests.methods.test_{name}"
-    return (
-        getattr(importlib.import_module(module), "CONTRACT", Contract())
-        if importlib.util.find_spec(module)
-        else Contract()
-    )
+CONTRACTS = {
+    "alibi": Contract({"train_sequence_length_scaling": 0.5}, job=language),
+    "augmix": Contract(),
+    "batch_size_warmup": Contract({"duration": "2ba", "doublings": 1}, active_at=3),
+    "blurpool": Contract(),
+    "channels_last": Contract(no_op=True),
+    "colout": Contract(),
+    "cutmix": Contract(),
+    "cutout": Contract(),
+    "dummy": Contract(no_op=True),
+    "ema": Contract({"half_life": "1ba", "update_interval": "2ba"}),
+    "factorize": Contract({"min_channels": 16, "latent_channels": 0.5, "min_features": 4, "latent_features": 3}),
+    "gated_linear_units": Contract(job=language),
+    "ghost_batchnorm": Contract({"ghost_batch_size": 2}),
+    "gradient_clipping": Contract({"clipping_threshold": 0.5}),
+    "gyro_dropout": Contract({"p": 0.25, "sigma": 4, "tau": 2}),
+    "label_smoothing": Contract(),
+    "layer_freezing": Contract({"freeze_start": 0.0, "buckets": 2}),
+    "lora": Contract({"r": 2, "lora_alpha": 64, "lora_dropout": 0.1}, language),
+    "low_precision_groupnorm": Contract(job=mixed_precision, tolerance=3e-2, twin=twins.NormedNet),
+    "low_precision_layernorm": Contract(job=mixed_precision, tolerance=3e-2, twin=twins.NormedNet),
+    "mixup": Contract({"alpha": 1.0}),
+    "no_op_model": Contract(),
+    "progressive_resizing": Contract({"buckets": 2, "delay_fraction": 0.75, "finetune_fraction": 0.25}),
+    "randaugment": Contract({"severity": 3, "depth": 1}),
+    "sam": Contract({"rho": 0.2, "interval": 2}),
+    "scale_schedule": Contract({"ratio": 0.75}, active_at=3),
+    "selective_backprop": Contract({"start": 0.25, "scale_factor": 0.5}),
+    "seq_length_warmup": Contract({"duration": 1.0, "buckets": 2}, job=language, active_at=3),
+    "skip_bad_steps": Contract({"spike_factor": 100, "warmup_steps": 1}, no_op=True),
+    "squeeze_excite": Contract({"latent_channels": 4, "min_channels": 16}),
+    "stochastic_depth": Contract({"drop_rate": 0.5, "drop_warmup": 0.25}, residual, twin=twins.ResidualNet),
+    "swa": Contract({"swa_start": "3ba", "swa_end": "7ba", "update_interval": "2ba"}),
+    "weight_standardization": Contract({"n_last_layers_ignore": 1}),  # no norm follows that one
+    "z_loss": Contract(job=language),
+}

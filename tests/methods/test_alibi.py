@@ -13,12 +13,11 @@ from jcomposer.methods.seq_length_warmup import SeqLengthWarmup
 from jcomposer.models import Classification, LanguageModeling
 from jcomposer.models.gpt2 import GPT2
 from jcomposer.utils.components import Registry
-from tests.methods.contract import TOKENS, Contract, language
+from tests.methods.contract import TOKENS
 from tests.methods.probes import batch_after
 from tests.reference import cases
 from tests.support import ConvNet, assert_close, images
 
-CONTRACT = Contract({"train_sequence_length_scaling": 0.5}, job=language)
 BATCH = {"input_ids": TOKENS[:4]}
 
 

@@ -12,10 +12,7 @@ from jcomposer.core.timeline.batch_plan import BatchPlan
 from jcomposer.methods import BatchSizeWarmup
 from jcomposer.models import Classification
 from jcomposer.optim.scheduling import plan_schedule
-from tests.methods.contract import Contract
 from tests.support import ConvNet, images, points, tiny
-
-CONTRACT = Contract({"duration": "2ba", "doublings": 1}, active_at=3)
 
 
 def test_the_run_sees_the_same_examples_in_more_steps_and_its_schedule_ends_with_it():

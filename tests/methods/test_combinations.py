@@ -9,8 +9,9 @@ import pytest
 
 import jcomposer
 from jcomposer import JComposerError, Task, Timeline, methods
+from jcomposer.methods import METHODS
 from jcomposer.models import CifarResNet
-from tests.methods.contract import Contract, all_methods, contract_of
+from tests.methods.contract import CONTRACTS, Contract
 from tests.support import ONE_DEVICE, ConvNet, assert_same_bits, images, losses
 
 pytestmark = pytest.mark.long
@@ -61,15 +62,14 @@ def test_composer_s_stacks_train_a_small_resnet(stack):
     assert result.metrics["metrics/eval/accuracy"] > 0.7
 
 
-METHODS = all_methods()
-PAIRS = list(itertools.combinations(METHODS, 2))
+PAIRS = list(itertools.combinations(CONTRACTS, 2))
 
 
 def pair_config(first, second):
     """On the first one's job, unless only the second needs a special one."""
-    contracts = [contract_of(name) for name in (first, second)]
+    contracts = [CONTRACTS[name] for name in (first, second)]
     contract = max(contracts, key=lambda contract: contract.job.__name__ != "vision")
-    listed = [METHODS[name](**own.settings) for name, own in zip((first, second), contracts, strict=True)]
+    listed = [METHODS.entries[name](**own.settings) for name, own in zip((first, second), contracts, strict=True)]
     return contract.config(*listed, microbatches=1, val_dataset=None)
 
 

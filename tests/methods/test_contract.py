@@ -1,4 +1,4 @@
-"""What holds for every method. A new one joins by being defined."""
+"""What holds for every method. A new one joins by its line in `CONTRACTS`."""
 
 import functools
 import tempfile
@@ -8,18 +8,25 @@ import numpy as np
 import pytest
 
 import jcomposer
-from tests.methods.contract import Contract, all_methods, contract_of, language
+from jcomposer.methods import METHODS
+from tests.methods.contract import CONTRACTS, Contract, language
 from tests.support import StopAt, assert_close, assert_same_bits, case, counting_compiles, long, losses
 
-METHODS = all_methods()
-
 # One process takes all of a method's tests, which share its first run.
-pytestmark = pytest.mark.parametrize("name", [case(name, is_quick=name == "ema", shares_work=True) for name in METHODS])
+NAMES = [case(name, is_quick=name == "ema", shares_work=True) for name in CONTRACTS]
+pytestmark = pytest.mark.parametrize("name", NAMES)
+
+
+@pytest.fixture(autouse=True)
+def _kernels_for_every_shape(monkeypatch):
+    """These jobs are so small that the fast paths would leave most of them to XLA."""
+    monkeypatch.setattr("jcomposer.kernels.choices.SMALLEST", 1)
+    monkeypatch.setenv("JCOMPOSER_CHECK_BOUNDS", "1")
 
 
 def config(name, **changes):
-    contract = contract_of(name)
-    return contract.config(METHODS[name](**contract.settings), **changes)
+    contract = CONTRACTS[name]
+    return contract.config(METHODS.entries[name](**contract.settings), **changes)
 
 
 @functools.cache
@@ -54,14 +61,14 @@ def test_it_compiles_once_a_phase(name):
 
 
 def test_it_changes_the_run_unless_it_is_a_no_op(name):
-    contract = contract_of(name)
+    contract = CONTRACTS[name]
     with_it, without = first_run(name)[0].history, run_without_it(contract.job).history
     assert all(with_it[key] == without[key] for key in ("loss/train/total", "loss/eval/total")) == contract.no_op
 
 
 def test_it_resumes_bit_for_bit_in_the_middle_of_its_work(name):
     saving = {"run_name": "run", "save_interval": "1dur", "eval_first": True}
-    stopped = jcomposer.train(config(name, **saving, callbacks=[StopAt(contract_of(name).active_at)]))
+    stopped = jcomposer.train(config(name, **saving, callbacks=[StopAt(CONTRACTS[name].active_at)]))
     resumed, unbroken = jcomposer.train(config(name, **saving)), first_run(name)[0]
     assert stopped.state.step < resumed.state.step
     assert_same_bits(resumed.state, unbroken.state)
@@ -73,21 +80,16 @@ def test_a_sharded_mesh_matches_one_device(name, fast_paths):
     mesh = {"replicas": 2, "fsdp": 2}
     sharded = jcomposer.train(config(name, parallelism=mesh, eval_interval=None, fast_paths=fast_paths))
     single = first_run(name)[0]
-    assert_close((losses(sharded), sharded.state), (losses(single), single.state), contract_of(name).tolerance)
+    assert_close((losses(sharded), sharded.state), (losses(single), single.state), CONTRACTS[name].tolerance)
 
 
-@pytest.mark.long
-def test_it_gives_the_same_run_with_a_kernel_for_every_shape(name, monkeypatch):
-    monkeypatch.setattr("jcomposer.kernels.choices.SMALLEST", 1)
-    monkeypatch.setenv("JCOMPOSER_CHECK_BOUNDS", "1")
-    ours, plain = (
-        jcomposer.train(config(name, eval_interval=None, fast_paths=on, run_name=f"{on}")) for on in (True, False)
-    )
-    assert_close((losses(ours), ours.state), (losses(plain), plain.state), contract_of(name).tolerance)
+def test_the_fast_paths_give_the_plain_run(name):
+    fast, plain = first_run(name)[0], jcomposer.train(config(name, eval_interval=None, fast_paths=False))
+    assert_close((losses(fast), fast.state), (losses(plain), plain.state), CONTRACTS[name].tolerance)
 
 
 def test_its_model_is_served_by_pytorch(name):
-    contract, result = contract_of(name), first_run(name)[0]
+    contract, result = CONTRACTS[name], first_run(name)[0]
     into = None if contract.job is language else contract.twin()
     if name == "no_op_model":
         with pytest.raises(jcomposer.JComposerError, match="no_op_model replaced the model"):

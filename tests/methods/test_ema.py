@@ -8,12 +8,9 @@ import jcomposer
 from jcomposer import JComposerWarning, Timeline, functional as CF, make_step
 from jcomposer.methods import EMA
 from jcomposer.models import MLP, Classification
-from tests.methods.contract import Contract
 from tests.methods.probes import flax_weights, recorded_run
 from tests.reference import cases
 from tests.support import ConvNet, assert_close, assert_same_bits, images, points, tiny
-
-CONTRACT = Contract({"half_life": "1ba", "update_interval": "2ba"})
 
 
 @cases("ema", "smoothing")

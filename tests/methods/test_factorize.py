@@ -12,11 +12,9 @@ from jcomposer.methods.factorize import (
     factorize_matrix,
     largest_useful_rank,
 )
-from tests.methods.contract import Contract
 from tests.reference import cases, from_torch_layout, nchw, nhwc
 from tests.support import assert_close
 
-CONTRACT = Contract({"min_channels": 16, "latent_channels": 0.5, "min_features": 4, "latent_features": 3})
 SMALL = {"min_channels": 8, "latent_channels": 2, "min_features": 8, "latent_features": 2}
 
 

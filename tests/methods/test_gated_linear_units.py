@@ -8,11 +8,8 @@ from jcomposer.core.model.variables import split
 from jcomposer.layers.feed_forward import FeedForward
 from jcomposer.methods.gated_linear_units import GatedLinearUnits, apply_gated_linear_units
 from jcomposer.models.gpt2 import GPT2
-from tests.methods.contract import Contract, language
 from tests.reference import cases
 from tests.support import assert_close, assert_same_bits
-
-CONTRACT = Contract(job=language)
 
 
 def block(width=6, hidden=24, **options):

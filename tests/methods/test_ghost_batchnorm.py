@@ -11,11 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jcomposer import ConfigError, JComposerWarning, interop, layers, make_step
 from jcomposer.methods.ghost_batchnorm import GhostBatchNorm, apply_ghost_batchnorm
 from jcomposer.models import Classification
-from tests.methods.contract import Contract
 from tests.reference import cases, nchw, nhwc
 from tests.support import ConvNet, assert_close, images
 
-CONTRACT = Contract({"ghost_batch_size": 2})
 X = np.random.default_rng(0).normal(2, 3, size=(8, 3)).astype(np.float32)
 
 call = nnx.jit(lambda layer, x, **options: layer(x, **options))

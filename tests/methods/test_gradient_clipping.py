@@ -2,12 +2,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jcomposer import functional as CF
-from tests.methods.contract import Contract
 from tests.methods.probes import flax_weights
 from tests.reference import cases
 from tests.support import assert_close
-
-CONTRACT = Contract({"clipping_threshold": 0.5})
 
 
 @cases("gradient_clipping")

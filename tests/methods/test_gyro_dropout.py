@@ -8,11 +8,8 @@ from flax import nnx
 from jcomposer import ConfigError, interop, make_step
 from jcomposer.methods.gyro_dropout import GyroDropout, apply_gyro_dropout, drop_by_masks, gyro_masks
 from jcomposer.models import Classification
-from tests.methods.contract import Contract
 from tests.reference import cases
 from tests.support import points
-
-CONTRACT = Contract({"p": 0.25, "sigma": 4, "tau": 2})
 
 call = nnx.jit(lambda layer, x: layer(x))
 

@@ -7,12 +7,9 @@ from flax import nnx
 from jcomposer import functional as CF, make_step
 from jcomposer.methods import LayerFreezing
 from jcomposer.models import Classification
-from tests.methods.contract import Contract
 from tests.methods.probes import flops
 from tests.reference import cases
 from tests.support import ConvNet, images
-
-CONTRACT = Contract({"freeze_start": 0.0, "buckets": 2})
 
 
 @cases("layer_freezing")

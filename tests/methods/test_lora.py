@@ -15,10 +15,8 @@ from jcomposer.interop.export_source import ExportSource
 from jcomposer.models import GPT2, LanguageModeling, Llama
 from jcomposer.parallel import make_layout
 from tests.interop.hub_models import assert_same_logits, loaded, padded_tokens, saved
-from tests.methods.contract import TOKENS, Contract, language
+from tests.methods.contract import CONTRACTS, TOKENS
 from tests.support import StopAt, assert_close, assert_same_bits, losses, tiny
-
-CONTRACT = Contract({"r": 2, "lora_alpha": 64, "lora_dropout": 0.1}, language)
 
 pytestmark = pytest.mark.filterwarnings("ignore:No tokenizer is written")
 
@@ -130,7 +128,7 @@ def test_what_cannot_work_is_refused():
     with pytest.raises(ConfigError, match="'lm_head' names no linear layer"):
         _ = CF.apply_lora(GPT2(1, 1, 8, 8, 8, rngs=nnx.Rngs(0)), target_modules=["c_attn", "lm_head"])
     with pytest.raises(ConfigError, match="adapter_only: needs model: pretrained"):
-        jcomposer.train(CONTRACT.config({"lora": {"adapter_only": True}}))
+        jcomposer.train(CONTRACTS["lora"].config({"lora": {"adapter_only": True}}))
 
 
 def test_the_update_is_scaled_by_alpha_over_the_rank():

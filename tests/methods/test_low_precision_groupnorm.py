@@ -2,9 +2,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jcomposer.methods import METHODS
 from jcomposer.methods.low_precision_norms import LowPrecisionGroupNorm, apply_low_precision_groupnorm
-from tests.methods.contract import all_methods
-from tests.methods.test_low_precision_layernorm import CONTRACT as CONTRACT
 from tests.support import assert_close
 
 
@@ -16,5 +15,5 @@ def test_it_returns_16_bits_from_float32_weights():
 
 
 def test_it_follows_every_other_rewrite():
-    rewrites = [cls for name, cls in all_methods().items() if "rewrite" in vars(cls) and "low_precision" not in name]
+    rewrites = [cls for name, cls in METHODS.entries.items() if "rewrite" in vars(cls) and "low_precision" not in name]
     assert max(cls.stage for cls in rewrites) < LowPrecisionGroupNorm.stage

@@ -13,25 +13,8 @@ from jcomposer.methods.low_precision_norms import (
     apply_low_precision_layernorm,
 )
 from jcomposer.models import Classification
-from tests.interop import twins
-from tests.methods.contract import Contract, vision
+from tests.methods.contract import NormedNet
 from tests.support import ConvNet, assert_close
-
-
-class NormedNet(ConvNet):
-    """Its norms feed a mean and an activation, where 16 bits show."""
-
-    def __init__(self):
-        super().__init__()
-        self.norm = nnx.GroupNorm(16, 4, rngs=nnx.Rngs(0))
-        self.down = nnx.Sequential(self.down, nnx.LayerNorm(16, rngs=nnx.Rngs(0)))
-
-
-def mixed_precision():
-    return vision(NormedNet) | {"precision": "bf16"}
-
-
-CONTRACT = Contract(job=mixed_precision, tolerance=3e-2, twin=twins.NormedNet)
 
 
 def norm_types(method, precision):

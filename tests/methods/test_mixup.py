@@ -7,13 +7,10 @@ from jcomposer import JComposerError, functional as CF
 from jcomposer.core.task.task import Blend
 from jcomposer.methods import CutMix, LabelSmoothing, MixUp
 from jcomposer.models import GPT2, MLP, Classification, LanguageModeling, Regression, Segmentation
-from tests.methods.contract import Contract
 from tests.methods.image_probes import PixelNet, labelled, segmented
 from tests.methods.probes import batch_after
 from tests.reference import cases
 from tests.support import assert_close, long
-
-CONTRACT = Contract({"alpha": 1.0})
 
 
 @cases("mixup")

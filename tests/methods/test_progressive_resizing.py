@@ -7,12 +7,9 @@ import torch
 from jcomposer import Timeline, functional as CF, make_step
 from jcomposer.methods import ProgressiveResizing
 from jcomposer.models import Classification
-from tests.methods.contract import Contract
 from tests.methods.probes import flops
 from tests.reference import cases, nchw, nhwc
 from tests.support import ConvNet, assert_close, images
-
-CONTRACT = Contract({"buckets": 2, "delay_fraction": 0.75, "finetune_fraction": 0.25})
 
 
 @cases("progressive_resizing", "resize", "crop")

@@ -9,7 +9,6 @@ from jcomposer.methods.augmenting import in_bytes, random_chain
 from jcomposer.methods.randaugment import RandAugment, randaugment_image
 from jcomposer.models import Segmentation
 from jcomposer.utils.errors import ConfigError
-from tests.methods.contract import Contract
 from tests.methods.image_probes import (
     PixelNet,
     assert_images_stay_on_their_devices,
@@ -21,7 +20,6 @@ from tests.methods.image_probes import (
 from tests.methods.probes import batch_after
 from tests.support import assert_close
 
-CONTRACT = Contract({"severity": 3, "depth": 1})
 KEY = jax.random.key(0)
 MEAN, STD = (0.5, 0.4, 0.3), (0.2, 0.25, 0.3)
 

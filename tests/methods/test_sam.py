@@ -8,12 +8,9 @@ from jcomposer import ConfigError, make_step
 from jcomposer.functional import sam_gradient
 from jcomposer.methods import SAM, MixUp
 from jcomposer.models import Classification
-from tests.methods.contract import Contract
 from tests.methods.probes import flax_weights, recorded_run
 from tests.reference import cases
 from tests.support import ConvNet, assert_close, images, long
-
-CONTRACT = Contract({"rho": 0.2, "interval": 2})
 
 
 @cases("sam")

@@ -2,10 +2,7 @@ import pytest
 
 import jcomposer
 from jcomposer import JComposerError, functional as CF
-from tests.methods.contract import Contract
 from tests.support import tiny
-
-CONTRACT = Contract({"ratio": 0.75}, active_at=3)
 
 
 def test_it_is_the_key_under_its_old_name():

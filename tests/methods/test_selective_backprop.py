@@ -12,7 +12,6 @@ from jcomposer.methods.cutout import CutOut
 from jcomposer.methods.selective_backprop import SelectiveBackprop, rank_log_weights, select_using_loss
 from jcomposer.models import MLP, Classification
 from jcomposer.utils.errors import ConfigError, JComposerWarning
-from tests.methods.contract import Contract
 from tests.methods.image_probes import (
     PixelNet,
     assert_images_stay_on_their_devices,
@@ -25,7 +24,6 @@ from tests.methods.probes import batch_after, flops
 from tests.reference import cases, nchw, nhwc
 from tests.support import assert_close, points
 
-CONTRACT = Contract({"start": 0.25, "scale_factor": 0.5})
 ALWAYS = {"start": 0, "end": 1, "interrupt": 0}
 
 

@@ -9,12 +9,11 @@ from jcomposer.methods.seq_length_warmup import SeqLengthWarmup, apply_seq_lengt
 from jcomposer.models import LanguageModeling, MultiLabel
 from jcomposer.models.gpt2 import GPT2
 from jcomposer.utils.components import Registry
-from tests.methods.contract import TOKENS, Contract, language
+from tests.methods.contract import TOKENS
 from tests.methods.probes import batch_after, flops
 from tests.reference import cases
 from tests.support import assert_same_bits
 
-CONTRACT = Contract({"duration": 1.0, "buckets": 2}, job=language, active_at=3)
 BATCH = {"input_ids": TOKENS[:4]}
 
 

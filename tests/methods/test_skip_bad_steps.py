@@ -3,10 +3,7 @@ import pytest
 
 import jcomposer
 from jcomposer import DivergenceError
-from tests.methods.contract import Contract
 from tests.support import StopAt, assert_close, points, tiny
-
-CONTRACT = Contract({"spike_factor": 100, "warmup_steps": 1}, no_op=True)
 
 
 def job(spoilt, **settings):

@@ -5,11 +5,8 @@ from flax import nnx
 
 from jcomposer import ConfigError, interop
 from jcomposer.methods.squeeze_excite import SqueezeExcite2d, SqueezeExciteConv2d, apply_squeeze_excite
-from tests.methods.contract import Contract
 from tests.reference import cases, from_torch_layout, nchw, nhwc
 from tests.support import ConvNet
-
-CONTRACT = Contract({"latent_channels": 4, "min_channels": 16})
 
 
 def load(se, case):

@@ -9,23 +9,10 @@ from jcomposer import ConfigError, JComposerError, JComposerWarning, interop, ma
 from jcomposer.layers.residual import Residual
 from jcomposer.methods.stochastic_depth import BranchDrop, StochasticDepth, apply_stochastic_depth
 from jcomposer.models import Classification, resnet56_cifar10
-from tests.interop import twins
-from tests.methods.contract import Contract, vision
 from tests.reference import cases
-from tests.support import ConvNet, assert_close, points
+from tests.support import assert_close, points
 
 BATCH = points(8)
-
-
-class ResidualNet(ConvNet):
-    def __init__(self):
-        super().__init__()
-        rngs = nnx.Rngs(1)
-        branch = nnx.Conv(16, 16, (3, 3), rngs=rngs), nnx.BatchNorm(16, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
-        self.down = nnx.Sequential(self.down, Residual(*branch))
-
-
-CONTRACT = Contract({"drop_rate": 0.5, "drop_warmup": 0.25}, lambda: vision(ResidualNet), twin=twins.ResidualNet)
 
 
 class Backwards(nnx.Module):

@@ -4,12 +4,9 @@ import pytest
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning
 from jcomposer.methods import SWA
-from tests.methods.contract import Contract
 from tests.methods.probes import flax_weights, recorded_run
 from tests.reference import cases
 from tests.support import ConvNet, assert_close, assert_same_bits, images, long, tiny
-
-CONTRACT = Contract({"swa_start": "3ba", "swa_end": "7ba", "update_interval": "2ba"})
 
 
 @cases("swa")

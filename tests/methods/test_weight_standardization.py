@@ -16,11 +16,8 @@ from jcomposer.methods.weight_standardization import (
     apply_weight_standardization,
 )
 from jcomposer.models import Classification
-from tests.methods.contract import Contract
 from tests.reference import cases, from_torch_layout, nchw, nhwc
 from tests.support import ConvNet, assert_close, images
-
-CONTRACT = Contract({"n_last_layers_ignore": 1})  # no norm follows that one
 
 
 def standardized(model):

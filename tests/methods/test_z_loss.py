@@ -10,10 +10,8 @@ from jcomposer.core.task.losses import cross_entropy
 from jcomposer.methods import LabelSmoothing, MixUp
 from jcomposer.methods.z_loss import ZLoss, z_loss
 from jcomposer.models import Classification, MultiLabel, Regression
-from tests.methods.contract import Contract, language
 from tests.support import assert_close
 
-CONTRACT = Contract(job=language)
 LOGITS = np.random.default_rng(0).normal(1, 2, size=(4, 3, 5)).astype(np.float32)
 LABELS = np.array([[0, 1, 2], [3, -100, -100], [4, 0, -100], [-100, -100, -100]])
 SQUARES = np.log(np.exp(LOGITS).sum(-1)) ** 2

@@ -1,3 +1,0 @@
-from tests.methods.contract import Contract
-
-CONTRACT = Contract(no_op=True)
