@@ -7,8 +7,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from jcomposer.checkpoint.compression import unpacked_head
 from jcomposer.storage import Location
+from jcomposer.storage.compression import unpacked_head
 from jcomposer.storage.ownership import Ledger, check_replaceable, in_the_way, set_aside, stamp, unused_name
 from jcomposer.storage.urls import local
 from jcomposer.utils.errors import JComposerError

@@ -1,8 +1,9 @@
 """PyTorch's and Composer's file formats, in NumPy alone. Nothing that a file names is imported or run."""
 
+from jcomposer.utils.pickles import Opaque
+
 from .hub import fetch, is_hub_name
 from .packed import is_composer_name, write_compressed
-from .pickles import Opaque
 from .safetensors import write_safetensors
 from .sources import read, recognizes
 from .tensor import Tensor

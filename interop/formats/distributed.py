@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jcomposer.storage import Location
+from jcomposer.utils.pickles import Opaque, parse, resolve
 
-from .pickles import Opaque, parse, resolve
 from .spans import damaged, open_span, parsing, refusal
 from .tensor import DTYPES, Tensor, counts
 from .torch_save import read_torch_save

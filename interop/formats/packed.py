@@ -1,14 +1,15 @@
 """Composer's packed checkpoints: a `torch.save` file that is compressed whole, or is the one member of a tar."""
 
 import contextlib
+import io
 import re
 import shutil
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-from jcomposer.checkpoint import compression, tars
+from jcomposer.storage import tars
+from jcomposer.storage.compression import Damaged, Stream, decompressed, is_compressed, is_tar, writer_for
 from jcomposer.storage.disk import replacing
 from jcomposer.utils.errors import JComposerError
 
@@ -17,8 +18,8 @@ from .spans import CHUNK, Span, damaged, refusal, spool
 __all__ = [
     "is_composer_name",
     "is_deepspeed",
+    "is_foreign_tar",
     "is_packed",
-    "peek",
     "refuse_deepspeed",
     "unpack",
     "write_compressed",
@@ -41,12 +42,12 @@ def write_compressed(raw: Path, target: Path) -> None:
     if not (match := _NAME.search(target.name)):
         raise JComposerError(f"Composer packs no checkpoint under the name {target.name}. End it in .pt.gz or .tar.")
     suffix = ".xz" if match["tar"] == "tar.lzma" else f".{target.name.rpartition('.')[2]}"
-    codec = compression.choose_codec(compression.BY_SUFFIX[suffix], target)
+    compress = writer_for(suffix, target)
     try:
-        with raw.open("rb") as source, replacing(target) as file, codec.writer(file) as stream:
+        with raw.open("rb") as source, replacing(target) as file, compress(file) as stream:
             if match["tar"]:
                 tars.write_member(stream, _STATES, raw.stat().st_size, source)
-                stream.write(bytes(tarfile.RECORDSIZE))
+                stream.write(tars.END)
             else:
                 shutil.copyfileobj(source, stream, CHUNK)
     except OSError as error:
@@ -64,71 +65,53 @@ def refuse_deepspeed(name: object) -> JComposerError:
 
 
 def is_packed(start: bytes) -> bool:
-    return compression.form_of(start) is not None
+    return is_tar(start) or is_compressed(start)
 
 
-def peek(file: Span) -> bytes | bool:
-    """The first bytes of a compressed file. For a tar, whether it is Composer's or PyTorch's. `file` may end early."""
-    start, is_foreign = b"", False
-    with contextlib.suppress(compression.Damaged), _decompressed(file) as stream:
-        start = compression.read_stream(stream, tarfile.BLOCKSIZE, exactly=False)
-    if not compression.is_tar(start):
-        return start
-    with contextlib.suppress(compression.Damaged, tars.Refused), _decompressed(file) as stream:
-        path = next(member.path for member in _members(stream))
-        is_foreign = path.name in (_STATES, *_OLDEST_FORMAT) or any(map(is_deepspeed, path.parts))
-    return is_foreign
+def is_foreign_tar(start: bytes) -> bool:
+    """Whether the tar that begins so is Composer's, DeepSpeed's or PyTorch's, going by its first file."""
+    with contextlib.suppress(Damaged):
+        for path, _ in _members(io.BytesIO(start)):
+            return path.name in (_STATES, *_OLDEST_FORMAT) or any(map(is_deepspeed, path.parts))
+    return False
 
 
-def unpack(file: Span) -> Span:
-    """The file inside, in a temporary file that goes when the last tensor does."""
+def unpack(file: Span, check: Callable[[bytes], None]) -> Span:
+    """The file inside, in a temporary file that goes when the last tensor does.
+
+    Unless it is a tar, `check` gets its first bytes, and may refuse it before all is unpacked.
+    """
     try:
-        holds_tar = isinstance(peek(file), bool)
-        with _decompressed(file) as stream:
-            if holds_tar:
-                return _states(stream, file.name)
-            return spool(iter(lambda: compression.read_stream(stream, CHUNK, exactly=False), b""), file.name)
-    except tars.Refused as error:
-        raise refusal(file.name, f"cannot be unpacked: {error}.") from None
-    except compression.Damaged as error:
+        with file.open_whole_file() as source:
+            with decompressed(source, file.name) as stream:
+                start = stream.read(tarfile.BLOCKSIZE)
+            with decompressed(source, file.name) as stream:
+                if is_tar(start):
+                    return _states(stream, file.name)
+                check(start)
+                return spool(iter(lambda: stream.read(CHUNK), b""), file.name)
+    except Damaged as error:
         raise damaged(file.name) from error
 
 
-@contextlib.contextmanager
-def _decompressed(file: Span) -> Iterator[Any]:
-    codec = compression.choose_codec(compression.form_of(file.read(0, tarfile.BLOCKSIZE)) or compression.TAR, file.name)
-    with file.open_whole_file() as source, codec.reader(source) as stream:
-        yield stream
+def _members(stream: Stream) -> Iterator[tuple[PurePosixPath, tarfile.TarInfo]]:
+    """The plain files, without those that macOS adds."""
+    for member in filter(tars.is_plain, tars.members(stream)):
+        if not (path := PurePosixPath(member.name)).name.startswith(("._", ".DS_Store")):
+            yield path, member
 
 
-def _members(stream: Any) -> Iterator[tars.Member]:
-    """Without what macOS adds, and ending on a nameless one."""
-    for member in tars.read_members(stream):
-        if member.path.name.startswith("._") or member.path.name == ".DS_Store":
-            _skip(stream, member.size)
-        else:
-            yield member
-    yield tars.Member(PurePosixPath(), 0)
-
-
-def _skip(stream: Any, size: int) -> None:
-    for _ in tars.read_content(stream, size):
-        pass
-
-
-def _states(stream: Any, name: str) -> Span:
+def _states(stream: Stream, name: str) -> Span:
     states = None
-    for path, size in _members(stream):
+    for path, member in _members(stream):
         if any(map(is_deepspeed, path.parts)):
             raise refuse_deepspeed(name)
         if str(path) in _OLDEST_FORMAT:
             raise refusal(name, "has the tar format of PyTorch 0.1. Load it with PyTorch, and save it again.")
-        if path.name != _STATES:
-            _skip(stream, size)
-        elif states:
-            raise refusal(name, f"holds more than one {_STATES}. Unpack it, and name one.")
-        else:
-            states = spool(tars.read_content(stream, size), name)
+        if path.name == _STATES:
+            if states:
+                raise refusal(name, f"holds more than one {_STATES}. Unpack it, and name one.")
+            states = spool(tars.content(stream, member), name)
     if not states:
         raise refusal(name, f"holds no {_STATES}, as Composer's tars do. Unpack it, and name the weights in it.")
     return states

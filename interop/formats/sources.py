@@ -8,13 +8,13 @@ from typing import Any
 from jcomposer.checkpoint.finding import find_directory
 from jcomposer.checkpoint.manifest import MANIFEST
 from jcomposer.storage import Location, locate
-from jcomposer.utils.errors import JComposerError
+from jcomposer.storage.compression import is_tar, unpacked_head
 
 from .distributed import METADATA, read_distributed
 from .index import WEIGHTS, read_index
-from .packed import is_composer_name, is_deepspeed, is_packed, peek, refuse_deepspeed, unpack
+from .packed import is_composer_name, is_deepspeed, is_foreign_tar, is_packed, refuse_deepspeed, unpack
 from .safetensors import is_safetensors, read_safetensors
-from .spans import Span, damaged, open_span, refusal, spool
+from .spans import Span, damaged, open_span, refusal
 from .torch_save import is_torch_save, read_torch_save, refuse_modules
 
 __all__ = ["SUFFIXES", "read", "recognizes"]
@@ -27,7 +27,7 @@ _LATEST = "latest-rank0.pt"
 _LFS = b"version https://git-lfs"
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 _START = 512  # bytes that tell a format
-_COMPRESSED_START = 5 << 20  # bytes that hold any compressor's first block
+_TAR_START = 1 << 16  # bytes that hold the name of a tar's first file
 _MAX_TEXT = 1 << 28  # bytes of an index
 
 
@@ -69,14 +69,11 @@ def recognizes(place: Location) -> bool:
 def _read_file(file: Span) -> Any:
     start = file.read(0, _START)
     if not _is_weights(start) and is_packed(start):
-        if isinstance(inner := peek(file), bytes) and not _is_weights(inner):  # Say so before unpacking it all.
-            raise _not_weights(file.name, inner) if len(inner) == _START else damaged(file.name)
-        file = unpack(file)
+        file = unpack(file, lambda inner: _require_weights(file.name, inner))
         start = file.read(0, _START)
+    _require_weights(file.name, start)
     if is_safetensors(start):
         return read_safetensors(file)
-    if not is_torch_save(start):
-        raise _not_weights(file.name, start)
     content = read_torch_save(file)
     refuse_modules(content, file.name)
     return content
@@ -86,14 +83,15 @@ def _is_weights(start: bytes) -> bool:
     return is_safetensors(start) or is_torch_save(start)
 
 
-def _not_weights(name: str, start: bytes) -> JComposerError:
+def _require_weights(name: str, start: bytes) -> None:
     if not start:
-        return refusal(name, "is empty. Copy or download it again.")
+        raise refusal(name, "is empty. Copy or download it again.")
     if start.startswith(_LFS):
-        return refusal(name, "is a Git LFS pointer, not the file itself. Run: git lfs pull")
+        raise refusal(name, "is a Git LFS pointer, not the file itself. Run: git lfs pull")
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
-        return refusal(name, "is a web page. Use the link that downloads the file itself.")
-    return refusal(name, "is not a PyTorch, safetensors or Composer file, or else is damaged.")
+        raise refusal(name, "is a web page. Use the link that downloads the file itself.")
+    if not _is_weights(start):
+        raise refusal(name, "is not a PyTorch, safetensors or Composer file, or else is damaged.")
 
 
 def _is_index(file: Span) -> bool:
@@ -119,20 +117,12 @@ def _is_foreign(place: Location) -> bool:
     name = place.name.lower()
     if name.endswith((_INDEX, _MARKER, METADATA, ".distcp")):
         return True
-    file = open_span(place) if place.local else _beginning(place)
-    start = file.read(0, _START)
-    if not _is_weights(start) and is_packed(start):
-        if isinstance(inner := peek(file), bool):
-            return inner
-        start = inner
+    start = place.head(_START)
+    if not _is_weights(start) and is_packed(start) and is_tar(start := unpacked_head(place, _TAR_START)):
+        return is_foreign_tar(start)
     # Where the content says nothing, the name chooses who words the error.
     is_linked = place.local is not None and place.local.resolve().name == METADATA
     return _is_weights(start) or start.startswith(_LFS) or name.endswith(SUFFIXES) or is_linked
-
-
-def _beginning(place: Location) -> Span:
-    start = place.head(_START)
-    return spool([place.head(_COMPRESSED_START) if is_packed(start) else start], str(place))
 
 
 # Folders and markers.

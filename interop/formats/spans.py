@@ -108,7 +108,6 @@ class Span:
 
     def open_whole_file(self) -> IO[bytes]:
         """With a descriptor, as a program needs for its input."""
-        os.lseek(self._file.descriptor, 0, os.SEEK_SET)
         return open(self._file.descriptor, "rb", closefd=False)
 
 

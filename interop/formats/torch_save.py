@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .pickles import Opaque, Rule, parse, resolve
+from jcomposer.utils.pickles import Opaque, Rule, parse, resolve
+
 from .spans import CHUNK, Span, damaged, parsing, refusal, spool
 from .tensor import DTYPES, Tensor, counts, stored_tensor
 

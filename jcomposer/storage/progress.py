@@ -9,18 +9,18 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 from ..utils.errors import printable
 
-__all__ = ["progress_bar", "showing_progress"]
+__all__ = ["showing_progress"]
 
 
 @contextlib.contextmanager
 def showing_progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that counts bytes towards `total`."""
-    with progress_bar(what) as progress:
+    with _progress_bar(what) as progress:
         task = progress.add_task(printable(what if len(what) <= 40 else f"{what[:8]}...{what[-29:]}"), total=total)
         yield lambda count: progress.advance(task, count)
 
 
-def progress_bar(what: str) -> Progress:
+def _progress_bar(what: str) -> Progress:
     console = Console(stderr=True)
     if not console.is_interactive:
         print(printable(what), file=sys.stderr)

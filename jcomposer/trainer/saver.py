@@ -9,7 +9,6 @@ from ..callbacks import Run
 from ..callbacks.callback import Events
 from ..checkpoint import CheckpointDirectory
 from ..checkpoint.archives import DECLARATION, check_packable
-from ..checkpoint.compression import unpacked_head
 from ..checkpoint.filenames import filename_pattern, format_filename, placeholders
 from ..checkpoint.lease import Lease
 from ..checkpoint.retention import Retention
@@ -18,6 +17,7 @@ from ..core.timeline.clock import Clock
 from ..loggers.metrics_log import MetricsLog, finite_or_none
 from ..parallel.memory import bytes_a_device
 from ..storage import Location, locate
+from ..storage.compression import unpacked_head
 from ..storage.ownership import check_replaceable, in_the_way
 from ..utils.errors import ConfigError, JComposerError, require
 from .folder import RunFolder

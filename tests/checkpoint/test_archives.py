@@ -18,7 +18,6 @@ from jcomposer.checkpoint.archives import check_packable, is_archive, pack, unpa
 
 FILES = {"manifest.json": b"{}", "arrays/empty": b"", f"arrays/é{'d' * 120}/0": random.Random(0).randbytes(3000)}
 PROGRAMS = {"gz": "gzip", "bz2": "bzip2", "xz": "xz", "lzma": "lzma", "zst": "zstd", "lz4": "lz4", "lzo": "lzop"}
-PACKAGES = {"zst": "zstandard", "lz4": "lz4.frame"}
 OUT = Path("out")
 
 
@@ -28,16 +27,11 @@ def needs(program):
     return program
 
 
-@pytest.fixture(params=[*PROGRAMS, "zst by program", "lz4 by program"])
-def suffix(request, monkeypatch):
-    suffix, _, by_program = request.param.partition(" ")
-    if by_program:
-        monkeypatch.setitem(sys.modules, PACKAGES[suffix], None)
-    if by_program or suffix == "lzo":
-        needs(PROGRAMS[suffix])
-    elif suffix in PACKAGES:
-        pytest.importorskip(PACKAGES[suffix])
-    return suffix
+@pytest.fixture(params=PROGRAMS)
+def suffix(request):
+    if request.param == "lzo":
+        needs("lzop")
+    return request.param
 
 
 def fleeting(files):
@@ -136,11 +130,11 @@ def test_memory_stays_bounded(suffix):
 
 
 def test_a_missing_compressor_is_named_early(monkeypatch):
-    monkeypatch.setitem(sys.modules, "zstandard", None)
+    monkeypatch.setitem(sys.modules, "lz4.frame", None)
     monkeypatch.setenv("PATH", "")
     check_packable("a.tar.gz")
     check_packable("a.pt")
-    for name, fix in (("a.zst", r"pip install 'jcomposer\[archives\]'"), ("a.lzo", "apt install lzop")):
+    for name, fix in (("a.lz4", r"pip install 'jcomposer\[archives\]'"), ("a.lzo", "apt install lzop")):
         with pytest.raises(JComposerError, match=fix):
             check_packable(name)
 
@@ -194,8 +188,8 @@ def test_only_an_archive_made_by_hand_loses_its_top_folder():
         ("b", {"type": tarfile.LNKTYPE, "linkname": "a"}, "a link"),
         ("b", {"type": tarfile.CHRTYPE}, "a device"),
         ("b", {"type": tarfile.GNUTYPE_SPARSE}, "sparse"),
-        ("b", {"pax_headers": {"GNU.sparse.major": "1"}}, "sparse"),
-        ("b", {"pax_headers": {"comment": "x" * 70_000}}, "header far larger"),
+        ("b", {"pax_headers": {"GNU.sparse.major": "1", "GNU.sparse.minor": "0"}}, "sparse"),
+        ("b", {"pax_headers": {"comment": "x" * 2**20}}, "garbled"),
         ("b", {"pax_headers": {"size": "-1"}}, "damaged"),
         ("./a", {}, "collides|does not declare"),
         ("a/b", {}, "collides"),
@@ -215,8 +209,8 @@ def test_only_plain_files_inside_the_folder_are_written(declared, name, fields, 
         ([declaring({"a": 1}), member("a", size=1 << 40)], "does not declare"),
         ([declaring({"a": 1}), member("a", b"a"), member("b")], "does not declare"),
         ([declaring({"a": 1, "b": 1}), member("a", b"a")], "cut short"),
-        ([declaring({"a": 0}), member("a"), bytes(1024), member("b")], "past the end"),
-        ([declaring({"a": 0}), member("a"), bytes(2 << 20)], "past the end"),
+        ([declaring({"a": 0}), member("a"), bytes(1024), member("b")], "garbled"),
+        ([member("a"), b"x" * 512, member("b")], "garbled"),
         ([declaring({"a": 1 << 62, "b": -(1 << 62)})], "damaged"),
         ([declaring(["a"])], "damaged"),
         ([declaring({}, version=2)], "Upgrade"),

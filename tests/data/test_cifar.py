@@ -101,7 +101,7 @@ def test_pickles_run_no_code(tmp_path):
             return Path.touch, (tmp_path / "ran",)
 
     (tmp_path / "test_batch").write_bytes(pickled(Touch()))
-    with pytest.raises(JComposerError, match=r"test_batch asks for pathlib"):
+    with pytest.raises(JComposerError, match="test_batch is not a CIFAR-10 batch"):
         read_cifar10(tmp_path, train=False)
     assert not (tmp_path / "ran").exists()
 
@@ -117,7 +117,7 @@ def test_pickles_run_no_code(tmp_path):
         ("test_batch", pickled([3, -1]), "label -1"),
         ("test_batch", pickled([3, 2**32]), "label 4294967296"),
         ("test_batch", pickled([3]), "2 images but 1 labels"),
-        ("test_batch", pickled(np.array([3, 8], object)), "an array of object"),
+        ("test_batch", pickled(np.array([3, 8], object)), "not a CIFAR-10 batch"),
         ("test_batch", pickled(["cat", "ship"]), "not a CIFAR-10 batch"),
         ("test_batch", pickled([3, [8]]), "not a CIFAR-10 batch"),
         ("test_batch", pickled(data=PLANES / 255), "not a CIFAR-10 batch"),

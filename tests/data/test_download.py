@@ -5,8 +5,10 @@ import threading
 import pytest
 
 from jcomposer.data.io import download
+from jcomposer.data.vision import cifar, mnist
 from jcomposer.data.vision.cifar import read_cifar10
 from jcomposer.data.vision.mnist import read_mnist
+from jcomposer.storage import retries, store
 from jcomposer.utils.errors import JComposerError
 
 
@@ -38,8 +40,9 @@ def server(monkeypatch):
     """Serves `server.files` on loopback, in place of the real hosts."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.url = {}, [], f"http://127.0.0.1:{server.server_port}/"
-        monkeypatch.setattr(download, "MNIST_URL", server.url)
-        monkeypatch.setattr(download, "CIFAR10_URL", server.url)
+        monkeypatch.setattr(mnist, "_URL", server.url)
+        monkeypatch.setattr(cifar, "_URL", server.url)
+        monkeypatch.setattr(retries, "DELAYS", ())
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         for name in "FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE":
             monkeypatch.delenv(name, raising=False)
@@ -50,16 +53,16 @@ def server(monkeypatch):
 
 def test_mnist_passes_the_published_checksums_and_is_fetched_once(server, shared_data, tmp_path):
     server.files = {path.name: path.read_bytes() for path in (shared_data / "mnist").iterdir()}
-    for _ in range(2):
-        assert len(read_mnist(tmp_path / "new", train=False, download=True)[0]) == 10_000
-    assert sorted(server.requests) == sorted(server.files)
+    assert len(read_mnist(tmp_path / "new", train=False, download=True)[0]) == 10_000
+    server.requests.clear()
+    assert len(read_mnist(tmp_path / "new", train=False, download=True)[0]) == 10_000 and not server.requests
     assert {path.name for path in tmp_path.rglob("*")} == {"new", "MNIST", "raw", *server.files}
 
 
 def test_cifar10(server, shared_data, tmp_path, monkeypatch, capsys):
     name = "cifar-10-python.tar.gz"
     server.files[name] = (shared_data / "cifar10" / "cifar-10-python-tiny.tar.gz").read_bytes()
-    monkeypatch.setitem(download.CIFAR10_MD5S, name, md5(server.files[name]))
+    monkeypatch.setitem(cifar._MD5S, name, md5(server.files[name]))
     assert len(read_cifar10(tmp_path, train=True, download=True)[0]) == 100
     assert list(tmp_path.iterdir()) == [tmp_path / name]
     assert capsys.readouterr() == ("", f"Downloading {server.url}{name}\n")
@@ -81,11 +84,11 @@ def test_local_files_are_not_completed_from_another_source(server, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "problem"),
-    [("absent", "Not Found"), ("altered", "MD5"), ("cut", "cut short"), ("stalled", "timed out")],
+    [("absent", "not found"), ("altered", "MD5"), ("cut", "1 bytes short"), ("stalled", "timed out")],
 )
 def test_a_broken_download_leaves_nothing(server, tmp_path, monkeypatch, name, problem):
     if name == "stalled":
-        monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.5)
+        monkeypatch.setattr(store, "TIMEOUT", 0.5)
     server.files = {"good": b"data", "altered": b"date", "cut": b"dat", "stalled": b"dat"}
     with pytest.raises(JComposerError, match=f"{name}.*{problem}"):
         download.download_files(server.url, dict.fromkeys(["good", name], md5(b"data")), tmp_path / "new")

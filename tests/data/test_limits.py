@@ -79,9 +79,9 @@ def test_short_pickles_that_ask_for_much_memory():
     for _ in range(30):
         nested = [nested, nested]
     numbered = b"\x80\x02}r" + struct.pack("<I", 2**30) + b"."
-    for content, problem in (numbered, "is damaged"), (pickle.dumps({"labels": nested}), "is not a CIFAR-10 batch"):
+    for content in numbered, pickle.dumps({"labels": nested}):
         Path("test_batch").write_bytes(content)
-        with pytest.raises(JComposerError, match=f"test_batch {problem}"):
+        with pytest.raises(JComposerError, match="test_batch is not a CIFAR-10 batch"):
             read_cifar10(Path(), train=False)
 
 

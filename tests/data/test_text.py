@@ -37,14 +37,11 @@ def test_real_files(shared_data):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), *(("\ufeff", f"utf-{x}") for x in ("8", "16-le", "16-be"))]
+)
 def test_every_way_of_saving_gives_the_same_text(pack, newline, mark, encoding):
     assert decode_text(pack((mark + TEXT.replace("\n", newline)).encode(encoding)), "book") == TEXT
-
-
-def test_utf32_is_not_taken_for_utf16():
-    assert decode_text(TEXT.encode("utf-32"), "book") == TEXT
 
 
 @pytest.mark.parametrize(
@@ -72,6 +69,8 @@ def test_files_folders_and_globs(books, names, expected, monkeypatch):
         (b"\xef\xbb\xbf", " is empty"),
         ("one\r\ncafé\r\n".encode("cp1252"), ", line 2: byte 0xe9 is not valid UTF-8"),
         ("one\ntwo\nthree".encode("utf-16")[:-1], ", line 3: .* not valid UTF-16"),
+        ("one".encode("utf-32"), ", line 1: found binary data"),
+        ("one".encode("utf-16-le"), ", line 1: found binary data"),
         (b"one\ntwo\0\0", ", line 2: found binary data"),
         (struct.pack("<4H", 1, 2, 3, 4), ", line 1: found binary data"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-9], " is damaged"),

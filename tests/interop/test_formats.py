@@ -37,6 +37,7 @@ from jcomposer.interop import formats
 from jcomposer.interop.formats import Opaque, Tensor, read, write_compressed, write_safetensors
 from jcomposer.storage import locate
 from jcomposer.storage.hub import visiting
+from jcomposer.utils import pickles
 from tests.stores import Server
 
 FILES = Path(__file__).parent / "files"
@@ -173,7 +174,7 @@ def test_a_pickle_runs_and_imports_nothing(zipped):
     assert plain(content["a"]) == plain(WEIGHTS["a"])
     torch.load("a.pt", weights_only=False)
     assert Path("ran").exists()
-    assert formats.pickles.parse(io.BytesIO(b"(ithis\ns\n.")).name == "this.s" and "this" not in sys.modules
+    assert pickles.parse(io.BytesIO(b"(ithis\ns\n.")).name == "this.s" and "this" not in sys.modules
 
 
 def test_a_zip_that_was_deflated_or_has_no_checksums_reads():

@@ -3,17 +3,15 @@
 import contextlib
 import hashlib
 import json
-import os
 import shutil
-import sys
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...storage import Location
-from ...storage.disk import cache_folder, replacing
+from ...storage.disk import cache_folder, replacing, sync
 from ...storage.progress import showing_progress
 from ...storage.threads import in_order
 from ...utils.errors import JComposerError
@@ -29,11 +27,11 @@ _SIZES = "sizes.json"
 class Cache:
     """A folder that runs share, and that may be deleted whenever none is at work."""
 
-    given: Path | None = None
+    given: Path | str | None = None
 
     @property
     def folder(self) -> Path:
-        return self.given or cache_folder("shards")
+        return Path(self.given or cache_folder("shards"))
 
     def files(self, shards: Sequence[Location]) -> list[Path]:
         """Where each can be read. A remote one is fetched, unless its store tells that a copy is still current."""
@@ -50,8 +48,7 @@ class Cache:
                 return {shard: paths[shard] for shard in remote if not (versions[shard] and paths[shard].exists())}
 
             if missing():
-                self.folder.mkdir(parents=True, exist_ok=True)
-                with _alone(self.folder / ".lock"):  # another process may be fetching the same ones
+                with _lock(self.folder / ".lock"):  # another process may be fetching the same ones
                     self._fetch(missing(), sizes)
         return [paths[shard] for shard in shards]
 
@@ -77,21 +74,13 @@ class Cache:
         path = self._path("entry", *key)
         if _is_whole(path):
             return path
-        draft = path.with_suffix(f".{uuid.uuid4().hex}.draft")
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with _alone(path.with_suffix(".lock")) as is_alone:
-                for left_over in self.folder.glob(f"{path.stem}.*.draft") if is_alone else ():  # by a killed process
-                    shutil.rmtree(left_over, ignore_errors=True)
+            with _lock(path.with_suffix(".lock")):
                 if not _is_whole(path):
-                    draft.mkdir()
-                    build(draft)
-                    _publish(draft, path)
+                    _build(path, build)
         except OSError as error:
             problem = f"Cannot write to the cache in {self.folder}: {error.strerror}"
             raise JComposerError(f"{problem}. Set cache_dir to a writable folder with room.") from None
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
         return path
 
     def _path(self, suffix: str, *key: Any) -> Path:
@@ -115,31 +104,26 @@ def _is_whole(entry: Path) -> bool:
     return False
 
 
-def _publish(draft: Path, entry: Path) -> None:
-    sizes = [(file.name, file.stat().st_size) for file in draft.iterdir()]
-    for name, _ in sizes:
-        with (draft / name).open("ab") as file:
-            os.fsync(file.fileno())
-    with replacing(draft / _SIZES) as out:
-        out.write(json.dumps(sizes).encode())
-    if entry.exists() and not _is_whole(entry):  # a cleaner may have taken some of its files
-        shutil.rmtree(entry)
+def _build(entry: Path, build: Callable[[Path], None]) -> None:
+    for left_over in entry.parent.glob(f"{entry.stem}.*.draft"):  # by a killed process
+        shutil.rmtree(left_over, ignore_errors=True)
+    (draft := entry.with_suffix(f".{uuid.uuid4().hex}.draft")).mkdir()
     try:
-        draft.rename(entry)
-    except OSError:
-        if not _is_whole(entry):  # where there are no locks, another process may have been first
-            raise
+        build(draft)
+        sizes = [(file.name, file.stat().st_size) for file in draft.iterdir()]
+        for name, _ in sizes:
+            sync(draft / name)
+        with replacing(draft / _SIZES) as out:
+            out.write(json.dumps(sizes).encode())
+        if not _is_whole(entry):  # on some mounts a lock holds only within one machine
+            shutil.rmtree(entry, ignore_errors=True)  # a cleaner may have taken only some of its files
+            draft.rename(entry)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
-@contextlib.contextmanager
-def _alone(file: Path) -> Iterator[bool]:
-    """Yields whether it has the lock. That only saves work: what is made appears whole without it too."""
-    with file.open("a") as lock:
-        is_held = False
-        if sys.platform != "win32":
-            import fcntl
+def _lock(file: Path) -> contextlib.AbstractContextManager[Any]:
+    from filelock import FileLock  # slow to import, and a warm cache needs no lock
 
-            with contextlib.suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                is_held = True
-        yield is_held
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(file)

@@ -3,7 +3,6 @@
 import gzip
 import io
 import lzma
-import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -11,20 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from ...storage.compression import Damaged
 from ...utils.errors import JComposerError
 from .limits import check_size, check_unpacking
 
-__all__ = [
-    "REPLACE_IT",
-    "File",
-    "gunzip",
-    "is_stray",
-    "list_folder",
-    "read_file",
-    "reading",
-    "reading_archive",
-    "tar_members",
-]
+__all__ = ["REPLACE_IT", "File", "gunzip", "is_stray", "list_folder", "read_file", "reading"]
 
 REPLACE_IT = "Copy or download it again."
 
@@ -33,7 +23,7 @@ _LITTER = {
     *("@eadir", "__pycache__", "_success", "_metadata", "_common_metadata"),  # of Synology, Python and Spark
 }
 _USUAL_SIZE = 2**28
-_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, Damaged, zipfile.BadZipFile)
 
 
 class File(NamedTuple):
@@ -54,23 +44,6 @@ def reading(path: Path | str) -> Iterator[None]:
             problem = f"Cannot read {error.filename or path}: {error.strerror}."
             raise JComposerError(f"{problem} Check the path and its permissions.") from error
         raise JComposerError(f"{path} is damaged or cut short. {REPLACE_IT}") from error
-
-
-@contextmanager
-def reading_archive(path: Path | str) -> Iterator[None]:
-    """As `reading`. `tarfile` and `zipfile` trust the numbers in a header, so a broken one raises much else."""
-    with reading(path):
-        try:
-            yield
-        except (ValueError, OverflowError, MemoryError, NotImplementedError, IndexError, RecursionError) as error:
-            raise tarfile.ReadError from error
-
-
-def tar_members(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
-    for member in tar:
-        if member.size < 0:  # `tarfile` would step back, for ever
-            raise tarfile.ReadError
-        yield member
 
 
 def gunzip(raw: bytes, name: str) -> bytes:

@@ -19,7 +19,7 @@ from ...utils.errors import JComposerError, printable
 from .files import REPLACE_IT, reading
 from .header import Header, IsHeader, find_header
 from .limits import check_size, check_unpacking
-from .text import TextFile, import_arrow
+from .text import TextFile
 
 __all__ = ["Format", "format_of", "read_rows"]
 
@@ -150,7 +150,7 @@ def _separated(file: TextFile, header: Header, quoting: Any) -> Rows:
 
 
 def _arrow_rows(file: TextFile, is_header: IsHeader, *, parquet: bool) -> Rows:
-    arrow, numbers = import_arrow(file.name), itertools.count(1)
+    arrow, numbers = _import_arrow(file.name), itertools.count(1)
     with reading(file.name), _unpacked(file, parquet) as stream:
         done = 0
         try:
@@ -173,6 +173,14 @@ def _arrow_rows(file: TextFile, is_header: IsHeader, *, parquet: bool) -> Rows:
         except (arrow.ArrowException, ValueError, OverflowError, MemoryError):
             kind = "Parquet" if parquet else "Arrow"
             raise JComposerError(f"{file.name} is no {kind} file, or is damaged or cut short. {REPLACE_IT}") from None
+
+
+def _import_arrow(name: str) -> Any:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise JComposerError(f"Reading {name} needs pyarrow. Run: pip install 'jcomposer[text]'") from None
+    return pyarrow
 
 
 @contextlib.contextmanager

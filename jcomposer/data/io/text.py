@@ -1,30 +1,20 @@
 """Reads text files to the same text, whichever system or editor saved them, in bounded memory."""
 
-import bz2
 import contextlib
 import glob
-import gzip
 import io
-import lzma
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...storage.compression import decompressed
 from ...utils.errors import JComposerError, printable
 from ...utils.text import decode
 from .files import gunzip, is_stray, list_folder, reading
 from .limits import MOST_COMPRESSION, check_size, check_unpacking
 
-__all__ = ["TextFile", "any_suffix_case", "decode_text", "find_files", "import_arrow", "read_text", "subfolder_error"]
-
-_UNPACKERS: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
-    rb"\xfd7zXZ\0": lzma.open,
-    rb"\x28\xb5\x2f\xfd|P\*M\x18": "zstd",
-    rb"\x04\x22M\x18": "lz4",
-}
+__all__ = ["TextFile", "any_suffix_case", "decode_text", "find_files", "read_text", "subfolder_error"]
 
 
 class TextFile(NamedTuple):
@@ -60,14 +50,10 @@ class TextFile(NamedTuple):
     @contextlib.contextmanager
     def _unpacked(self) -> Iterator[tuple[Any, Any]]:
         with reading(self.name), self.path.open("rb") as file:
-            start = file.peek(16)
-            if start.startswith(b"PK\3\4"):
+            if file.peek(4).startswith(b"PK\3\4"):
                 raise JComposerError(f"{self.name} is a zip archive. Unpack it, or save it as text or CSV.")
-            unpacker = next((found for magic, found in _UNPACKERS.items() if re.match(magic, start)), None)
-            if isinstance(unpacker, str):
-                yield file, import_arrow(self.name).CompressedInputStream(file, unpacker)
-            else:
-                yield file, unpacker(file) if unpacker else file
+            with decompressed(file, self.name) as stream:
+                yield file, stream
 
     def pieces(self) -> Iterator[str]:
         """Its text, with plain newlines and no byte-order mark."""
@@ -88,15 +74,6 @@ class TextFile(NamedTuple):
             check_size(sum(map(len, begun)), f"Line {number} of {self.name}")
         if last := "".join(begun):
             yield last
-
-
-def import_arrow(name: str) -> Any:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise JComposerError(f"Reading {name} needs pyarrow. Run: pip install 'jcomposer[text]'") from None
-    return pyarrow
 
 
 def read_text(files: Sequence[TextFile]) -> Iterator[str]:

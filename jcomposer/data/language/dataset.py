@@ -175,7 +175,7 @@ class LM(Dataset):
 
     @property
     def _cache(self) -> Cache:
-        return Cache(Path(self.cache_dir) if self.cache_dir else None)
+        return Cache(self.cache_dir)
 
     def _parts(self) -> list[_Part]:
         parts = []

@@ -12,7 +12,7 @@ from ...utils.errors import JComposerError, printable
 from ..io.files import File
 from ..io.header import find_header
 from ..io.limits import check_length, check_rows
-from ..io.search import Search, SplitFiles
+from ..io.search import Search
 from ..io.text import decode_text
 
 __all__ = ["GLUE_TASKS", "Table", "read_glue"]
@@ -124,7 +124,7 @@ def _is_quoted(lines: list[str]) -> bool:
 def _find(datadir: Path, task: GlueTask, name: str) -> File:
     own = task.folder.replace("-", "[-_]?")
     named = re.compile(rf"(glue([-_]?data)?|{own})(v2|-clean)?(\.|$)", re.IGNORECASE)
-    if not (files := Search((SplitFiles((name,), (name,)),), named).read(datadir, train=True)):
+    if not (files := Search([([name], [])], named).read(datadir)):
         problem = f"holds no {task.folder}/{name}" if datadir.exists() else "does not exist"
         raise JComposerError(f"{datadir} {problem}. Point datadir at GLUE's folder, or at the task's folder or zip.")
     return files[0]

@@ -1,5 +1,6 @@
 """Reads CIFAR-10 in its binary and pickle layouts."""
 
+import io
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,18 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...utils import pickles
 from ...utils.errors import JComposerError
-from ..io.download import download_cifar10
+from ..io.download import download_files
 from ..io.files import REPLACE_IT, File
-from ..io.search import Search, SplitFiles
-from ..io.unpickle import unpickle
+from ..io.search import Search
 
 __all__ = ["read_cifar10"]
 
 _IMAGE_BYTES = 3 * 32 * 32
-_PICKLE = SplitFiles(train=tuple(f"data_batch_{i}" for i in range(1, 6)), test=("test_batch",))
-_BINARY = SplitFiles(train=tuple(f"{name}.bin" for name in _PICKLE.train), test=("test_batch.bin",))
-_SEARCH = Search((_BINARY, _PICKLE), named=re.compile(r"cifar(?![-_ ]?100)", re.IGNORECASE))
+_URL = "https://www.cs.toronto.edu/~kriz/"
+_MD5S = {"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"}
+_TRAIN, _TEST = [f"data_batch_{i}" for i in range(1, 6)], ["test_batch"]
+_NAMED = re.compile(r"cifar(?![-_ ]?100)", re.IGNORECASE)
 
 
 def read_cifar10(datadir: Path, train: bool, download: bool = False) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
@@ -27,13 +29,15 @@ def read_cifar10(datadir: Path, train: bool, download: bool = False) -> tuple[ND
 
     Where there is a choice, unpacked files win over an archive, and then binary over pickle.
     """
-    files = _SEARCH.read(datadir, train)
-    if files is None and download:
-        download_cifar10(datadir)
-        files = _SEARCH.read(datadir, train)
+    names, others = (_TRAIN, _TEST) if train else (_TEST, _TRAIN)
+    binary = [f"{name}.bin" for name in names], [f"{name}.bin" for name in others]
+    search = Search([binary, (names, others)], _NAMED)
+    if (files := search.read(datadir)) is None and download:
+        download_files(_URL, _MD5S, datadir)
+        files = search.read(datadir)
     if files is None:
         raise JComposerError(
-            f"Found no CIFAR-10 batches, such as {_BINARY.names(train)[0]}, in {datadir}. "
+            f"Found no CIFAR-10 batches, such as {names[0]}.bin, in {datadir}. "
             "Point datadir at the folder or archive that holds them, or set download to true."
         )
     planes, labels = zip(*map(_parse_batch, files), strict=True)
@@ -49,7 +53,7 @@ def read_cifar10(datadir: Path, train: bool, download: bool = False) -> tuple[ND
 
 
 def _parse_batch(file: File) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
-    pixels, labels = _parse_binary(file) if _BINARY.holds(file.path) else _parse_pickle(file)
+    pixels, labels = _parse_binary(file) if "bin" in file.path.name.lower() else _parse_pickle(file)
     if len(wrong := np.flatnonzero((labels < 0) | (labels > 9))):
         problem = f"has the label {labels[wrong[0]]} in row {wrong[0]}, outside 0 to 9"
         raise JComposerError(f"{file.path} {problem}. {REPLACE_IT}")
@@ -78,7 +82,10 @@ def _parse_pickle(file: File) -> tuple[np.ndarray, np.ndarray]:
         f"{file.path} is not a CIFAR-10 batch, which is a dict of 'data' (uint8, N x {_IMAGE_BYTES}) "
         f"and 'labels' (N integers). {REPLACE_IT}"
     )
-    batch = unpickle(file)
+    try:
+        batch = pickles.resolve(pickles.parse(io.BytesIO(file.content)))
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise JComposerError(f"{file.path} is damaged, cut short or not a pickle. {REPLACE_IT}") from error
     try:
         pixels, labels = (_as_array(batch.get(key, batch.get(key.encode()))) for key in ("data", "labels"))
     except (AttributeError, TypeError, ValueError) as error:

@@ -192,7 +192,7 @@ class ImageFolder(Dataset):
         )
 
     def _splits(self) -> Splits:
-        return find_splits(self.datadir, Cache(Path(self.cache_dir) if self.cache_dir else None))
+        return find_splits(self.datadir, Cache(self.cache_dir))
 
     def _is_carved(self, splits: Splits, train: bool) -> bool:
         """Whether the held-out images are a share of the training split."""

@@ -9,29 +9,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...utils.errors import JComposerError
-from ..io.download import download_mnist
+from ..io.download import download_files
 from ..io.files import REPLACE_IT, File
-from ..io.search import Search, SplitFiles
+from ..io.search import Search
 
 __all__ = ["read_mnist"]
 
-_IDX = SplitFiles(
-    train=("train-images-idx3-ubyte", "train-labels-idx1-ubyte"),
-    test=("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"),
-)
+_URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
+_MD5S = {
+    "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+    "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+    "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+    "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+}
+_TRAIN = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte")
+_TEST = ("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 # Look-alikes such as FashionMNIST/ use the same file names, so they are read only when pointed at.
-_SEARCH = Search((_IDX,), named=re.compile(r"mnist(?!.*fashion)", re.IGNORECASE))
+_NAMED = re.compile(r"mnist(?!.*fashion)", re.IGNORECASE)
 
 
 def read_mnist(datadir: Path, train: bool, download: bool = False) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
     """Images (N, 28, 28, 1) and labels from the IDX files in a folder or a tar or zip archive."""
-    files = _SEARCH.read(datadir, train)
-    if files is None and download:
-        download_mnist(datadir / "MNIST" / "raw")
-        files = _SEARCH.read(datadir, train)
+    names, others = (_TRAIN, _TEST) if train else (_TEST, _TRAIN)
+    search = Search([(names, others)], _NAMED)
+    if (files := search.read(datadir)) is None and download:
+        download_files(_URL, _MD5S, datadir / "MNIST" / "raw")
+        files = search.read(datadir)
     if files is None:
         raise JComposerError(
-            f"Found no {_IDX.names(train)[0]} in {datadir}. "
+            f"Found no {names[0]} in {datadir}. "
             "Point datadir at the folder or archive that holds it, or set download to true."
         )
     image_file, label_file = files

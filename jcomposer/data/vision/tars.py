@@ -1,17 +1,17 @@
 """Tar files of images, read in place by offset: WebDataset's `key.jpg` and `key.cls`, or class folders."""
 
 import collections
-import io
 import re
-import tarfile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from ...storage import tars
+from ...storage.compression import is_compressed
 from ...utils.errors import JComposerError, printable
 from ..io.cache import Cache
-from ..io.files import REPLACE_IT, is_stray, reading, reading_archive, tar_members
+from ..io.files import is_stray, reading
 from ..io.limits import MOST_CLASSES, check_size
 from ..io.text import decode_text
 from .class_index import class_name
@@ -43,16 +43,18 @@ def tar_packs(file: Path, where: str, cache: Cache) -> list[Pack]:
 
 def _index(file: Path, where: str) -> list[_Member]:
     members: dict[str, _Member] = {}
-    with reading_archive(where), file.open("rb") as stream, _open(stream, where) as tar:
-        for member in tar_members(tar):
+    with file.open("rb") as stream:
+        if is_compressed(stream.peek(512)):
+            raise JComposerError(f"{where} is compressed, so it cannot be read by offset. Decompress it.")
+        for member in tars.members(stream):
             name, offset, size = _plain(member.name), member.offset_data, member.size
-            if member.isdir() or any(map(is_stray, name.split("/"))):
+            if any(map(is_stray, name.split("/"))):
                 continue
             if name in members:
                 raise JComposerError(printable(f"{where} holds {name} twice. Pack it again."))
             if member.islnk() and _plain(member.linkname) in members:  # a file with two names is stored once
                 _, offset, size, _ = members[_plain(member.linkname)]
-            elif not member.isreg() or member.issparse():
+            elif not tars.is_plain(member):
                 raise JComposerError(printable(f"{where}/{name} is no plain file. Pack it with tar --dereference."))
             check_size(size, f"{where}/{name}")
             label = None
@@ -60,16 +62,7 @@ def _index(file: Path, where: str) -> list[_Member]:
                 stream.seek(offset)
                 label = _label(stream.read(min(size, 256)), f"{where}/{name}")
             members[name] = _Member(name, offset, size, label)
-        stream.seek(tar.offset)  # `tarfile` takes a cut or a broken header for the end, which is all zeros
-        if len(end := stream.read(2**20)) < tarfile.BLOCKSIZE or end.strip(b"\0"):
-            raise JComposerError(f"{where} is damaged or cut short. {REPLACE_IT}")
     return list(members.values())
-
-
-def _open(stream: io.BufferedReader, where: str) -> tarfile.TarFile:
-    if stream.peek(6).startswith((b"\x1f\x8b", b"BZh9", b"\xfd7zXZ\0")):
-        raise JComposerError(f"{where} is compressed, so it cannot be read by offset. Decompress it.")
-    return tarfile.open(fileobj=stream, mode="r:")
 
 
 def _plain(name: str) -> str:
