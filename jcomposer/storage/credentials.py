@@ -17,16 +17,23 @@ _WEB_QUERY = re.compile(rf"""\b(https?://[^\s?'"]*)\?{_QUERY_TEXT}""", re.IGNORE
 _QUERY = re.compile(rf"(?<=\S)\?[\w%.-]+={_QUERY_TEXT}")  # clients also quote a request without its scheme
 _SECRET_VARIABLE = re.compile(r"(SECRET|TOKEN|PASSWORD|_KEY|_KEY_ID|CONNECTION_STRING)$")
 
-_KEY_OF = "access|account|api|app|auth|client|encryption|licen[cs]e|master|private|secret|signing|ssh|subscription"
-_SECRET_NAME = re.compile(
-    rf"(({_KEY_OF})_?key(_?id)?|token|secret|password|passwd|passphrase|credentials?|authorization|webhook(_?url)?"
-    r"|connection_?string|(^|_)(auth|bearer|cookies?|dsn|pass|pwd|sas|secrets))$"
+_KIND = (
+    "access|account|api|app|auth|client|encryption|licen[cs]e|master|private|refresh|secret|signing|ssh|subscription"
 )
-_TOKEN_OF_TEXT = re.compile(r"(^|_)(bos|eos|eot|pad|unk|sep|cls|class|mask|start|end|stop|blank|image|special)_?token$")
+_SECRET_NAME = re.compile(
+    rf"(({_KIND})_?(key|token)s?(_?id)?|^token|secrets?|password|passwd|passphrase|credentials?|authorization"
+    r"|webhook(_?url)?|connection_?string)$"
+)
+# Under these, only a value that looks random is one.
+_SUSPECT_NAME = re.compile(
+    r"(^|_)(auth|bearer|cookie|dsn|jwt|key|pass|password|pat|pwd?|sas|secret|sig|token)s?(_|\d|$)"
+)
+_NAME_OF_A_COLUMN = re.compile(r"(input|target|label|image|text|mask)_key$")
+_RANDOM = re.compile(r"(?=.*[A-Za-z])(?=.*\d|.*[a-z][A-Z])(\w+ )?[^\s/~.]\S{11,}")
 _SECRET_VALUE = re.compile(
     r"^(hf_|sk-|xox[a-z]-|gh[a-z]_|github_pat_|glpat-)(?=.*[A-Z])[\w-]{20,}$|^A[KS]IA[A-Z0-9]{16}$|^Bearer \S{8,}$"
     r"|PRIVATE KEY-----|(?i:\b(password|pwd|accountkey)=[^\s;])"
-    r"|^https://(hooks\.slack\.com/|discord(app)?\.com/api/webhooks/|api\.telegram\.org/bot)[^$]*$"
+    r"|^https://(hooks\.slack\.com/|discord(app)?\.com/api/webhooks/|api\.telegram\.org/bot|\S*webhook\.office)[^$]*$"
 )
 
 
@@ -51,14 +58,16 @@ def without_secrets(settings: Any, *, lost_query: str = "") -> Any:
     variables = _secret_variables(shortest=16).values()
 
     def cleaned(name: object, value: Any) -> Any:
-        if isinstance(value, str) and "://" in value and not re.search(r"\s", value):
-            has_query = _WEB_QUERY.match(value)
-            value = redact(value) + (lost_query if has_query else "")
+        if isinstance(value, str) and "://" in value:
+            is_prose, has_query = re.search(r"\s", value), _WEB_QUERY.match(value)
+            value = _PASSWORD.sub("", value) if is_prose else redact(value) + (lost_query if has_query else "")
         if _is_secret(name, value) or (isinstance(value, str) and value in variables):
             return None
         if isinstance(value, Mapping):
             return {key: cleaned(key, item) for key, item in value.items()}
-        return [cleaned("", item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list) and len(value) == 2 and _RANDOM.fullmatch(str(value[1])) and _is_secret(*value):
+            return [cleaned(name, value[0]), None]  # a header, as a pair
+        return [cleaned(name, item) for item in value] if isinstance(value, list) else value
 
     return cleaned("", settings)
 
@@ -71,15 +80,14 @@ def scrub(text: str, settings: Any) -> str:
 
 
 def _is_secret(name: object, value: Any) -> bool:
-    """By its name or by its look. A switch, a token's id and a variable's name are none."""
+    """By its name or by its look. A switch, a small number and a variable's name are none."""
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[-./ ]", "_", str(name)).lower()
-    is_named = bool(_SECRET_NAME.search(words)) and not _TOKEN_OF_TEXT.search(words) and ":" not in words
+    is_named = bool(_SECRET_NAME.search(words)) and ":" not in words
     if isinstance(value, str):
+        is_suspect = _SUSPECT_NAME.search(words) and not _NAME_OF_A_COLUMN.search(words) and _RANDOM.fullmatch(value)
         is_text = re.fullmatch(r"\$\{?[A-Z_][A-Z0-9_]*\}?|<.*>|\[.*\]", value)
-        return bool(_SECRET_VALUE.search(value)) or (is_named and not is_text)
-    if type(value) is int:
-        return is_named and (not words.endswith("token") or value >= 2**20)
-    return is_named and isinstance(value, Mapping | list | tuple)
+        return bool(_SECRET_VALUE.search(value) or ((is_named or is_suspect) and not is_text))
+    return is_named and (isinstance(value, Mapping | list | tuple) or (type(value) is int and value >= 10**5))
 
 
 def _secrets_in(name: object, value: Any, is_inside: bool = False, depth: int = 8) -> Iterator[str]:

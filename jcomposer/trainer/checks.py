@@ -45,6 +45,7 @@ __all__ = [
 
 _LIBRARIES = {"jcomposer", "jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names}
 
+_OTHER_KERNELS = 2e-3  # by how much a GPU's results may differ between two shapes
 _WEIGHT_COLUMNS = re.compile(r"((sample|example|loss)_)?weights?|loss_mask")
 _LABEL_ROWS = 256
 _FEWEST_LABELS = 4  # labels, to tell anything from
@@ -52,7 +53,7 @@ _FEWEST_LABELS = 4  # labels, to tell anything from
 
 def check_job(model: AbstractModel, loader: Loader, methods: Sequence[Method]) -> None:
     job = model.job
-    _refuse_unused_weights(job)
+    _refuse_unused_columns(job)
     _warn_of_unsplit_inputs(job, model.layout)
     _warn_of_lengths(job, loader, methods)
     if job.task.loss:
@@ -112,8 +113,12 @@ def refuse_table(key: str, source: Source, task: Task) -> None:
         raise ConfigError(f"is a table of {len(columns)} columns, and the model takes one input. {fix}", (key,))
 
 
-def _refuse_unused_weights(job: Job) -> None:
+def _refuse_unused_columns(job: Job) -> None:
     columns = job.task.columns(job.batch) if _is_plain(job.task) else {}
+    if "attention_mask" in columns and "attention_mask" not in (taken := job.inspect(arguments_by_name)):
+        for name in (name for name in taken if "mask" in name and name not in columns):
+            problem = f"has an attention_mask, and the model takes {name!r}, which it would never get."
+            raise ConfigError(f"{problem} Give both one name, or give the task predict=.", ("train_dataset",))
     for name in filter(_WEIGHT_COLUMNS.fullmatch, columns):
         if name not in job.inspect(arguments_by_name):
             fix = f"Give the task weights=lambda batch: batch[{name!r}], or drop the column."
@@ -125,23 +130,31 @@ def _is_plain(task: Task) -> bool:
 
 
 def couples_rows(step: Step, examples: Batch) -> bool:
-    """Whether one row's loss depends on the others, as an in-batch contrastive loss does.
+    """Whether splitting a batch would change its loss, as it does an in-batch contrastive loss, or a sum.
 
-    If it does not, swapping the second halves of two batches leaves the sum of their losses as it is.
+    If it would not, the losses of two halves add up to the whole's. A loss that draws random numbers draws others for
+    another shape, so for that the test is that swapping halves between two batches keeps the sum of their losses.
     """
     job = dataclasses.replace(step.job, precision="fp32")
-    model, key = dataclasses.replace(step.abstract_model, job=job, fast_paths=False), jax.random.key(0)
-    rows = np.array([[0, 1, 2, 3], [4, 5, 6, 7], [0, 1, 6, 7], [4, 5, 2, 3]]) % count_rows(examples)
+    model = dataclasses.replace(step.abstract_model, job=job, fast_paths=False)
+    half = int(np.clip(count_rows(job.batch) // job.microbatches // 2, 2, 32))
+    a, b, c, d = np.arange(4 * half).reshape(4, half) % count_rows(examples)
+    rows = np.stack([np.r_[a, b], np.r_[c, d], np.r_[a, d], np.r_[c, b], np.r_[a, b]])
 
     def is_coupled(variables: Variables, batches: Batch) -> jax.Array:
-        def loss(batch: Batch) -> tuple[jax.Array, float]:
-            batch = model.prepare(batch, key) if model.prepare else batch
+        def loss(batch: Batch, seed: jax.Array) -> tuple[jax.Array, float]:
+            key = jax.random.key(seed)
+            batch = model.prepare(batch, None) if model.prepare else batch
             losses = job.task.losses(model.instantiate(variables, key, train=False), batch, key)
             rounding = max(jnp.finfo(jnp.result_type(x, float)).eps for x in jax.tree.leaves(losses))
             return weighted_sums(losses, job.task.loss_weights(batch))["total"], float(rounding)
 
-        sums, rounding = jax.lax.map(loss, batches)
-        return jnp.abs(sums[:2].sum() - sums[2:].sum()) > 32 * rounding[0] * jnp.abs(sums).sum()
+        (ab, cd, ad, cb, redrawn), rounding = jax.lax.map(lambda x: loss(*x), (batches, jnp.array([0, 0, 0, 0, 1])))
+        halves = jax.tree.map(lambda x: x[0].reshape(2, half, *x.shape[2:]), batches)
+        apart = jax.lax.map(lambda batch: loss(batch, jnp.int32(0))[0], halves).sum()
+        size = abs(ab) + abs(cd) + abs(ad) + abs(cb)
+        is_additive = (redrawn != ab) | (abs(ab - apart) <= jnp.maximum(rounding[0] * 32, _OTHER_KERNELS) * size)
+        return ~is_additive | (abs(ab + cd - ad - cb) > 32 * rounding[0] * size)
 
     with jax.transfer_guard("allow"):
         batches = model.layout.distribute(jax.tree.map(lambda x: np.asarray(x)[rows], examples))

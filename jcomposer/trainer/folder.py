@@ -1,8 +1,10 @@
 """The run folder: its files, who holds it, and setting an old run aside."""
 
 import contextlib
+import difflib
 import itertools
 import json
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
@@ -156,6 +158,16 @@ class RunFolder:
                 f"cannot write to {error.filename or self.path}: {error.strerror}.", ("run_dir",)
             ) from None
         return aside
+
+    def similar_run(self) -> str | None:
+        """One beside this with checkpoints, whose name this may be a misspelling of. A sweep's differ in digits."""
+
+        def letters(name: str) -> str:
+            return re.sub(r"[\d.]", "", name)
+
+        runs = [progress.parent.name for progress in self.path.parent.glob(f"*/{PROGRESS}")]
+        others = [name for name in runs if letters(name.partition(".old")[0]) != letters(self.path.name)]
+        return next(iter(difflib.get_close_matches(self.path.name, others, n=1, cutoff=0.87)), None)
 
     def note_saved(self, step: int, *, ended: bool = False) -> None:
         """So that checkpoints which have gone missing are not taken for a run that never began."""

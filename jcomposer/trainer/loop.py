@@ -127,8 +127,8 @@ class Loop:
 
     def _train(self) -> None:
         plan, run = self.plan, self._run
-        items = plan.loader.epochs(run.clock, self._cursor)
-        items = plan.reads.noting(items, run.clock, self._world.rank) if plan.reads else items
+        place = run.clock, self._cursor
+        items = plan.reads.noting(plan.loader, *place) if plan.reads else plan.loader.epochs(*place)
         items = prefetch(items, plan.step.layout.put)
         metrics, self._lap = None, time.perf_counter()
         self._agree()

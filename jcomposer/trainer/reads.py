@@ -2,9 +2,9 @@
 
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from ..core.task.batch import Batch
 from ..core.timeline.clock import Clock
 from ..data.pipeline.loader import Item, Loader
+from ..data.pipeline.source import IndexedSource
 from ..utils.errors import JComposerError
 
 __all__ = ["Reads"]
@@ -43,13 +44,13 @@ class Reads:
             return None
         return cls(**saved) if saved and saved["rows"] == rows else cls(rows)
 
-    def noting(self, items: Iterable[Item], clock: Clock, rank: int) -> Iterator[Item]:
-        expected = {step: checksum for step, checksum in self.latest if rank == 0}
+    def noting(self, loader: Loader, clock: Clock, cursor: Any) -> Iterator[Item]:
+        expected = {step: checksum for step, checksum in self.latest if loader.world.rank == 0}
         self.latest, is_first_epoch = [], clock.epoch == 0
-        for step, item in enumerate(items, clock.batch):
+        for step, item in enumerate(loader.epochs(clock, cursor), clock.batch):
             checksum = _checksum(item.batch)
             if expected.get(step, checksum) != checksum:
-                _refuse(f"Batch {step + 1}")
+                _refuse_unless_random(loader, f"Batch {step + 1}")
             self.latest = [*self.latest, [step, checksum]][-_KEPT_BATCHES:]
             if is_first_epoch and step == self.batches:
                 self.batches, self.checksum = step + 1, self.checksum + checksum
@@ -59,7 +60,7 @@ class Reads:
     def check_first_epoch(self, loader: Loader) -> None:
         items = itertools.islice(loader.epoch(), self.batches)
         if sum(_checksum(item.batch) for item in items) != self.checksum and loader.world.rank == 0:
-            _refuse("The first epoch")
+            _refuse_unless_random(loader, "The first epoch")
 
 
 def _checksum(batch: Batch) -> int:
@@ -69,7 +70,12 @@ def _checksum(batch: Batch) -> int:
     return checksum
 
 
-def _refuse(what: str) -> NoReturn:
+def _refuse_unless_random(loader: Loader, what: str) -> None:
+    """Data that draws from a generator of its own differs from itself, so a difference says nothing."""
+    source, rows = loader.source, np.arange(min(loader.source.size or 0, loader.plan.size))
+    first, second = (source.take(rows, 0) if isinstance(source, IndexedSource) else source.known() for _ in range(2))
+    if _checksum(first) != _checksum(second):
+        return
     raise JComposerError(
         f"{what} of train_dataset is not as this run read it before. Choose another run_name or run_dir, or pass "
         "--restart (restart=True in Python). To go on with the change, set allow_changes: [train_dataset]."

@@ -115,6 +115,7 @@ class Session:
 
     def eval(self, dataset: Any = None, batches: int = -1) -> dict[str, float]:
         """The results of the run's evaluators, or on another data set, which stay out of the run's record."""
+        self._refuse_a_misspelt_name()
         eval_runners, is_own = self._plan.eval_runners, dataset is None and batches == -1
         if not is_own:
             eval_runners = list(map(self._eval_runner_for, self._evaluators(dataset, batches)))
@@ -128,6 +129,7 @@ class Session:
     def predict(self, dataset: Any = None, batches: int = -1) -> Any:
         """The model's outputs for every example, in order: of a data set, an array of inputs, or `val_dataset`."""
         plan = self._plan
+        self._refuse_a_misspelt_name()
         if dataset is None and not plan.eval_runners:
             raise ConfigError("is not set, so predict needs the data as its argument.", ("val_dataset",))
         if hasattr(dataset, "__array__"):
@@ -146,6 +148,13 @@ class Session:
         with self._reporting(), self._folder.claimed() as leases, self._recording():
             self._loop.saver.begin(leases)
             return self._loop.save_now(str(name) if name else None, weights_only=weights_only)
+
+    def _refuse_a_misspelt_name(self) -> None:
+        """Before an untrained model stands in for the run that was meant."""
+        is_named = self._given.autoresume and (self._given.run_name or self._given.run_dir)
+        if is_named and self._trains and not self.run.step and (meant := self._world.first(self._folder.similar_run)):
+            problem = f"names a run with no checkpoint. Did you mean {meant!r}?"
+            raise ConfigError(f"{problem} To use the untrained model, set autoresume: false.", ("run_name",))
 
     def _eval_runner_for(self, evaluator: Evaluator, *, scored: bool = True) -> EvalRunner:
         plan = self._plan

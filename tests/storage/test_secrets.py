@@ -29,7 +29,9 @@ class Fetched(nnx.Linear):
             for name in ("apiKey", "accessToken", "aws_secret_access_key", "DB_PASSWORD", "client-secret")
         ),
         {"headers": {"X-Api-Key": SECRET, "Authorization": f"Basic {SECRET}"}},
-        {"auth": ["me", SECRET]},
+        *({name: SECRET} for name in ("openai_key", "key", "jwt", "auth_header", "bot_token")),
+        {"auth": ["me", SECRET], "api_keys": [SECRET], "headers": [["Authorization", f"Basic {SECRET}"]]},
+        {"note": f"see https://me:{SECRET}@a.org/b"},
         {"key": f"hf_AbCd{SECRET}"},
         {"database": f"host=db password={SECRET}"},
         {"urls": [f"postgres://me:{SECRET}@db/rows", f"https://hooks.slack.com/services/{SECRET}"]},
@@ -44,6 +46,12 @@ def test_a_secret_is_known_by_its_name_or_its_look(settings, monkeypatch):
 def test_settings_that_only_resemble_secrets_stay():
     settings = {"eos_token": "end", "fim_token": "<fim>", "prefix_token": 7, "input_key": "x", "use_auth": True}
     settings |= {"token": "$TOKEN", "prompt": "Is https://a.org/?b=c safe?", "bypass": "all", "my:Token": {"size": 1}}
+    settings |= {
+        "pool_token": "cls",
+        "n_pass": 1,
+        "class_index": {"pass": 0, "secret": 1},
+        "target_key": "labels_2024_a",
+    }
     assert without_secrets(settings) == settings
 
 

@@ -47,6 +47,26 @@ def test_a_teacher_stays_in_eval_mode_and_is_not_decayed(in_eval):
     np.testing.assert_array_equal(state.params["teacher.layers.0.scale"], 1)
 
 
+def test_a_part_in_eval_mode_that_the_optimizer_freezes_keeps_its_statistics():
+    model = nnx.Sequential(*(nnx.BatchNorm(6, rngs=nnx.Rngs(0)) for _ in range(2)))
+    model.eval()
+    labels = {f"layers.{index}.{name}": index for index in range(2) for name in ("scale", "bias")}
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(1), optax.partition({0: optax.set_to_zero(), 1: optax.sgd(1)}, labels)
+    )
+    state, _ = stepped(model, Classification(), optimizer)
+    assert not state.buffers["layers.0.mean"].any() and state.buffers["layers.1.mean"].all()
+
+
+def test_a_mask_under_another_name_is_refused():
+    class Masked(ModeAsField):
+        def __call__(self, x, mask=None):
+            return self.layer(x)
+
+    with pytest.raises(ConfigError, match="takes 'mask', which it would never get"):
+        jcomposer.Trainer(tiny(model=Masked(), train_dataset=points() | {"attention_mask": np.ones((40, 6))}))
+
+
 class ModeAsField(nnx.Module):
     def __init__(self):
         self.layer, self.training = linear(), True
@@ -60,7 +80,7 @@ class ModeAsArgument(ModeAsField):
         return self.layer(x) * train
 
 
-@pytest.mark.parametrize("model", [ModeAsField, ModeAsArgument])
+@pytest.mark.parametrize("model", [ModeAsField, ModeAsArgument, lambda: nnx.Sequential(ModeAsArgument())])
 def test_a_mode_of_the_models_own_is_set(model):
     result = jcomposer.train(tiny(model=model(), val_dataset=points(8), max_duration="2ba"))
     assert losses(result) == losses(jcomposer.train(tiny(model=linear(), max_duration="2ba")))
@@ -142,8 +162,9 @@ def test_automatic_microbatches_split_only_a_loss_whose_rows_are_independent():
 
     config = tiny(model=linear(), train_dataset=points(1024), batch_size=1024, memory_limit="1MiB")
     assert jcomposer.Trainer(config, task=Task(denoising)).fit().train_step.job.microbatches > 1
-    with pytest.raises(ConfigError, match="this loss relates the rows"):
-        jcomposer.Trainer(config, task=Task(contrastive))
+    for loss in (contrastive, lambda model, batch, key: jnp.cos(jnp.tile(model(batch["x"]), 400)).cumsum(-1).sum()):
+        with pytest.raises(ConfigError, match="this loss relates the rows"):
+            jcomposer.Trainer(config, task=Task(loss))
 
 
 @pytest.mark.parametrize("interval", [None, "1ba"])

@@ -115,6 +115,28 @@ def test_examples_beyond_the_first_are_compared(callbacks, changed):
 
 
 @pytest.mark.long
+def test_examples_that_draw_from_their_own_generator_resume():
+    class Noisy(Rows):
+        def __init__(self):
+            super().__init__()
+            self.rng = np.random.default_rng(0)
+
+        def __getitem__(self, row):
+            return super().__getitem__(row) | {"x": self.rng.normal(size=6)}
+
+    config = saving(model={"mlp": {"num_classes": 3}})
+    jcomposer.train(config, train_dataset=Noisy(), callbacks=[StopAt(3)])
+    assert jcomposer.train(config, train_dataset=Noisy()).state.step == 10
+
+
+def test_an_untrained_model_is_not_scored_under_a_misspelt_name():
+    jcomposer.train(saving(run_name="baseline1"))
+    with pytest.raises(JComposerError, match="Did you mean 'baseline1'"):
+        jcomposer.Trainer(saving(run_name="basline1")).eval(points())
+    assert jcomposer.Trainer(saving(run_name="baseline2")).eval(points())
+
+
+@pytest.mark.long
 def test_held_out_examples_beyond_the_first_are_scored_again():
     before, after = (jcomposer.train(saving(val_dataset=Rows(changed))) for changed in ([], [33]))
     assert after.metrics["loss/eval/total"] != before.metrics["loss/eval/total"]

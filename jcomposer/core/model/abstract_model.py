@@ -97,6 +97,14 @@ class AbstractModel:
     def with_sample(self, batch: Batch) -> "AbstractModel":
         return dataclasses.replace(self, job=dataclasses.replace(self.job, sample=_prepared(batch, self.prepare)))
 
+    def with_frozen(self, params: Collection[str]) -> "AbstractModel":
+        """One in which the parts that came in eval mode stay so, where all their parameters are among `params`."""
+        in_eval = self.job.in_eval._replace(chosen=self.job.in_eval.staying(self.job.variables.params, params))
+        job = dataclasses.replace(self.job, in_eval=in_eval)
+        return (
+            dataclasses.replace(self, job=job, stock=job if self.stock is self.job else self.stock) if params else self
+        )
+
     @property
     def variables(self) -> Variables:
         """Their shapes, types and shardings."""

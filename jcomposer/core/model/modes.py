@@ -12,7 +12,7 @@ __all__ = ["MODES", "InEval", "mode_arguments", "pass_mode", "set_mode"]
 
 # The usual names of a field or an argument that holds the mode, each with its value in training.
 _FLAX = {"deterministic": False, "use_running_average": False}
-_OTHERS = {"train": True, "training": True, "is_train": True, "is_training": True}
+_OTHERS = {"train": True, "training": True, "is_train": True, "is_training": True, "inference": False, "is_eval": False}
 MODES = _FLAX | _OTHERS
 
 
@@ -45,7 +45,7 @@ class InEval(NamedTuple):
                 path = path.rpartition(".")[0]
             return all(name in without_gradient for name in own)
 
-        return (*self.chosen, *filter(is_fixed, self.loaded))
+        return tuple(dict.fromkeys([*self.chosen, *filter(is_fixed, self.loaded)]))
 
 
 def set_mode(model: nnx.Module, *, train: bool, eval_parts: Collection[str] = ()) -> None:
@@ -65,8 +65,20 @@ def mode_arguments(call: Callable[..., Any], given: int, *, train: bool) -> dict
 
 
 def pass_mode(model: nnx.Module, *, train: bool) -> None:
-    """A model that takes its mode as an argument now gets it in each call that leaves it out."""
-    if mode_arguments(call := type(model).__call__, 0, train=train):
+    """A model that takes its mode as an argument now gets it in each call that leaves it out.
+
+    So do the layers of a `Sequential`, which has no way to pass it on.
+    """
+    stacks = [layer for layer in layers_by_path(model).values() if isinstance(layer, nnx.Sequential)]
+    for layer in [model, *(layer for stack in stacks for layer in stack.layers if isinstance(layer, nnx.Module))]:
+        _pass_mode(layer, train)
+
+
+def _pass_mode(model: nnx.Module, train: bool) -> None:
+    """Flax's own layers take their mode too, but have it as a field, which may have been left in eval mode."""
+    call = type(model).__call__
+    taken = mode_arguments(call, 0, train=train) if callable(model) else {}
+    if taken and not any(hasattr(model, name) for name in taken.keys() & _FLAX):
         extend(model, _TakesMode).missing_mode = lambda given: mode_arguments(call, given, train=train)
 
 

@@ -28,7 +28,7 @@ from .probe import Probe, Reading
 from .program import Findings, Phase, Program
 from .state import TrainState
 from .statistics import measure_statistics
-from .update import averaged_params, is_schedule_free
+from .update import averaged_params, is_schedule_free, never_updated
 
 __all__ = ["Step"]
 
@@ -105,6 +105,8 @@ class Step:
         for method in methods:
             with at("methods", method.name):
                 transformation = method.optimizer(transformation, job)
+        if job.in_eval.loaded and job.skeleton.statistics:
+            traced = traced.with_frozen(never_updated(transformation, job.variables.params))
         self.program = Program(traced, transformation, methods, tuple(probes))
         self._periods = [probe.period(timeline) for probe in self.program.probes]
         self._compiler_options = {**layout.compiler_options, **traced.blocks.compiler_options(layout)}

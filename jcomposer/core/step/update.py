@@ -12,7 +12,14 @@ from ...utils.errors import require
 from ..model.variables import Arrays
 from .state import TrainState
 
-__all__ = ["apply_gradients", "averaged_params", "is_schedule_free", "taking_any_extras", "update_with_extras"]
+__all__ = [
+    "apply_gradients",
+    "averaged_params",
+    "is_schedule_free",
+    "never_updated",
+    "taking_any_extras",
+    "update_with_extras",
+]
 
 Differentiate = Callable[[Arrays], tuple[jax.Array, Arrays]]  # the loss and its gradient
 
@@ -92,6 +99,21 @@ def update_with_extras(
         grad_fn=lambda params, index: jax.grad(loss)(params),
         value_fn=lambda params, step=None, obj_fn=None, grad_fn=None: loss(params),  # line searches refuse the unnamed
     )
+
+
+def never_updated(optimizer: optax.GradientTransformation, params: Arrays) -> set[str]:
+    """The parameters whose update does not depend on any gradient, as under `optax.set_to_zero`."""
+
+    def update(grads: Arrays, params: Arrays) -> Any:
+        found = jnp.float32(0), grads
+        return update_with_extras(optimizer, optimizer.init(params), params, jnp.int32(0), found, lambda _: found)[0]
+
+    jaxpr = jax.make_jaxpr(update)(params, params).jaxpr
+    reached = set(map(id, jaxpr.invars[: len(params)]))
+    for equation in jaxpr.eqns:
+        if not reached.isdisjoint(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    return {name for name, update in zip(sorted(params), jaxpr.outvars, strict=True) if id(update) not in reached}
 
 
 def _padded(grads: Arrays, params: Arrays) -> Arrays:
