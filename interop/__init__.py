@@ -1,10 +1,9 @@
 """The bridge to PyTorch, both ways. Installed as `jcomposer.interop`; the only part that imports torch."""
 
 from .files import Export, export
-from .importing import from_torch
+from .importing import from_pretrained, from_torch
 from .mapping import Rules
 from .modules import apply_rewrites, to_torch_module
-from .pretrained import from_pretrained
 from .state_dict import to_numpy, to_torch
 from .verification import MismatchError
 

@@ -8,8 +8,8 @@ import numpy as np
 from jcomposer.checkpoint import Checkpoint
 from jcomposer.utils.errors import JComposerError
 
-from .mapping import Rules, link_model
-from .matching import Match, read_variables
+from .mapping import Rules
+from .matching import Match
 from .pretrained import Pretrained
 
 __all__ = ["with_base"]
@@ -33,11 +33,11 @@ def _base_reader(checkpoint: Checkpoint) -> Callable[[str], np.ndarray]:
         raise JComposerError(f"{lead}, whose weights have changed ({hashes}). Put the original ones back there.")
 
     shapes = {name: checkpoint.shape_of(stored).shape for name, stored in checkpoint.manifest.weights.items()}
-    match = Match.of(pretrained.tensors, link_model(checkpoint.manifest.layers, shapes, Rules(), fold=False))
+    match = Match.of(pretrained.tensors, checkpoint.manifest.layers, shapes, Rules())
     links = {key: match.links[name] for name, key in match.keys.items() if name in match.links}
     keys = {move.variable: key for key, link in links.items() for move in link.moves}
 
     def read(name: str) -> np.ndarray:
-        return read_variables(pretrained.tensors, {keys[name]: links[keys[name]]}, lambda _, x: x)[name]
+        return match.read({keys[name]: links[keys[name]]}, lambda _, x: x)[name]
 
     return read

@@ -18,16 +18,16 @@ from jcomposer.core.model.job import Job
 from jcomposer.core.model.linen import LinenModel
 from jcomposer.core.model.modes import set_mode
 from jcomposer.core.model.variables import Skeleton, Variables, split
-from jcomposer.core.task.batch import find_input
 from jcomposer.data.conventions import Conventions, heritage_of
 from jcomposer.layers.description import describe_layers
 from jcomposer.storage import Location
 from jcomposer.utils.errors import JComposerError
 
-from .hazards import check_hazards
+from .bases import with_base
+from .hazards import check_hazards, input_of
 from .mapping import Layers, Rules
 
-__all__ = ["ExportSource", "export_source_of", "input_of", "saved_export_source"]
+__all__ = ["ExportSource", "export_source_of", "saved_export_source"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,8 +126,6 @@ def export_source_of(
 def saved_export_source(
     checkpoint: Checkpoint, model: Any = None, *, raw: bool = False, allow_imports: bool = False
 ) -> ExportSource:
-    from .bases import with_base  # which builds on this module
-
     checkpoint, manifest = with_base(checkpoint), checkpoint.manifest
     stored = manifest.weights
     if raw and manifest.weights_only:
@@ -165,11 +163,3 @@ def _live(model: nnx.Module, inputs: jax.ShapeDtypeStruct | None = None) -> Expo
     return ExportSource(
         describe_layers(model), like, lambda name: jax.device_get(arrays[name]), lambda: (skeleton, variables), inputs
     )
-
-
-def input_of(batch: Any, key: Any) -> jax.ShapeDtypeStruct | None:
-    try:
-        found = batch[find_input(batch, key)]
-    except JComposerError:
-        return None
-    return found if isinstance(found, jax.ShapeDtypeStruct) else None

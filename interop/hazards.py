@@ -2,15 +2,28 @@
 
 import math
 from collections.abc import Collection, Mapping
+from typing import Any
 
+import jax
+
+from jcomposer.core.task.batch import find_input
 from jcomposer.utils.errors import JComposerError, warn
 
 from .links import Shape
 from .mapping import Layers, Rules
 
-__all__ = ["check_hazards", "is_own_model", "warn_of_alibi"]
+__all__ = ["check_hazards", "input_of", "is_own_model", "warn_of_alibi"]
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "StandardizedConv")
+
+
+def input_of(batch: Any, key: Any) -> jax.ShapeDtypeStruct | None:
+    """The shape and type of the model's one input, if the batch shows it."""
+    try:
+        found = batch[find_input(batch, key)]
+    except JComposerError:
+        return None
+    return found if isinstance(found, jax.ShapeDtypeStruct) else None
 
 
 def is_own_model(layers: Layers) -> bool:

@@ -27,7 +27,7 @@ from .families import config_of, resnet_config, transformers_name
 from .families.preprocessing import to_transformers
 from .formats.hub import write_settings
 from .links import Link
-from .mapping import Rules, link_model
+from .mapping import Rules, link_model, shapes_of
 from .state_dict import StateDict, import_torch
 from .tokenizer_export import write_tokenizer
 from .verification import MismatchError
@@ -46,7 +46,7 @@ def check_stock(exported: ExportSource, format: str) -> dict[str, Any]:
         kinds = "language models and the ResNets that timm has" if format == "hf" else "language models"
         raise JComposerError(f"The format {format} is for the built-in {kinds}. Export to .safetensors.")
     stock = nnx.eval_shape(lambda: type(model)(**model.settings, rngs=nnx.Rngs(0)))  # type: ignore[attr-defined, call-arg]
-    shapes = {name: x.shape for group in split(stock)[1] for name, x in group.items()}
+    shapes = shapes_of(split(stock)[1])
     theirs, ours = link_model(describe_layers(stock), shapes, Rules()), StateDict(exported, Rules()).links
     changed = [name for name in ours if name not in theirs or ours[name].shape != theirs[name].shape]
     if changed := changed or [path for path, layer in exported.layers.items() if layer.get("has_alibi")]:

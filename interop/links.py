@@ -1,14 +1,23 @@
 """How one PyTorch tensor is made of Flax variables, and the way back. NumPy only."""
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-__all__ = ["Link", "Move", "Shape"]
+__all__ = ["Link", "Move", "Shape", "substituted"]
 
 Shape = tuple[int, ...]
+
+
+def substituted(name: str, rules: Iterable[tuple[str, Any]]) -> str:
+    """After each regular expression and its replacement, in turn."""
+    for pattern, replacement in rules:
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 @dataclass(frozen=True)

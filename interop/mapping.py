@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from jcomposer.core.model.variables import Variables
 from jcomposer.core.paths import matches
 from jcomposer.utils.components import as_list
 from jcomposer.utils.errors import JComposerError, suggest
@@ -13,7 +14,7 @@ from jcomposer.utils.errors import JComposerError, suggest
 from .layer_rules import RULES, Layer, packed_attention, packed_experts, with_adapter
 from .links import Link, Shape
 
-__all__ = ["Layers", "Rules", "link_model", "torch_path"]
+__all__ = ["Layers", "Rules", "link_model", "shapes_of", "torch_path"]
 
 Layers = Mapping[str, Mapping[str, Any]]
 
@@ -98,6 +99,10 @@ def link_model(layers: Layers, shapes: Mapping[str, Shape], rules: Rules, *, fol
         prefix = _prefix(torch_path(path, layers))
         links |= {prefix + alias: links[prefix + name] for alias, name in layer.get("tied_weights", {}).items()}
     return _renamed(links, rules)
+
+
+def shapes_of(variables: Variables) -> dict[str, Shape]:
+    return {name: x.shape for group in variables for name, x in group.items()}
 
 
 def torch_path(path: str, layers: Layers) -> str:

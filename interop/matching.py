@@ -1,7 +1,7 @@
 """Finding a model's weights in a state dict, whatever wrappers it was saved under."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,13 @@ from jcomposer.checkpoint.selection import Selection
 from jcomposer.utils.errors import JComposerError
 
 from .experts import with_stacked_experts
-from .families import FAMILIES
+from .families import FAMILIES, torchvision_name
 from .formats import Opaque
-from .links import Link
+from .hazards import check_hazards
+from .links import Link, Shape, substituted
+from .mapping import Layers, Rules, link_model
 
-__all__ = ["Match", "is_tensor", "read_variables", "weights_in"]
+__all__ = ["Match", "is_tensor", "weights_in"]
 
 _HOLDERS = ("state", "model", "state_dict", "model_state_dict", "model_state", "module", "net")
 _LEADING = re.compile(r"(module|model|base_model|net|network)\.")
@@ -25,16 +27,6 @@ _ANYWHERE = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wr
 _OF_METHODS = ((r"(?<![^.])batchnorm\.(?=\w+$)", ""), (r"parametrizations\.weight\.original$", "weight"))
 _OLD_NORMS = ((r"LayerNorm\.gamma$", "LayerNorm.weight"), (r"LayerNorm\.beta$", "LayerNorm.bias"))
 _BODIES = {family.embedding.partition(".")[0] for family in FAMILIES.values()}
-_HUGGING_FACE_RESNET = (
-    (r"^(resnet\.)?embedder\.embedder\.(\w+)", r"\g<2>1"),
-    (r"^(?:resnet\.)?encoder\.stages\.(\d+)\.layers", lambda found: f"layer{int(found[1]) + 1}"),
-    (r"\.layer\.(\d)\.(\w+)", lambda found: f".{found[2]}{int(found[1]) + 1}"),
-    (r"shortcut\.convolution", "downsample.0"),
-    (r"shortcut\.normalization", "downsample.1"),
-    ("convolution", "conv"),
-    ("normalization", "bn"),
-    (r"^classifier\.1", "fc"),
-)
 _NO_WEIGHT = re.compile(r"(^|\.)(num_batches_tracked|attn\.bias|attn\.masked_bias|position_ids|inv_freq|n_averaged)$")
 
 
@@ -60,23 +52,40 @@ def weights_in(content: Any, source: object) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Match:
-    """A state dict's keys by the names that `links` has for them, under the spelling that fits best."""
+    """A state dict beside a model. Nothing is folded, so each weight can go back to its variables.
 
+    Attributes:
+        keys: For each of the model's PyTorch names, the key in `weights`, under the spelling that fits best.
+    """
+
+    weights: Mapping[str, Any]
+    layers: Layers
+    shapes: Mapping[str, Shape]
+    rules: Rules
     links: Mapping[str, Link]
     keys: Mapping[str, str]
 
     @classmethod
-    def of(cls, keys: Collection[str], links: Mapping[str, Link]) -> "Match":
-        spellings = (dict(zip(names, keys, strict=True)) for names in _spellings(list(keys), links))
-        return min((cls(links, names) for names in spellings if len(names) == len(keys)), key=lambda m: m.misses)
+    def of(cls, weights: Mapping[str, Any], layers: Layers, shapes: Mapping[str, Shape], rules: Rules) -> "Match":
+        links = link_model(layers, shapes, rules, fold=False)
+        spellings = (dict(zip(names, weights, strict=True)) for names in _spellings(list(weights), links))
+        found = (cls(weights, layers, shapes, rules, links, keys) for keys in spellings if len(keys) == len(weights))
+        return min(found, key=lambda match: match.misses)
 
     @property
     def misses(self) -> int:
         return sum(not _NO_WEIGHT.search(name) for name in self.links.keys() ^ self.keys.keys())
 
-    def choose(self, weights: Mapping[str, Any], selection: Selection, source: object) -> dict[str, Link]:
+    def choose(self, selection: Selection, source: object) -> dict[str, Link]:
         """What to read, by key. Of tied weights, the state dict needs to have only one."""
-        first: dict[Link, str] = {}
+        for name, key in self.keys.items():
+            link = self.links.get(name)
+            if key.endswith(".original") and link and self.layers[link.layer]["type"] != "StandardizedConv":
+                raise JComposerError(
+                    f"{key} is not the kernel that PyTorch uses, since a parametrization changes it first. "
+                    "If that standardizes it, add weight_standardization to the methods."
+                )
+        weights, first = self.weights, dict[Link, str]()
         for name, link in sorted(self.links.items(), key=lambda pair: pair[0] not in self.keys):
             other = first.setdefault(link, name)
             if other != name and name in self.keys and not _equal(weights[self.keys[name]], weights[self.keys[other]]):
@@ -89,19 +98,19 @@ class Match:
         }
         return {self.keys[name]: self.links[name] for name in selection.choose(saved, wanted, source)}
 
+    def check_hazards(self, chosen: Mapping[str, Link], inputs: Shape = (), way: str = "Pass") -> None:
+        spared = self.layers.keys() - {link.layer for link in chosen.values()}
+        check_hazards(self.layers, self.shapes, self.rules, inputs, spared=spared, way=way)
+
+    def read(self, chosen: Mapping[str, Link], put: Callable[[str, np.ndarray], Any]) -> dict[str, Any]:
+        """The variables, one tensor at a time. `put` casts each, and takes it off the host."""
+        parts = (link.to_flax(_array(self.weights[key])) for key, link in chosen.items())
+        return {name: put(name, x) for part in parts for name, x in part.items()}
+
     def _is_spare(self, name: str, tensor: Any) -> bool:
         if (link := self.links.get(name)) is None:
             return bool(_NO_WEIGHT.search(name))
         return not link.is_binding or _equal(tensor, link.constant)
-
-
-def read_variables(
-    weights: Mapping[str, Any], chosen: Mapping[str, Link], put: Callable[[str, np.ndarray], Any]
-) -> dict[str, Any]:
-    """One tensor at a time. `put` casts each variable, and takes it off the host."""
-    return {
-        name: put(name, x) for key, link in chosen.items() for name, x in link.to_flax(_array(weights[key])).items()
-    }
 
 
 def _is_unread_tensor(value: Any) -> bool:
@@ -110,21 +119,17 @@ def _is_unread_tensor(value: Any) -> bool:
 
 def _spellings(keys: list[str], links: Mapping[str, Link]) -> Iterator[list[str]]:
     yield keys
-    names = _rewritten([_ANYWHERE.sub("", key) for key in keys], _OLD_NORMS)
+    names = [substituted(_ANYWHERE.sub("", key), _OLD_NORMS) for key in keys]
     while True:
-        for rules in ((), _OF_METHODS, _HUGGING_FACE_RESNET * any("embedder.embedder." in name for name in names)):
-            yield _rewritten(names, rules)
+        yield names
+        yield [substituted(name, _OF_METHODS) for name in names]
+        if any("embedder.embedder." in name for name in names):
+            yield list(map(torchvision_name, names))
         for part in {name.partition(".")[0] for name in links} & _BODIES:  # saved without its head
             yield [f"{part}.{name}" for name in names]
         if not any(map(_LEADING.match, names)):
             return
         names = [name[found.end() :] if (found := _LEADING.match(name)) else name for name in names]
-
-
-def _rewritten(names: list[str], rules: Any) -> list[str]:
-    for pattern, replacement in rules:
-        names = [re.sub(pattern, replacement, name) for name in names]
-    return names
 
 
 def _array(tensor: Any) -> np.ndarray:

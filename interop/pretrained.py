@@ -8,14 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-from flax import nnx
 
-from jcomposer.core.model.layout import Layout
 from jcomposer.core.paths import matches
-from jcomposer.core.random import traced_rngs
-from jcomposer.data.conventions import Conventions, with_heritage
+from jcomposer.data.conventions import Conventions
 from jcomposer.data.language.tokenizer import load_tokenizer
 from jcomposer.models import MODELS
 from jcomposer.utils.errors import ConfigError, JComposerError
@@ -25,42 +21,10 @@ from . import formats
 from .families import FAMILIES, ModelMatch, Unsupported, arguments_for, classes_in, find_language_model, find_resnet
 from .families.preprocessing import of_timm, of_transformers
 from .formats.hub import read_settings
-from .importing import Weights, from_torch
 from .matching import weights_in
+from .weights import Weights
 
-__all__ = ["Pretrained", "find_pretrained", "from_pretrained"]
-
-
-def from_pretrained(
-    name_or_folder: str | os.PathLike[str],
-    num_classes: int | None = None,
-    *,
-    dropout: float | None = None,
-    layout: Layout | None = None,
-    seed: int = 0,
-) -> Any:
-    """A model in eval mode.
-
-    Args:
-        num_classes: With another number than its own, it gets a new head, drawn from `seed`.
-        dropout: A language model's rate, in place of its own.
-        layout: From `jcomposer.parallel.make_layout`. Each weight then goes straight to its shards.
-    """
-    pretrained = Pretrained(name_or_folder, num_classes, dropout)
-    weights = pretrained.weights()
-
-    def is_drawn(path: tuple[Any, ...], held: Any) -> bool:
-        return isinstance(held, nnx.RngState) or matches(".".join(map(str, path)), weights.fresh)
-
-    @jax.jit  # so that one trace serves for the shapes and for the values
-    def make() -> Any:
-        return nnx.split(pretrained.component.given(rngs=traced_rngs(seed)).build(), is_drawn, ...)
-
-    graph, _, shapes = jax.eval_shape(make)
-    drawn = jax.jit(lambda: make()[1])()  # XLA drops the drawing of all the rest
-    model = from_torch(nnx.merge(graph, drawn, shapes), weights.weights, ignore=weights.fresh, layout=layout)
-    told = {key: x for key, x in pretrained.told.items() if key != "classes" or not weights.fresh}
-    return with_heritage(model, told, pretrained.address if pretrained.is_language_model else None)
+__all__ = ["Pretrained", "find_pretrained"]
 
 
 def find_pretrained(source: Any) -> "Pretrained | None":

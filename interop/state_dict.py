@@ -1,8 +1,7 @@
 """State dicts from a run, a checkpoint or a model."""
 
 import errno
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,7 @@ def to_torch(source: Any, **options: Any) -> dict[str, Any]:
 
 def to_numpy(source: Any, **options: Any) -> dict[str, np.ndarray]:
     """`to_torch`'s names and layouts, as NumPy arrays. It needs no torch."""
-    return _unchecked(source, **options).arrays()
+    return _unchecked(source, **options).whole()
 
 
 def _unchecked(
@@ -73,16 +72,14 @@ class StateDict(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self.links)
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """All at once. Tied weights are one array."""
+    def whole(self, convert: Callable[[np.ndarray], Any] = np.asarray) -> dict[str, Any]:
+        """All entries at once. Tied weights are one object."""
         names = {link: name for name, link in self.links.items()}
-        convert = functools.cache(lambda link: self[names[link]])
-        return {name: convert(link) for name, link in self.links.items()}
+        values = {link: convert(self[name]) for link, name in names.items()}
+        return {name: values[link] for name, link in self.links.items()}
 
     def tensors(self) -> dict[str, Any]:
-        arrays = self.arrays()
-        tensors = {id(array): as_tensor(array) for array in arrays.values()}
-        return {name: tensors[id(array)] for name, array in arrays.items()}
+        return self.whole(as_tensor)
 
 
 def as_tensor(array: np.ndarray) -> Any:

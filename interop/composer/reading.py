@@ -19,10 +19,10 @@ from jcomposer.core.timeline.clock import Clock
 from jcomposer.core.timeline.timeline import Timeline
 from jcomposer.utils.errors import ConfigError, JComposerError, JComposerWarning, warn
 
-from ..importing import Weights
 from ..links import Link
 from ..matching import is_tensor, weights_in
-from .names import COUNTERS, MOMENT, SHARED_OPTIMIZERS, moment_names
+from ..weights import Weights
+from .names import COUNTERS, MOMENT, SHARED_OPTIMIZERS, moment_names, moments_among
 
 __all__ = ["ComposerRun"]
 
@@ -89,7 +89,7 @@ class ComposerRun(Weights):
         state = super().first_state(step, seed, selection)
         arrays, done = named_leaves(state), self.clock(job.timeline).batch
         with warnings.catch_warnings(action="ignore", category=JComposerWarning):  # they have just been given
-            fitted, chosen = self.choose(selection, step.abstract_model)
+            fitted, _, chosen = self.choose(selection, step.abstract_model)
         if fitted is not job:
             problem = f"rewrite the model, and {self.source} was saved without that. {_ONLY_WEIGHTS}"
             raise ConfigError(problem, ("methods",))
@@ -106,7 +106,7 @@ class ComposerRun(Weights):
 
         moments, updates = self._moments(optimizer, arrays, chosen)
         for kind, tensors in moments.items():
-            fill({found[2]: name for name in arrays if (found := MOMENT.fullmatch(name)) and found[1] == kind}, tensors)
+            fill(moments_among(arrays)[kind], tensors)
         counts = {"updates": done, "count": updates if moments else 0, "started": bool(moments)}
         for name in (name for name in arrays if name.startswith("opt_state.") and not MOMENT.fullmatch(name)):
             if (field := name.rpartition(".")[2]) in counts:
@@ -129,7 +129,7 @@ class ComposerRun(Weights):
     ) -> tuple[dict[str, dict[str, Any]], int]:
         """Each of Optax's moments by the key of its weight, and the updates that made them."""
         ours, saved = type(optimizer).__name__, self.state.get("optimizers") or {}
-        kinds = {found[1] for name in arrays if (found := MOMENT.fullmatch(name))}
+        kinds = set(moments_among(arrays))
         if not saved or "SAMOptimizer" in saved:  # under SAM, Composer saves none of the optimizer that it wraps
             warn(f"{self.source} has no moments of its optimizer, so they start afresh.")
             return {}, 0

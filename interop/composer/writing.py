@@ -24,9 +24,9 @@ from ..export_source import saved_export_source
 from ..families import FAMILY_OF_CLASS
 from ..links import Link
 from ..mapping import Rules, link_model
-from ..matching import Match, read_variables, weights_in
+from ..matching import Match, weights_in
 from ..state_dict import as_tensor, save_torch
-from .names import COUNTERS, MOMENT, SHARED_OPTIMIZERS, moment_names
+from .names import COUNTERS, SHARED_OPTIMIZERS, moment_names, moments_among
 
 __all__ = ["write_composer"]
 
@@ -51,12 +51,9 @@ def write_composer(source: Any, rules: Rules, path: Path) -> None:
 def _check_written(file: Path, checkpoint: Checkpoint, rules: Rules) -> None:
     """Read as a run would read it, the file must give back the trained weights bit for bit."""
     exported = saved_export_source(checkpoint, raw=not checkpoint.manifest.weights_only)
-    weights, links = (
-        weights_in(formats.read(file), file.name),
-        link_model(exported.layers, exported.shapes, rules, fold=False),
-    )
-    chosen = Match.of(weights, links).choose(weights, Selection(), file.name)
-    same = read_variables(weights, chosen, lambda name, x: np.array_equal(x, exported.read(name), equal_nan=True))
+    match = Match.of(weights_in(formats.read(file), file.name), exported.layers, exported.shapes, rules)
+    chosen = match.choose(Selection(), file.name)
+    same = match.read(chosen, lambda name, x: np.array_equal(x, exported.read(name), equal_nan=True))
     if wrong := [name for name, is_same in same.items() if not is_same]:
         raise RunError(f"{wrong[0]} does not read back from Composer's format as it was.")
 
@@ -125,8 +122,7 @@ def _optimizer_state(checkpoint: Checkpoint, parameters: Mapping[str, Link], ten
         )
     held: dict[str, dict[str, Any]] = {key: {} for key in parameters}
     for ours, theirs in moment_names(kind).items():
-        places = {found[2]: name for name in arrays if (found := MOMENT.fullmatch(name)) and found[1] == ours}
-        for key, tensor in tensors(places).items():
+        for key, tensor in tensors(moments_among(arrays).get(ours, {})).items():
             held.get(key, {})[theirs] = tensor
     count = next((name for name in arrays if name.startswith("opt_state.") and name.endswith(".count")), "step")
     for own in held.values() if "SGD" not in kind else ():

@@ -3,7 +3,7 @@
 from .family import ModelMatch, Unsupported
 from .labels import classes_in
 from .language import arguments_for, config_of, find_language_model
-from .resnets import find_resnet, resnet_config, transformers_name
+from .resnets import find_resnet, resnet_config, torchvision_name, transformers_name
 from .table import FAMILIES, FAMILY_OF_CLASS
 
 __all__ = [
@@ -17,5 +17,6 @@ __all__ = [
     "find_language_model",
     "find_resnet",
     "resnet_config",
+    "torchvision_name",
     "transformers_name",
 ]

@@ -1,17 +1,17 @@
 """timm's and transformers' ResNets."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from jcomposer.data.conventions import Conventions
 from jcomposer.models.resnet import ResNet
 
+from ..links import substituted
 from .family import ModelMatch, Unsupported, refuse_unknown, require_head, require_options
 from .labels import class_names, label_maps
 from .preprocessing import to_timm
 
-__all__ = ["find_resnet", "resnet_config", "transformers_name"]
+__all__ = ["find_resnet", "resnet_config", "torchvision_name", "transformers_name"]
 
 _TIMM = {
     **{f"resnet{depth}": (f"resnet{depth}", {}) for depth in (18, 34, 50, 101, 152)},
@@ -42,6 +42,16 @@ _TO_TRANSFORMERS: Any = (
     (r"downsample\.1", "shortcut.bn"),
     (r"\.conv\.", ".convolution."),
     (r"\.bn\.", ".normalization."),
+)
+_TO_TORCHVISION: Any = (
+    (r"^(resnet\.)?embedder\.embedder\.(\w+)", r"\g<2>1"),
+    (r"^(?:resnet\.)?encoder\.stages\.(\d+)\.layers", lambda found: f"layer{int(found[1]) + 1}"),
+    (r"\.layer\.(\d)\.(\w+)", lambda found: f".{found[2]}{int(found[1]) + 1}"),
+    (r"shortcut\.convolution", "downsample.0"),
+    (r"shortcut\.normalization", "downsample.1"),
+    ("convolution", "conv"),
+    ("normalization", "bn"),
+    (r"^classifier\.1", "fc"),
 )
 
 
@@ -82,10 +92,11 @@ def resnet_config(model: Any, trained: Conventions) -> dict[str, Any] | None:
 
 
 def transformers_name(name: str) -> str:
-    """Of a ResNet's weight, from torchvision's."""
-    for pattern, replacement in _TO_TRANSFORMERS:
-        name = re.sub(pattern, replacement, name)
-    return name
+    return substituted(name, _TO_TRANSFORMERS)
+
+
+def torchvision_name(name: str) -> str:
+    return substituted(name, _TO_TORCHVISION)
 
 
 def _of_timm(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -12,13 +12,12 @@ from torch import nn
 
 from jcomposer import layers as ours
 from jcomposer.layers import experts
-from jcomposer.methods import alibi, blurpool, factorize, gated_linear_units, squeeze_excite, stochastic_depth
+from jcomposer.methods import alibi, blurpool, squeeze_excite, stochastic_depth
 from jcomposer.models import bert, gpt2, llama, mlp
 from jcomposer.utils.errors import JComposerError
 
-from . import layers
-from .language import LANGUAGE_CONTAINERS, Experts, Rotary
-from .models import CONTAINERS
+from . import language, layers, models
+from .containers import CONTAINERS
 
 __all__ = ["NoCounterpart", "build_twin"]
 
@@ -41,8 +40,9 @@ def build_twin(layer: Any) -> nn.Module:
     raise NoCounterpart(f"{type(layer).__name__} has no built-in PyTorch counterpart")
 
 
-def _filled(twin: nn.Module, layer: Any, *extras: str) -> nn.Module:
-    """`twin`, with a mirror of each of the layer's children, and of these further attributes."""
+def _filled(twin: nn.Module, layer: Any) -> nn.Module:
+    """`twin`, with a mirror of each of the layer's children, and of a `Container`'s extras."""
+    extras = getattr(twin, "extras", ())
     for name, child in vars(layer).items():
         if name in extras and isinstance(child, int):
             setattr(twin, name, child)
@@ -110,8 +110,7 @@ def _batch_norm(layer: Any) -> nn.Module:
 
 def _language_model(layer: Any) -> nn.Module:
     """With the head that is no layer of its own in Flax."""
-    kind = next(LANGUAGE_CONTAINERS[cls][0] for cls in type(layer).__mro__ if cls in LANGUAGE_CONTAINERS)
-    twin, tied = _filled(kind(), layer), layer.tied_weights
+    twin, tied = _container(layer), layer.tied_weights
     for alias in (alias for alias in tied if alias.endswith(".weight")):
         (parent, _, name), (count, width) = alias[:-7].rpartition("."), twin.get_parameter(tied[alias]).shape
         twin.get_submodule(parent).add_module(name, nn.Linear(width, count, bias=f"{alias[:-7]}.bias" in tied))
@@ -121,19 +120,19 @@ def _language_model(layer: Any) -> nn.Module:
 
 
 def _mlp(layer: Any) -> nn.Module:
-    twin = CONTAINERS[mlp.MLP]()
+    twin = models.MLP()
     for name in (f"fc{index + 1}" for index in range(layer.depth)):  # in the order that they run
         twin.add_module(name, build_twin(getattr(layer, name)))
     return twin
 
 
-def _container(kind: type[nn.Module], *extras: str) -> Callable[[Any], nn.Module]:
-    return lambda layer: _filled(kind(), layer, *extras)
+def _container(layer: Any) -> nn.Module:
+    return _filled(next(CONTAINERS[cls] for cls in type(layer).__mro__ if cls in CONTAINERS)(), layer)
 
 
 _BUILDERS: dict[type, Callable[[Any], nn.Module]] = {
-    **{flax: _container(kind) for flax, kind in CONTAINERS.items()},
-    **{flax: _container(kind, *extras) for flax, (kind, extras) in LANGUAGE_CONTAINERS.items()},
+    **dict.fromkeys(CONTAINERS, _container),
+    **dict.fromkeys((bert.Encoder, bert.MaskHead, bert.Predictions), lambda x: _filled(nn.Module(), x)),
     **dict.fromkeys((gpt2.GPT2, bert.Bert, llama.Llama), _language_model),
     mlp.MLP: _mlp,
     # Flax's layers.
@@ -153,14 +152,10 @@ _BUILDERS: dict[type, Callable[[Any], nn.Module]] = {
     gpt2.Conv1D: lambda x: layers.Conv1D(x.in_features, x.out_features),
     ours.MaxPool: lambda x: nn.MaxPool2d(x.kernel_size, x.stride, x.padding),
     ours.Attention: lambda x: layers.Attention(x.causal, x.dropout.rate, x.bias_fn is not None, x.window),
-    ours.Rotary: lambda x: Rotary(x.frequencies),
-    experts.Experts: lambda x: Experts(*x.up_proj.kernel.shape),
-    ours.FeedForward: _container(layers.FeedForward, "act_fn", "dropout"),
+    ours.Rotary: lambda x: language.Rotary(x.frequencies),
+    experts.Experts: lambda x: language.Experts(*x.up_proj.kernel.shape),
     # Those of methods.
     blurpool.BlurConv: lambda x: _filled(layers.BlurConv2d(x.channels, x.blur_first, x.stride), x),
     blurpool.BlurMaxPool: lambda x: _filled(layers.BlurMaxPool2d(x.stride), x),
     squeeze_excite.SqueezeExcite2d: lambda x: layers.SqueezeExcite2d(build_twin(x.reduce), build_twin(x.expand)),
-    squeeze_excite.SqueezeExciteConv2d: _container(layers.SqueezeExciteConv2d),
-    factorize.Factorized: _container(layers.Factorized),
-    gated_linear_units.GatedFeedForward: _container(layers.GatedFeedForward, "act_fn", "dropout"),
 }

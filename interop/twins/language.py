@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from jcomposer.layers import experts, feed_forward
 from jcomposer.models import bert, gpt2, llama
 
-__all__ = ["LANGUAGE_CONTAINERS", "Experts", "Rotary"]
+from .containers import Container
+
+__all__ = ["Experts", "Rotary"]
 
 Rotation = tuple[Tensor, Tensor] | None
 
@@ -16,19 +18,19 @@ def _positions(input_ids: Tensor) -> Tensor:
     return torch.arange(input_ids.shape[1], device=input_ids.device)
 
 
-class SelfAttention(nn.Module):
+class SelfAttention(Container, of=gpt2.SelfAttention, extras=("heads",)):
     def forward(self, x: Tensor, attention_mask: Tensor | None) -> Tensor:
         query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in self.c_attn(x).chunk(3, -1))
         return self.c_proj(self.attention(query, key, value, attention_mask).flatten(2))
 
 
-class GPT2Block(nn.Module):
+class GPT2Block(Container, of=gpt2.Block):
     def forward(self, x: Tensor, attention_mask: Tensor | None) -> Tensor:
         x = x + self.dropout(self.attn(self.ln_1(x), attention_mask))
         return x + self.dropout(self.mlp(self.ln_2(x)))
 
 
-class Transformer(nn.Module):
+class Transformer(Container, of=gpt2.Transformer):
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
         x = self.dropout(self.wte(input_ids) + self.wpe(_positions(input_ids)))
         for block in self.h:
@@ -36,51 +38,51 @@ class Transformer(nn.Module):
         return self.ln_f(x)
 
 
-class GPT2(nn.Module):
+class GPT2(Container, of=gpt2.GPT2):
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         return self.lm_head(self.transformer(input_ids, attention_mask))
 
 
-class BertEmbeddings(nn.Module):
+class BertEmbeddings(Container, of=bert.Embeddings):
     def forward(self, input_ids: Tensor, token_type_ids: Tensor | None) -> Tensor:
         types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
         x = self.word_embeddings(input_ids) + self.position_embeddings(_positions(input_ids))
         return self.dropout(self.LayerNorm(x + self.token_type_embeddings(types)))
 
 
-class BertHeads(nn.Module):
+class BertHeads(Container, of=bert.Heads, extras=("heads",)):
     def forward(self, x: Tensor, attention_mask: Tensor | None) -> Tensor:
         query, key, value = (to(x).unflatten(-1, (self.heads, -1)) for to in (self.query, self.key, self.value))
         return self.attention(query, key, value, attention_mask).flatten(2)
 
 
-class BertOutput(nn.Module):
+class BertOutput(Container, of=bert.Output, extras=("dense",)):
     def forward(self, branch: Tensor, x: Tensor) -> Tensor:
         return self.LayerNorm(x + self.dropout(self.dense(branch)))
 
 
-class BertAttention(nn.Module):
+class BertAttention(Container, of=bert.BertAttention):
     def forward(self, x: Tensor, attention_mask: Tensor | None) -> Tensor:
         return self.output(self.self(x, attention_mask), x)
 
 
-class Intermediate(nn.Module):
+class Intermediate(Container, of=feed_forward.Intermediate, extras=("act_fn",)):
     def forward(self, x: Tensor) -> Tensor:
         return self.act_fn(self.dense(x))
 
 
-class BertLayer(nn.Module):
+class BertLayer(Container, of=bert.BertLayer):
     def forward(self, x: Tensor, attention_mask: Tensor | None) -> Tensor:
         x = self.attention(x, attention_mask)
         return self.output(self.intermediate(x), x)
 
 
-class BertPooler(nn.Module):
+class BertPooler(Container, of=bert.Pooler):
     def forward(self, hidden: Tensor) -> Tensor:
         return self.dense(hidden[:, 0]).tanh()
 
 
-class BertModel(nn.Module):
+class BertModel(Container, of=bert.BertModel):
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None, token_type_ids: Tensor | None) -> Tensor:
         x = self.embeddings(input_ids, token_type_ids)
         for layer in self.encoder.layer:
@@ -88,12 +90,12 @@ class BertModel(nn.Module):
         return x
 
 
-class BertTransform(nn.Module):
+class BertTransform(Container, of=bert.Transform, extras=("act_fn",)):
     def forward(self, x: Tensor) -> Tensor:
         return self.LayerNorm(self.act_fn(self.dense(x)))
 
 
-class Bert(nn.Module):
+class Bert(Container, of=bert.Bert):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
     ) -> Tensor:
@@ -101,7 +103,7 @@ class Bert(nn.Module):
         return head.decoder(head.transform(self.bert(input_ids, attention_mask, token_type_ids)))
 
 
-class BertClassification(nn.Module):
+class BertClassification(Container, of=bert.BertClassification):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
     ) -> Tensor:
@@ -125,7 +127,7 @@ def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
-class GroupedAttention(nn.Module):
+class GroupedAttention(Container, of=llama.GroupedAttention, extras=("head_size", "q_norm", "k_norm")):
     def forward(self, x: Tensor, attention_mask: Tensor | None, rotation: Rotation) -> Tensor:
         projections = self.q_proj, self.k_proj, self.v_proj
         query, key, value = (to(x).unflatten(-1, (-1, self.head_size)) for to in projections)
@@ -133,7 +135,7 @@ class GroupedAttention(nn.Module):
         return self.o_proj(self.attention(query, key, value, attention_mask).flatten(2))
 
 
-class SwiGLU(nn.Module):
+class SwiGLU(Container, of=feed_forward.SwiGLU):
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
@@ -151,20 +153,20 @@ class Experts(nn.Module):
         return torch.einsum("blei,eoi->blo", F.silu(gate) * up * shares[..., None], self.down_proj)
 
 
-class MixtureOfExperts(nn.Module):
+class MixtureOfExperts(Container, of=experts.MixtureOfExperts, extras=("top_k",)):
     def forward(self, x: Tensor) -> Tensor:
         scores = self.gate(x)
         best, chosen = scores.topk(self.top_k)
         return self.experts(x, torch.zeros_like(scores).scatter(-1, chosen, best.softmax(-1)))
 
 
-class DecoderLayer(nn.Module):
+class DecoderLayer(Container, of=llama.DecoderLayer):
     def forward(self, x: Tensor, attention_mask: Tensor | None, rotation: Rotation) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), attention_mask, rotation)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
-class Decoder(nn.Module):
+class Decoder(Container, of=llama.Decoder):
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
         x, rotation = self.embed_tokens(input_ids), self.rotary_emb(_positions(input_ids))
         for layer in self.layers:
@@ -172,33 +174,6 @@ class Decoder(nn.Module):
         return self.norm(x)
 
 
-class Llama(nn.Module):
+class Llama(Container, of=llama.Llama):
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         return self.lm_head(self.model(input_ids, attention_mask))
-
-
-# Each with the attributes that it needs besides its layers: sizes, activations, and layers that may be absent.
-LANGUAGE_CONTAINERS: dict[type, tuple[type[nn.Module], tuple[str, ...]]] = {
-    gpt2.SelfAttention: (SelfAttention, ("heads",)),
-    gpt2.Block: (GPT2Block, ()),
-    gpt2.Transformer: (Transformer, ()),
-    gpt2.GPT2: (GPT2, ()),
-    bert.Embeddings: (BertEmbeddings, ()),
-    bert.Heads: (BertHeads, ("heads",)),
-    bert.Output: (BertOutput, ("dense",)),
-    bert.BertAttention: (BertAttention, ()),
-    feed_forward.Intermediate: (Intermediate, ("act_fn",)),
-    bert.BertLayer: (BertLayer, ()),
-    bert.Pooler: (BertPooler, ()),
-    bert.BertModel: (BertModel, ()),
-    bert.Transform: (BertTransform, ("act_fn",)),
-    **dict.fromkeys((bert.Encoder, bert.MaskHead, bert.Predictions), (nn.Module, ())),
-    bert.Bert: (Bert, ()),
-    bert.BertClassification: (BertClassification, ()),
-    llama.GroupedAttention: (GroupedAttention, ("head_size", "q_norm", "k_norm")),
-    feed_forward.SwiGLU: (SwiGLU, ()),
-    experts.MixtureOfExperts: (MixtureOfExperts, ("top_k",)),
-    llama.DecoderLayer: (DecoderLayer, ()),
-    llama.Decoder: (Decoder, ()),
-    llama.Llama: (Llama, ()),
-}

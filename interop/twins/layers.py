@@ -6,21 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from jcomposer.layers import feed_forward
+from jcomposer.methods import factorize, gated_linear_units, squeeze_excite
 from jcomposer.methods.alibi import alibi_slopes
 
-__all__ = [
-    "Attention",
-    "BlurConv2d",
-    "BlurMaxPool2d",
-    "Conv1D",
-    "Factorized",
-    "FeedForward",
-    "GatedFeedForward",
-    "SameConv2d",
-    "SqueezeExcite2d",
-    "SqueezeExciteConv2d",
-    "distance_bias",
-]
+from .containers import Container
+
+__all__ = ["Attention", "BlurConv2d", "BlurMaxPool2d", "Conv1D", "SameConv2d", "SqueezeExcite2d", "distance_bias"]
 
 
 class Conv1D(nn.Module):
@@ -122,21 +114,21 @@ class SqueezeExcite2d(nn.Module):
         return x * self.pool_and_mlp(x)[:, :, None, None]
 
 
-class SqueezeExciteConv2d(nn.Module):
+class SqueezeExciteConv2d(Container, of=squeeze_excite.SqueezeExciteConv2d):
     def forward(self, x: Tensor) -> Tensor:
         return self.se(self.conv(x))
 
 
-class Factorized(nn.Module):
+class Factorized(Container, of=factorize.Factorized):
     def forward(self, x: Tensor) -> Tensor:
         return self.module1(self.module0(x))
 
 
-class FeedForward(nn.Module):
+class FeedForward(Container, of=feed_forward.FeedForward, extras=("act_fn", "dropout")):
     def forward(self, x: Tensor) -> Tensor:
         return self.c_proj(self.dropout(self.act_fn(self.c_fc(x))))
 
 
-class GatedFeedForward(nn.Module):
+class GatedFeedForward(Container, of=gated_linear_units.GatedFeedForward, extras=("act_fn", "dropout")):
     def forward(self, x: Tensor) -> Tensor:
         return self.wo(self.dropout(self.act_fn(self.gated_layer(x)) * self.non_gated_layer(x)))

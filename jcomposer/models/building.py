@@ -42,12 +42,9 @@ def task_for(model: Any, task: Task | None) -> Task:
     if task or not isinstance(default, str):
         return task or TASKS.build(default, Task)
     settings = model.args if is_named else getattr(model, "settings", {})
-    sizes = (
-        {"num_labels": settings["num_labels"]}
-        if default == "sequence_classification" and "num_labels" in settings
-        else {}
-    )
-    return TASKS.build({default: sizes}, Task)
+    if default == "sequence_classification" and "num_labels" in settings:
+        return TASKS.build({default: {"num_labels": settings["num_labels"]}}, Task)
+    return TASKS.build(default, Task)
 
 
 def vocabulary_of(job: Job) -> int | None:

@@ -1,36 +1,25 @@
 """The ResNets for CIFAR-10 (He et al. 2015, arXiv:1512.03385), with projection shortcuts."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import jax
 from flax import nnx
 
-from ..layers.residual import Residual
 from ..utils.errors import require
 from .parts import Initializer, Parts, in_turn
+from .resnet import BasicBlock
 from .sizes import MOST_LAYERS, check_size
 
 __all__ = ["CifarResNet", "resnet20_cifar10", "resnet56_cifar10"]
 
 
-class Block(Residual):
-    last_layer = "bn2"
-    tensor_plan: ClassVar[dict[str, str]] = {"conv1": "colwise", "bn1": "colwise", "conv2": "rowwise"}
+class Block(BasicBlock):
+    """Under Composer's names. One that widens also halves the image."""
+
+    shortcut_name = "shortcut"
 
     def __init__(self, inputs: int, outputs: int, parts: Parts) -> None:
-        stride = 1 if inputs == outputs else 2
-        self.conv1, self.bn1 = parts.conv(inputs, outputs, 3, stride), parts.batch_norm(outputs)
-        self.conv2, self.bn2 = parts.conv(outputs, outputs, 3), parts.batch_norm(outputs)
-        projection = [parts.conv(inputs, outputs, 1, stride), parts.batch_norm(outputs)] if stride > 1 else []
-        self.shortcut = nnx.List(projection)
-
-    def branch(self, x: jax.Array) -> jax.Array:
-        return self.bn2(self.conv2(nnx.relu(self.bn1(self.conv1(x)))))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        branch = self.branch(x)
-        return nnx.relu(in_turn(self.shortcut, x) + branch)
+        super().__init__(inputs, outputs, 1 if inputs == outputs else 2, parts)
 
 
 class CifarResNet(nnx.Module):

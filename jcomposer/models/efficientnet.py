@@ -117,9 +117,8 @@ class EfficientNet(nnx.Module):
         for count, size, stride, outputs in _STAGES:
             self.blocks.append(InvertedBottleneck(inputs, outputs, size, stride, parts))
             for _ in range(1, count):
-                self.blocks.append(
-                    InvertedResidual(outputs, size, drop_connect_rate * len(self.blocks) / _DEPTH, parts)
-                )
+                drop_rate = drop_connect_rate * len(self.blocks) / _DEPTH
+                self.blocks.append(InvertedResidual(outputs, size, drop_rate, parts))
             inputs = outputs
         self.conv_head, self.bn2 = parts.conv(inputs, 1280, 1), parts.batch_norm(1280)
         self.dropout = Dropout(dropout, rngs=rngs)

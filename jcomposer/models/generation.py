@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from ..layers import Attention, Stack
@@ -16,7 +17,7 @@ from ..layers.positions import holds_positions
 from ..utils.errors import ConfigError, JComposerError, require
 from .language import has_own_head
 
-__all__ = ["generate"]
+__all__ = ["check_decoding", "generate"]
 
 # From a state, the newest tokens and how many came before them, to the next logits and state.
 Advance = Callable[[Any, jax.Array, jax.Array], tuple[jax.Array, Any]]
@@ -43,10 +44,7 @@ def generate(
         top_p: And then only among the fewest whose probabilities add up to this.
         eos_token_id: After one of these, a row holds `pad_token_id`, which is by default the first of them.
     """
-    require(max_new_tokens >= 1, "max_new_tokens", "must be 1 or more.")
-    require(temperature >= 0, "temperature", "must be 0 or more.")
-    require(top_k is None or top_k >= 1, "top_k", "must be 1 or more.")
-    require(top_p is None or 0 < top_p <= 1, "top_p", "must be above 0 and at most 1.")
+    check_decoding(max_new_tokens, temperature, top_k, top_p)
     require(temperature or (top_k is None and top_p is None), "temperature", "must be above 0 for top_k and top_p.")
     require(not temperature or key is not None, "key", "is needed to draw tokens. Pass jax.random.key(seed).")
     try:
@@ -57,13 +55,18 @@ def generate(
     require(input_ids.ndim == 2 and input_ids.size, "input_ids", f"must be (rows, length), not {input_ids.shape}.")
     _check(model, input_ids.shape[1] + max_new_tokens)
 
-    ends = (
-        () if eos_token_id is None else tuple(eos_token_id) if isinstance(eos_token_id, Sequence) else (eos_token_id,)
-    )
+    ends = () if eos_token_id is None else tuple(np.ravel(eos_token_id).tolist())
     pad = next(iter(ends), 0) if pad_token_id is None else pad_token_id
     attended = jnp.ones(input_ids.shape, bool) if attention_mask is None else jnp.asarray(attention_mask) != 0
     sampler = _Sampler(max_new_tokens, temperature, top_k, top_p, ends, pad)
     return _generate(*nnx.split(model), input_ids, attended, key, sampler)
+
+
+def check_decoding(max_new_tokens: int, temperature: float, top_k: int | None, top_p: float | None) -> None:
+    require(max_new_tokens >= 1, "max_new_tokens", "must be 1 or more.")
+    require(temperature >= 0, "temperature", "must be 0 or more.")
+    require(top_k is None or top_k >= 1, "top_k", "must be 1 or more.")
+    require(top_p is None or 0 < top_p <= 1, "top_p", "must be above 0 and at most 1.")
 
 
 def _check(model: nnx.Module, length: int) -> None:

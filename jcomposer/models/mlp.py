@@ -34,10 +34,9 @@ class MLP(nnx.Module):
     @property
     def tensor_plan(self) -> dict[str, str]:
         """In pairs, each of which needs one all-reduce. A last layer without a partner stays whole, if it can."""
-        paired = self.depth - self.depth % 2
-        return {f"fc{index + 1}": "rowwise" if index % 2 else "colwise" for index in range(paired)} or {
-            "fc1": "rowwise"
-        }
+        paired = range(self.depth - self.depth % 2)
+        plan = {f"fc{index + 1}": "rowwise" if index % 2 else "colwise" for index in paired}
+        return plan or {"fc1": "rowwise"}
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         *hidden, head = (getattr(self, f"fc{index + 1}") for index in range(self.depth))

@@ -17,14 +17,16 @@ _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23,
 
 
 class _Block(Residual):
+    shortcut_name: ClassVar[str] = "downsample"
+
     def _add_shortcut(self, inputs: int, outputs: int, stride: int, parts: Parts) -> None:
         projects = stride > 1 or inputs != outputs
         layers = [parts.conv(inputs, outputs, 1, stride), parts.batch_norm(outputs)] if projects else []
-        self.downsample = nnx.List(layers)
+        setattr(self, self.shortcut_name, nnx.List(layers))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         branch = self.branch(x)
-        return nnx.relu(in_turn(self.downsample, x) + branch)
+        return nnx.relu(in_turn(getattr(self, self.shortcut_name), x) + branch)
 
 
 class BasicBlock(_Block):
@@ -102,9 +104,8 @@ class ResNet(nnx.Module):
         for stage, count in enumerate(_BLOCKS[depth]):
             outputs = (64 if basic else 256) * 2**stage
             first = block(inputs, outputs, 2 if stage else 1)
-            setattr(
-                self, f"layer{stage + 1}", nnx.List([first, *(block(outputs, outputs, 1) for _ in range(1, count))])
-            )
+            rest = [block(outputs, outputs, 1) for _ in range(1, count)]
+            setattr(self, f"layer{stage + 1}", nnx.List([first, *rest]))
             inputs = outputs
         self.fc = parts.linear(inputs, num_classes)
 

@@ -13,7 +13,7 @@ import numpy as np
 from ..core.task.batch import Batch
 from ..data.conventions import has_other_tokenizer, heritage_of
 from ..data.language.tokenizer import Tokenizer, load_tokenizer
-from ..models import generate
+from ..models.generation import check_decoding, generate
 from ..utils.components import as_list
 from ..utils.errors import ConfigError, JComposerError, require
 from ..utils.validation import validate_arguments
@@ -94,10 +94,7 @@ class Decoding:
     def __post_init__(self) -> None:
         if self.temperature is None or self.do_sample is False:
             object.__setattr__(self, "temperature", float(bool(self.do_sample)))
-        require(self.max_new_tokens >= 1, "max_new_tokens", "must be 1 or more.")
-        require((self.temperature or 0) >= 0, "temperature", "must be 0 or more.")
-        require(self.top_k is None or self.top_k >= 1, "top_k", "must be 1 or more.")
-        require(self.top_p is None or 0 < self.top_p <= 1, "top_p", "must be above 0 and at most 1.")
+        check_decoding(self.max_new_tokens, self.temperature or 0, self.top_k, self.top_p)
         for name in ("top_k", "top_p", "do_sample"):
             problem = "has no effect on greedy decoding. Give a temperature above 0."
             require(self.temperature or not getattr(self, name), name, problem)

@@ -28,8 +28,9 @@ from ..interop import formats
 from ..interop.bases import with_base
 from ..interop.composer import ComposerRun
 from ..interop.donors import find_donor
-from ..interop.importing import Weights, read_content
+from ..interop.importing import read_content
 from ..interop.pretrained import Pretrained
+from ..interop.weights import Weights
 from ..methods import LoRA, LowPrecisionGroupNorm, LowPrecisionLayerNorm
 from ..models import MODELS, MaskedLanguageModeling
 from ..models.building import task_for

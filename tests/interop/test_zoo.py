@@ -16,7 +16,7 @@ from tests.support import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.long
 
-KEPT = ["blurpool", {"squeeze_excite": {"min_channels": 32}}, {"factorize": {"min_channels": 32, "min_features": 8}}]
+KEPT = ["blurpool", {"squeeze_excite": {"min_channels": 8}}, {"factorize": {"min_channels": 32, "min_features": 8}}]
 FOLDED = ["weight_standardization", "stochastic_depth"]
 ZOO = {
     "resnet20_cifar10": (lambda rngs: models.CifarResNet(8, rngs=rngs), 8),
