@@ -13,7 +13,7 @@ from jcomposer.storage.ownership import Ledger, check_replaceable, in_the_way, s
 from jcomposer.storage.urls import local
 from jcomposer.utils.errors import JComposerError
 
-__all__ = ["MARK", "check_destination", "drafting", "exported_files", "make_room", "marked_path"]
+__all__ = ["MARK", "check_destination", "check_not_the_start", "drafting", "exported_files", "make_room", "marked_path"]
 
 MARK = "exported by jcomposer"
 
@@ -24,15 +24,19 @@ _MODEL_FILES = ("*config.json", "*model*.safetensors*", "tokenizer.json", "speci
 
 def check_destination(target: Location, format: str | None, config: Mapping[str, Any]) -> None:
     """Only an earlier export is replaced, and not the one that the run of this `config` started from."""
+    check_not_the_start(target, format, config)
+    if format not in _FOLDERS:
+        check_replaceable(target, MARK, unpacked_head)
+    elif others := _others(target):
+        raise in_the_way(others[0])
+
+
+def check_not_the_start(target: Location, format: str | None, config: Mapping[str, Any]) -> None:
     model = config.get("model")
     starts = [config.get("load_path"), isinstance(model, Mapping) and model.get("pretrained", {}).get("name")]
     places = [target, *exported_files(target, format)]
     if any(_is_same(place, str(start)) for start in filter(None, starts) for place in places):
         raise JComposerError(f"{target} holds the model that the run started from. Choose another place.")
-    if format not in _FOLDERS:
-        check_replaceable(target, MARK, unpacked_head)
-    elif others := _others(target):
-        raise in_the_way(others[0])
 
 
 def make_room(target: Location, format: str | None, *, keeps_exports: bool) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.paths import as_file_name
-from ..interop.destinations import check_destination, exported_files, make_room
+from ..interop.destinations import check_destination, check_not_the_start, exported_files, make_room
 from ..interop.files import check_export, export
 from ..storage import Location, locate
 from ..utils.errors import ConfigError, JComposerError, printable, require
@@ -51,9 +51,13 @@ class ExportForInferenceCallback(Callback):
             check_export(job, target.name, self._format, self._into, flatten=self._flatten)
 
     def fit_start(self, run: Run) -> None:
+        """A file in the run's own folder is not refused, but set aside at the end."""
         if run.step == 0 and run.world.rank == 0:
+            target = self._target(run)
             with _naming_itself():
-                check_destination(self._target(run), self._format, run.config)
+                check_not_the_start(target, self._format, run.config)
+                if not (target.local and target.local.is_relative_to(run.folder)):
+                    check_destination(target, self._format, run.config)
 
     def fit_end(self, run: Run) -> None:
         target = self._target(run)

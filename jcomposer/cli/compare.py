@@ -46,7 +46,7 @@ def compare(
     import jax
 
     from ..compare import Study, Variant, describe, plan_trials, plan_variants, quality_key, summary
-    from ..compare.study import check_metric, check_winner
+    from ..compare.study import check_metric
     from ..compare.variants import keys_of, shown
     from ..config import parse_override
     from ..report.page import check_page
@@ -72,7 +72,6 @@ def compare(
     if index is not None and index >= len(trials):
         raise JComposerError(f"There are {len(trials)} trials, so --index goes from 0 to {len(trials) - 1}.")
     check_page(folder / "report.html")
-    check_winner(folder / "winner.yaml")
     if dry_run:
         if metric:
             check_metric(variants[0].config, metric)

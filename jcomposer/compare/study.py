@@ -13,7 +13,7 @@ from ..config import Config
 from ..config.resolve import resolve
 from ..config.text import dump_yaml
 from ..report import read_runs, sections, write_page
-from ..storage.ownership import check_replaceable
+from ..storage.ownership import set_aside
 from ..storage.urls import local
 from ..trainer.plan import plan_run
 from ..utils.errors import ConfigError, JComposerError
@@ -22,13 +22,9 @@ from .presentation import frontier_section
 from .trials import Outcome, Trial
 from .verdicts import Comparison, Runs, judge
 
-__all__ = ["Study", "check_metric", "check_winner", "quality_key"]
+__all__ = ["Study", "check_metric", "quality_key"]
 
 _HEADER = "# The winner of a comparison, written by jcomposer.\n"
-
-
-def check_winner(file: Path) -> None:
-    check_replaceable(local(file), _HEADER)
 
 
 def check_metric(config: Config, metric: str) -> None:
@@ -85,7 +81,8 @@ class Study:
         index = standing.length if standing.better_at is None else standing.better_at
         trial = self._of(name, self.lengths[-1 if index is None else index])[0][0]
         elsewhere = dataclasses.replace(trial.config, run_name=None, run_dir=None, save_folder=None)
-        check_winner(file)
+        if file.exists() and not file.read_bytes().startswith(_HEADER.encode()):
+            set_aside(local(file))
         local(file).write((_HEADER + dump_yaml(resolve(elsewhere).written)).encode())
         return trial.length
 

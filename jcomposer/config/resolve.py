@@ -31,8 +31,9 @@ from .composer.translation import FOLDED_KEYS, translated
 from .kinds import LISTS, SINGLES, registry_of
 from .schema import KEYS, Config, Evaluator, dataset_key, is_positive
 
-__all__ = ["RunConfig", "resolve", "times", "with_torch_loader"]
+__all__ = ["RunConfig", "resolve", "times", "with_torch_loader", "write_model"]
 
+_SIZES = {"in_features", "in_channels", "num_classes", "num_labels", "vocab_size"}
 _REQUIRED = {"model": "mlp", "train_dataset": "digits", "batch_size": "128", "max_duration": "10ep"}
 
 
@@ -258,6 +259,8 @@ def _write_key(key: str, spec: Any, value: Any) -> Any:
         return _write_dataset(spec, value)
     if key == "val_dataset":
         return [_write_evaluator(*pair) for pair in zip(_evaluator_specs(spec), value, strict=True)]
+    if key == "model" and isinstance(value, Component):
+        return write_model(value)
     if key in LISTS:
         return [registry_of(key).plain(entry) for entry in as_list(spec)]
     if key in SINGLES:
@@ -265,6 +268,12 @@ def _write_key(key: str, spec: Any, value: Any) -> Any:
     if key == "memory_limit":
         return spec
     return plain(dataclasses.asdict(value) if isinstance(value, Parallelism | Checkpointing | Best) else value)
+
+
+def write_model(model: Component) -> dict[str, Any]:
+    """Without the default of a size that the data may give, since written out it would overrule the data."""
+    left_to_the_data = _SIZES - model.args.keys()
+    return {model.name: {key: x for key, x in model.plain()[model.name].items() if key not in left_to_the_data}}
 
 
 def _redacted(value: Any) -> Any:

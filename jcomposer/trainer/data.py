@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from ..config.resolve import RunConfig
+from ..config.resolve import RunConfig, write_model
 from ..core.model.job import Job
 from ..core.model.layout import Layout
 from ..core.step.method import plan_timeline
@@ -44,7 +44,7 @@ def following(config: RunConfig, source: WeightSource, *, trains: bool = True) -
     model, written = config.model, dict(config.written)
     if source.hub and isinstance(model, Component):
         model = dataclasses.replace(model, args={**model.args, "name": source.hub.address})
-        written["model"] = model.plain()
+        written["model"] = write_model(model)
     own = getattr(config.train_dataset, "tokenizer", None) if trains else None
     if own and config.tokenizer:
         with at("tokenizer"):

@@ -139,7 +139,7 @@ def rates(result):
             for name in ("resnet18", "resnet50", "resnet101", "resnet56_cifar10", "resnet20_cifar10", "efficientnetb0")
         ),
         ({"resnet": {"model_name": "resnet34", "pretrained": False, "groups": 2}}, IMAGES, "resnet34", {"groups": 2}),
-        ({"unet": {"num_classes": None}}, {"brats": {"datadir": "/a", "download": False}}, "unet", {"num_classes": 4}),
+        ({"unet": {"num_classes": None}}, {"brats": {"datadir": "/a", "download": False}}, "unet", {}),
         ({"gpt2": {"model_config": GPT2, "use_pretrained": False}}, TEXT, "gpt2", {"n_inner": 1816, "dropout": 0.2}),
         ({"gpt2": {"pretrained_model_name": "gpt2", "use_pretrained": True}}, TEXT, "pretrained", {"name": "gpt2"}),
         ({"bert": BERT}, {"lm": TEXT["lm"] | {"use_masked_lm": True}}, "bert", {"vocab_size": 30522}),
@@ -337,7 +337,7 @@ CYCLE = {"prof_schedule": {"cyclic": {"active": 7}}}
 @pytest.mark.parametrize(
     ("changes", "path", "expected"),
     [
-        ({"model": {"resnet_cifar": {"model_name": "resnet_20"}}}, "model.resnet20_cifar10.num_classes", 10),
+        ({"model": {"resnet_cifar": {"model_name": "resnet_20"}}}, "model.resnet20_cifar10.initializers", []),
         ({"algorithms": {"agc": {}}}, "methods.0.gradient_clipping.clipping_threshold", 0.01),
         ({"algorithms": {"agc": {}}}, "methods.0.gradient_clipping.clipping_type", "adaptive"),
         ({"algorithms": "ema", "composer_version": 0.6}, "methods.0.ema.half_life", "100ba"),

@@ -34,7 +34,7 @@ def mirror(destination):
     [
         ("project/logs/environment.json", {"run_dir": "project"}),
         ("project/save_folder.txt", {"run_dir": "project"}),
-        ("project/model.safetensors", {"run_dir": "project", **EXPORTING}),
+        ("a.safetensors", {"callbacks": [{"export_for_inference": {"save_path": "a.safetensors"}}]}),
         ("models/ba2.tar", {"save_folder": "models", "save_filename": "ba{batch}.tar", "save_interval": "1ba"}),
         ("backup/config.yaml", mirror("backup")),
         ("status.json", {"loggers": [{"status": {"destination": "status.json"}}]}),

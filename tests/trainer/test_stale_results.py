@@ -1,6 +1,7 @@
 """Ways in which a run could hand back numbers, or take files, that are not its own."""
 
 import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -215,3 +216,10 @@ def test_a_loss_that_broadcasts_to_every_pair_of_rows_is_refused():
     data = {"x": points()["x"], "y": np.zeros(40)}
     with pytest.raises(JComposerError, match="every pair of rows"):
         jcomposer.Trainer(tiny(model=nnx.Linear(6, 1, rngs=nnx.Rngs(0)), task=task, train_dataset=data))
+
+
+def test_a_runs_config_gives_the_model_that_the_data_sized():
+    Path("text.txt").write_text("the cat sat on the mat. " * 20)
+    model, text = {"gpt2": {"n_layer": 1, "n_head": 1, "n_embd": 4}}, {"lm": {"files": "text.txt", "seq_len": 8}}
+    first = jcomposer.train(saving(model=model, train_dataset=text, max_duration="1ba"))
+    assert jcomposer.train("runs/run").metrics == first.metrics
