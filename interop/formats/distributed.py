@@ -14,7 +14,7 @@ from jcomposer.storage import Location
 from jcomposer.utils.pickles import Opaque, parse, resolve
 
 from .spans import damaged, open_span, parsing, refusal
-from .tensor import DTYPES, Tensor, counts
+from .tensor import DTYPES, Tensor, allocate, counts
 from .torch_save import read_torch_save
 
 __all__ = ["METADATA", "read_distributed"]
@@ -95,10 +95,7 @@ def _tensor(folder: Location, name: str, entry: dict[str, Any], loaders: dict[An
     def load() -> np.ndarray:
         if len(chunks) == 1:
             return read(chunks[0])
-        try:
-            array = np.empty(shape, dtype)
-        except (MemoryError, ValueError):
-            raise refusal(folder, f"holds a tensor of shape {shape}, which does not fit in memory.") from None
+        array = allocate(shape, dtype, folder)
         for chunk in chunks:
             array[chunk.region] = read(chunk)
         return array

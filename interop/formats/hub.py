@@ -28,7 +28,7 @@ def fetch(name_or_folder: str | os.PathLike[str], *, weights: bool = True) -> Pa
     """A local folder with the model's `config.json`, its weights, and any settings for preprocessing or generation."""
     name = os.fspath(name_or_folder)
     if isinstance(name_or_folder, str) and is_hub_name(name):
-        return _download(name) if weights else _download_config(name)
+        return _download(name, weights)
     if name.startswith(SCHEME):
         raise refusal(name, f"is not a model's name. Write it as {SCHEME}owner/name, or with @revision after it.")
     folder = expand_path(name, "model")
@@ -48,14 +48,11 @@ def read_settings(file: Path) -> dict[str, Any]:
         raise JComposerError(f"{file} is not a JSON object: {error}. Mend it, or download it again.") from None
 
 
-def _download_config(name: str) -> Path:
-    with visiting(name) as repository:
-        return repository.get("config.json").parent
-
-
-def _download(name: str) -> Path:
+def _download(name: str, with_weights: bool) -> Path:
     with visiting(name) as repository:
         folder = repository.get("config.json").parent
+        if not with_weights:
+            return folder
         repository.find("preprocessor_config.json")
         repository.find("generation_config.json")
         weights = next(filter(None, map(repository.find, WEIGHTS)), None)

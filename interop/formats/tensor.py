@@ -10,7 +10,7 @@ import numpy as np
 
 from .spans import CHUNK, Span, damaged, refusal
 
-__all__ = ["DTYPES", "Tensor", "counts", "stored_tensor"]
+__all__ = ["DTYPES", "Tensor", "allocate", "counts", "stored_tensor"]
 
 _IN_NUMPY = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 _IN_ML_DTYPES = "bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
@@ -54,6 +54,13 @@ def counts(values: Iterable[Any]) -> tuple[int, ...]:
     return found
 
 
+def allocate(shape: tuple[int, ...], dtype: np.dtype, name: object) -> np.ndarray:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError):
+        raise refusal(name, f"holds a tensor of shape {shape}, which does not fit in memory.") from None
+
+
 def stored_tensor(
     storage: Span, dtype: np.dtype, shape: Iterable[int], strides: Iterable[int] | None = None, offset: int = 0
 ) -> Tensor:
@@ -67,10 +74,7 @@ def stored_tensor(
         raise damaged(storage.name, f"a tensor of shape {sizes} reaches past its data")
 
     def load() -> np.ndarray:
-        try:
-            array = np.empty(sizes, dtype)
-        except (MemoryError, ValueError):
-            raise refusal(storage.name, f"holds a tensor of shape {sizes}, which does not fit in memory.") from None
+        array = allocate(sizes, dtype, storage.name)
         if array.size and steps == dense:
             storage.read_into(array.reshape(-1).view(np.uint8), offset * dtype.itemsize)
         elif array.size:

@@ -1,13 +1,14 @@
 """What every data set takes, and how it becomes a loader."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from ..core.timeline.batch_plan import BatchPlan
 from ..utils.errors import ConfigError, require
-from ..utils.validation import validate_arguments
+from ..utils.validation import expand_path, validate_arguments
 from .conventions import Conventions, class_index_for
 from .pipeline.loader import Loader
 from .pipeline.source import Source, StreamSource
@@ -36,6 +37,12 @@ class Dataset:
 
     def __post_init__(self) -> None:
         require(self.limit is None or self.limit >= 1, "limit", "must be 1 or more.")
+
+    def _expand_paths(self, *keys: str) -> None:
+        """Makes these settings absolute, where they are paths."""
+        for key in keys:
+            if isinstance(path := getattr(self, key), str | os.PathLike):
+                object.__setattr__(self, key, expand_path(path, key))
 
     def read(self, train: bool) -> Source:
         """The training split, or the held-out one."""
@@ -93,4 +100,6 @@ class Dataset:
             "cannot reorder a stream. Shuffle it in Grain.",
         )
         plan = BatchPlan(batch_size, source.size, drop_last=training if self.drop_last is None else self.drop_last)
+        if plan.drop_last:
+            source.check_fills(batch_size)
         return Loader(source, plan, shuffle=training if self.shuffle is None else self.shuffle, seed=seed)

@@ -108,8 +108,7 @@ def tokens(name):
 
 
 def questions():
-    rows = ((str(line), row) for line, row in read_rows("a.jsonl"))
-    _, found = read_questions(rows, None, categories=False, cot_delimiter="")
+    _, found = read_questions(read_rows("a.jsonl"), None, categories=False, cot_delimiter="")
     return all(0 <= question.gold < len(question.options) for question in found)
 
 

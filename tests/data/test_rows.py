@@ -14,7 +14,7 @@ import zstandard
 
 from jcomposer import JComposerError
 from jcomposer.data import ICL
-from jcomposer.data.io.rows import read_rows
+from jcomposer.data.io import rows
 from jcomposer.storage import locate
 
 ROWS = [{"id": "1", "text": 'Café, "日本"; 🙂\nsecond\u2028line'}, {"id": "2", "text": "a\tb"}]
@@ -26,6 +26,11 @@ PACKERS = {
     ".zst": zstandard.compress,
     ".lz4": lz4.frame.compress,
 }
+
+
+def read_rows(*arguments):
+    """With each row's number in place of its file and line."""
+    return ((int(place.rpartition(" ")[2]), row) for place, row in rows.read_rows(*arguments))
 
 
 def as_csv(delimiter=","):

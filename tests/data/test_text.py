@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from jcomposer.data.io import text
-from jcomposer.data.io.text import TextFile, decode_text, find_files
+from jcomposer.data.io.finding import find_files, find_remote_files
+from jcomposer.data.io.text import TextFile, decode_text
+from jcomposer.storage import locate
 from jcomposer.utils.errors import JComposerError
 
 TEXT = "Café au lait, 日本 🙂\n\n\tsecond paragraph \n"
@@ -107,3 +109,17 @@ def test_a_folder_s_subfolders_are_neither_read_nor_left_out_unasked(books):
         read_text([books])
     (books / "more/c.txt").rename(books / "more/.hidden")
     assert read_text([books]) == b"literal\na\nb\n"
+
+
+@pytest.mark.parametrize(
+    "pattern", ["**/train.txt", "**/train*.txt", "*/*.txt", "*.txt", "**/*", "a/**", "?/train.txt"]
+)
+def test_a_glob_finds_the_same_files_in_a_store_as_on_a_disk(pattern, tmp_path):
+    url = f"memory://{tmp_path.name}"
+    for name in "train.txt", "pretrain.txt", "a/train.TXT", "a/b/train.txt", "train/val.txt", "a/.hidden.txt":
+        for root in tmp_path, url:
+            (locate(root, "") / name).write(name.encode())
+    on_disk = {file.read_bytes() for file in find_files(tmp_path / pattern)}
+    assert {file.read() for file in find_remote_files(f"{url}/{pattern}")} == on_disk
+    with pytest.raises(JComposerError, match="must stand alone"):
+        find_remote_files(f"{url}/**.txt")

@@ -21,9 +21,10 @@ from .header import Header, IsHeader, find_header
 from .limits import check_size, check_unpacking
 from .text import TextFile
 
-__all__ = ["Format", "format_of", "read_rows"]
+__all__ = ["Format", "Record", "format_of", "read_rows"]
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
+Record = tuple[str, dict[str, Any]]  # a row, after the place that errors name
 
 
 class Format(NamedTuple):
@@ -31,9 +32,16 @@ class Format(NamedTuple):
     read: Callable[[TextFile, IsHeader], Rows]
     unit: str  # what its numbers count, from 1
 
+    def records(self, file: TextFile, is_header: IsHeader) -> Iterator[Record]:
+        row = None
+        for number, row in self.read(file, is_header):
+            yield f"{file.name}, {self.unit} {number}", row
+        if row is None:
+            raise JComposerError(f"{file.name} has no rows. Put some in it, or leave it out.")
 
-def read_rows(path: str | os.PathLike[str] | Location, is_header: IsHeader = bool) -> Rows:
-    """Each row of a local or remote file, after its line's number. It is JSON Lines unless its suffix differs."""
+
+def read_rows(path: str | os.PathLike[str] | Location, is_header: IsHeader = bool) -> Iterator[Record]:
+    """Each row of a local or remote file. It is JSON Lines unless its suffix differs."""
     location = locate(path, "path")
     name, format = printable(location), format_of(location.name) or _JSON
     with contextlib.ExitStack() as stack:
@@ -41,7 +49,7 @@ def read_rows(path: str | os.PathLike[str] | Location, is_header: IsHeader = boo
             local = Path(stack.enter_context(tempfile.TemporaryDirectory()), "rows")
             with reading(name):
                 location.download(local)
-        yield from format.read(TextFile(local, name), is_header)
+        yield from format.records(TextFile(local, name), is_header)
 
 
 def format_of(name: str) -> Format | None:

@@ -1,20 +1,18 @@
 """Reads text files to the same text, whichever system or editor saved them, in bounded memory."""
 
 import contextlib
-import glob
 import io
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...storage.compression import decompressed
-from ...utils.errors import JComposerError, printable
+from ...utils.errors import JComposerError
 from ...utils.text import decode
-from .files import gunzip, is_stray, list_folder, reading
+from .files import gunzip, reading
 from .limits import MOST_COMPRESSION, check_size, check_unpacking
 
-__all__ = ["TextFile", "any_suffix_case", "decode_text", "find_files", "read_text", "subfolder_error"]
+__all__ = ["TextFile", "decode_text", "read_text"]
 
 
 class TextFile(NamedTuple):
@@ -95,47 +93,3 @@ def decode_text(raw: bytes, name: str) -> str:
     Errors call the file `name`.
     """
     return "".join(decode(io.BytesIO(gunzip(raw, name)).read, name))
-
-
-def find_files(path: Path) -> list[Path]:
-    """The file itself, a folder's files, or those that match a glob."""
-    with reading(path):
-        if path.is_dir():
-            found = [entry for entry in list_folder(path) if not entry.is_dir()]
-            problem = f"{path} holds no files. Put some in it, or check the path."
-            if below := next((entry for entry in list_folder(path) if _holds_files(entry)), None):
-                raise subfolder_error(path, below.name)
-        elif path.exists():
-            return [path]
-        elif re.search(r"[*?[]", str(path)):
-            found, problem = _glob(path), f"No file matches {path}. Check the pattern."
-        else:
-            found, problem = [], f"{path} does not exist. Check the path."
-    if not found:
-        raise JComposerError(problem)
-    return found
-
-
-def subfolder_error(folder: object, name: str) -> JComposerError:
-    """It may hold more of the text, or what was set aside."""
-    fix = f"Name {folder}/**/* to read every subfolder too, or {folder}/* to leave them out."
-    return JComposerError(printable(f"{folder} has files in the subfolder {name}. {fix}"))
-
-
-def any_suffix_case(pattern: str) -> str:
-    """A glob by which `*.txt` finds `A.TXT` too."""
-    suffix = "".join(re.findall(r"(?:\.\w+)+$", pattern))
-    return pattern.removesuffix(suffix) + re.sub("[a-z]", lambda c: f"[{c[0]}{c[0].upper()}]", suffix.lower())
-
-
-def _holds_files(path: Path) -> bool:
-    return path.is_dir() and any(not entry.is_dir() or _holds_files(entry) for entry in list_folder(path))
-
-
-def _glob(pattern: Path) -> list[Path]:
-    # The part that exists is literal, so a folder may be called "books [2024]".
-    root = next((parent for parent in pattern.parents if parent.is_dir()), Path())
-    # Unlike Path.glob, this gives files for a final `**` on every Python version.
-    names = glob.glob(any_suffix_case(str(pattern.relative_to(root))), root_dir=root, recursive=True)  # noqa: PTH207
-    paths = {root / name for name in names if not any(map(is_stray, Path(name).parts))}
-    return sorted(path for path in paths if not path.is_dir())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...utils.errors import ConfigError, at, require, warn
-from ...utils.validation import expand_path, validate_arguments
+from ...utils.validation import validate_arguments
 from ..dataset import Dataset
 from ..io.cache import Cache
 from ..pipeline.loader import Loader
@@ -97,10 +97,10 @@ class LM(Dataset):
             "files": None if self.mix else parts[0].files,
             "mix": [dict(vars(part)) for part in parts] if self.mix else None,
             "tokenizer": None if self.tokenizer is None else absolute_name(self.tokenizer),
-            "cache_dir": None if self.cache_dir is None else expand_path(self.cache_dir, "cache_dir"),
         }
         for key, value in settled.items():
             object.__setattr__(self, key, value)
+        self._expand_paths("cache_dir")
         super().__post_init__()
 
     def for_model(self, tokenizer: str | None, masked: bool) -> "LM":
@@ -113,11 +113,7 @@ class LM(Dataset):
         )
 
     def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
-        loader = Dataset.loader(dataclasses.replace(self, drop_last=False), batch_size, seed, training=training)
-        if training if self.drop_last is None else self.drop_last:
-            assert isinstance(loader.source, TokenSource)
-            loader.source.check_fills(batch_size)
-            loader = dataclasses.replace(loader, plan=dataclasses.replace(loader.plan, drop_last=True))
+        loader = super().loader(batch_size, seed, training=training)
         cut = dataclasses.replace(loader, most_buckets=self.buckets, group_by_length=self.group_by_length)
         return cut if training else loader
 
@@ -129,7 +125,7 @@ class LM(Dataset):
 
     def _source(self, train: bool, seed: int | None) -> Source:
         """Without a seed it is for evaluation, which takes every token once."""
-        tokenizer, parts = self._tokenizer(), self._parts()
+        tokenizer, parts, cache = self._tokenizer(), self._parts(), Cache(self.cache_dir)
         masking, frame = None, (list[int](), list[int]())
         if self.mlm_probability:
             require(tokenizer, "tokenizer", "is needed to mask these ids. Name the one that made them.")
@@ -140,7 +136,7 @@ class LM(Dataset):
         for part in parts:
             encoder = Encoder(tokenizer, part.columns, bare=bool(masking))
             splits, held_out = self._splits(part, train)
-            corpus = Corpus.of(open_input(part.files, self._cache, splits), encoder, self._cache)
+            corpus = Corpus.of(open_input(part.files, cache, splits), encoder, cache)
             if masking and corpus.has_responses:
                 problem = f"a masked language model needs text, but there are responses in {corpus.name}."
                 raise ConfigError(f"{problem} Pick one column, as in columns: {{text: response}}.", ("files",))
@@ -151,7 +147,7 @@ class LM(Dataset):
         if self.seq_len is None and self._is_tokenised():
             longest = max(int(np.diff(corpus.ends, prepend=0).max()) for corpus, _ in corpora)
             packing = Packing(longest + framing, False, framing)
-        rows = [packing.rows(corpus, split, self._cache, keep_tail=seed is None) for corpus, split in corpora]
+        rows = [packing.rows(corpus, split, cache, keep_tail=seed is None) for corpus, split in corpora]
 
         sizes = list(map(len, rows))
         mixture = Mixture(sizes, sizes) if seed is None else Mixture.weighted(sizes, [part.weight for part in parts])
@@ -172,10 +168,6 @@ class LM(Dataset):
             limit=self.limit if self.subsample_ratio == 1 and not self.num_tokens else size,
             is_training_split=train,
         )
-
-    @property
-    def _cache(self) -> Cache:
-        return Cache(self.cache_dir)
 
     def _parts(self) -> list[_Part]:
         parts = []
@@ -199,7 +191,7 @@ class LM(Dataset):
     def _is_tokenised(self) -> bool:
         splits = ("train", "val", "test") if self.takes_train_split(True) else ("val", "test", "train")
         kinds = {
-            Encoder(None, part.columns, bare=False).is_tokenised(open_input(part.files, self._cache, splits))
+            Encoder(None, part.columns, bare=False).is_tokenised(open_input(part.files, Cache(self.cache_dir), splits))
             for part in self._parts()
         }
         require(len(kinds) == 1, "tokenizer", "is needed to mix text with ids. Name the one that made them.")

@@ -11,10 +11,11 @@ import numpy as np
 from ...core.task.losses import IGNORE_INDEX
 from ...utils.errors import JComposerError, printable, require
 from ..io.limits import check_length
+from ..io.rows import Record
 from ..io.text import read_text
 from .chats import encode_chat
 from .columns import MASKS, VERDICTS, find_columns, passed_over
-from .inputs import Input, Record, Texts
+from .inputs import Input, Texts
 from .long_text import encode_all, encode_long
 from .messages import Message, as_json, as_messages, is_missing
 from .tokenizer import Tokenizer, load_tokenizer

@@ -12,7 +12,6 @@ import numpy as np
 from ...core.fingerprint import fingerprint
 from ...core.task.batch import Batch
 from ...utils.errors import ConfigError, at, require, warn
-from ...utils.validation import expand_path
 from ..conventions import Conventions
 from ..dataset import Dataset
 from ..pipeline.loader import Loader
@@ -25,7 +24,6 @@ from .tokenizer_files import absolute_name
 __all__ = ["GLUE"]
 
 _ENCODED_AT_ONCE = 4096
-_PROBED_ROWS = 8
 # What the files call 0 and 1, as the hub's models name it.
 _NAMES = {"cola": ("unacceptable", "acceptable"), "sst2": ("negative", "positive")}
 _NAMES |= {"mrpc": ("not_equivalent", "equivalent"), "qqp": ("not_duplicate", "duplicate")}
@@ -69,7 +67,7 @@ class GLUE(Dataset):
     renamed: ClassVar[dict[str, str]] = {"tokenizer_name": "tokenizer"}
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "datadir", expand_path(self.datadir, "datadir"))
+        self._expand_paths("datadir")
         object.__setattr__(self, "tokenizer", self.tokenizer and absolute_name(self.tokenizer))
         require(self.max_seq_length >= 1, "max_seq_length", "must be 1 or more.")
         require(self.buckets >= 1, "buckets", "must be 1 or more.")
@@ -123,7 +121,8 @@ class GLUE(Dataset):
 
     def _held_out(self) -> str:
         kind, _, genres = (self.split or "").partition("_")
-        return ("test" if kind == "test" else "dev") + f"_{genres or 'matched'}" * (self.task == "mnli")
+        name = "test" if kind == "test" else "dev"
+        return f"{name}_{genres or 'matched'}" if self.task == "mnli" else name
 
 
 def _encoded(table: Table, tokenizer: Tokenizer, max_length: int) -> dict[str, np.ndarray]:
@@ -149,9 +148,6 @@ class _Sentences(IndexedSource):
     is_training_split: bool
 
     readers: ClassVar[int] = 0
-
-    def known(self) -> Batch:
-        return self.take(np.arange(min(self.size or 0, _PROBED_ROWS)), epoch=0)
 
     def extremes(self) -> Sequence[Extreme]:
         if "label" not in self.data:

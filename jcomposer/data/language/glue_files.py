@@ -65,7 +65,7 @@ def read_glue(datadir: Path, name: str, split: str, limit: int | None = None) ->
         raise JComposerError(f"{path} holds no examples. Copy or download it again.")
 
     is_labelled = not split.startswith("test") or _tidy(task.label) in header
-    wanted = [*task.texts, *[task.label] * is_labelled]
+    wanted = [*task.texts, task.label] if is_labelled else task.texts
     if missing := [column for column in wanted if _tidy(column) not in header]:
         raise JComposerError(
             f"{path} has no column {missing[0]!r} in its first line. Is it {task.folder}'s file, with its header?"

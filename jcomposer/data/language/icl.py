@@ -2,13 +2,13 @@
 
 import dataclasses
 import hashlib
-import itertools
 import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,10 @@ import numpy as np
 from ...storage import locate
 from ...storage.urls import is_url
 from ...utils.components import as_list
-from ...utils.errors import ConfigError, JComposerError, require
-from ...utils.validation import expand_path
+from ...utils.errors import ConfigError, require
 from ..conventions import Conventions
 from ..dataset import Dataset
-from ..io.rows import format_of, read_rows
+from ..io.rows import read_rows
 from ..pipeline.source import Source
 from .questions import Question, TaskType, names_a_task, read_questions
 from .tokenizer import load_tokenizer
@@ -93,12 +92,13 @@ class ICL(Dataset):
             is_rows = hasattr(self.dataset_uri, "__iter__") and not isinstance(self.dataset_uri, Mapping)
             require(is_rows, "dataset_uri", "is a file, one split of a `datasets` object, or a list of dicts.")
         elif not is_url(str(self.dataset_uri)):
-            object.__setattr__(self, "dataset_uri", expand_path(self.dataset_uri, "dataset_uri"))
+            self._expand_paths("dataset_uri")
         if self.tokenizer is not None:
             object.__setattr__(self, "tokenizer", absolute_name(self.tokenizer))
-        if self.samples_path is not None:
-            object.__setattr__(self, "samples_path", path := expand_path(self.samples_path, "samples_path"))
-            require(path.suffix == ".jsonl", "samples_path", "must end in .jsonl.")
+        self._expand_paths("samples_path")
+        require(
+            not self.samples_path or Path(self.samples_path).suffix == ".jsonl", "samples_path", "must end in .jsonl."
+        )
         for name in ("split", "shuffle", "drop_last"):
             require(not getattr(self, name), name, "has no meaning here: every row counts once.")
         require(self.num_fewshot >= 0, "num_fewshot", "must be 0 or more.")
@@ -141,12 +141,7 @@ class ICL(Dataset):
     def _rows(self) -> Iterator[tuple[str, Any]]:
         if not self._is_file:
             return ((f"dataset_uri[{index}]", row) for index, row in enumerate(self.dataset_uri))
-        file = locate(self.dataset_uri, "dataset_uri")
-        unit = getattr(format_of(file.name), "unit", "line")
-        rows = read_rows(file, names_a_task)
-        if (first := next(rows, None)) is None:
-            raise JComposerError(f"{file} has no rows. Put some in it.")
-        return ((f"{file}, {unit} {number}", row) for number, row in itertools.chain([first], rows))
+        return read_rows(locate(self.dataset_uri, "dataset_uri"), names_a_task)
 
     def _with_shots(self, questions: list[Question]) -> Iterator[tuple[Question, list[Question]]]:
         """Shots are other rows of the same category. They are drawn row by row, so `limit` changes no prompt."""
@@ -166,7 +161,8 @@ class ICL(Dataset):
 
     def _prompted(self, question: Question, shots: list[Question], kind: TaskType) -> Question:
         is_code = kind == "code_evaluation"
-        delimiter = " " * (not is_code) if self.continuation_delimiter is None else self.continuation_delimiter
+        usual = "" if is_code else " "
+        delimiter = usual if self.continuation_delimiter is None else self.continuation_delimiter
         before = [self.prompt_string] if self.prompt_string else []
         before += [self.question_prelimiter + delimiter.join(shot.options[shot.gold]) for shot in shots]
 

@@ -1,6 +1,5 @@
 """What is to be tokenised: text files, tables, or a Hugging Face data set."""
 
-import fnmatch
 import functools
 import hashlib
 import json
@@ -15,17 +14,16 @@ from ...storage import Location, locate
 from ...utils.components import as_list
 from ...utils.errors import ConfigError, JComposerError, printable, require
 from ..io.cache import Cache
-from ..io.files import is_stray, reading
-from ..io.rows import Format, format_of
-from ..io.text import TextFile, any_suffix_case, find_files, subfolder_error
-from ..vision.splits import expand_ranges
+from ..io.files import reading
+from ..io.finding import expand_ranges, find_files, find_remote_files
+from ..io.rows import Format, Record, format_of
+from ..io.text import TextFile
 from .columns import find_columns, has_columns
 from .saved import has_splits, saved_shards
 
-__all__ = ["Input", "Record", "Texts", "check_files", "holds_text", "is_split", "open_input"]
+__all__ = ["Input", "Texts", "check_files", "holds_text", "is_split", "open_input"]
 
 Advance = Callable[[int], None]
-Record = tuple[str, dict[str, Any]]  # a row, after the place that errors name
 
 _REMEMBERED_SIZE = 1 << 22  # a smaller file is hashed about as quickly as its hash is looked up
 
@@ -37,7 +35,7 @@ class _Files:
 
     @property
     def name(self) -> str:
-        return self.files[0].name + f" and {len(self.files) - 1} more" * (len(self.files) > 1)
+        return f"{self.files[0].name} and {len(self.files) - 1} more" if self.files[1:] else self.files[0].name
 
     @property
     def names(self) -> list[str]:
@@ -80,12 +78,10 @@ class _Tables(_Files):
     def records(self, advance: Advance, columns: Mapping[str, str] | None) -> Iterator[Record]:
         is_header = functools.partial(has_columns, columns=columns)
         for file in self.files:
-            format, row = _format(file), None
+            format = _format(file)
             assert format
-            for number, row in format.read(file._replace(advance=advance), is_header):
-                yield f"{file.name}, {format.unit} {number}", _from_arrow(row) if format.unit == "row" else row
-            if row is None:
-                raise JComposerError(f"{file.name} has no rows. Put some in it, or leave it out.")
+            for place, row in format.records(file._replace(advance=advance), is_header):
+                yield place, _from_arrow(row) if format.unit == "row" else row
 
 
 @dataclass(frozen=True)
@@ -157,7 +153,7 @@ def is_split(files: Any) -> bool:
     """Whether they are saved `DatasetDict`s, which bring their own splits."""
     if _hugging_face_class(files):
         return False
-    kinds = {_may_be_folder(each) and has_splits(locate(each, "files")) for entry in files for each in _expanded(entry)}
+    kinds = {_may_be_folder(each) and has_splits(locate(each, "files")) for each in _expanded(files)}
     require(len(kinds) == 1, "files", "names folders with splits, and others. Give each kind its place in a mix.")
     return kinds.pop()
 
@@ -166,7 +162,7 @@ def open_input(files: Any, cache: Cache, splits: Sequence[str]) -> Input:
     """Finds the files, and fetches those that are remote. Where they have splits, it takes the first of `splits`."""
     if _hugging_face_class(files):
         return _HuggingFace(files)
-    locations = [location for entry in files for location in _find(entry, splits)]
+    locations = [location for entry in _expanded(files) for location in _find(entry, splits)]
     found = [TextFile(*pair) for pair in zip(cache.files(locations), map(printable, locations), strict=True)]
     texts, tables = ([file for file in found if bool(_format(file)) == is_table] for is_table in (False, True))
     if texts and tables:
@@ -210,33 +206,14 @@ def _may_be_folder(entry: Path | str) -> bool:
 
 
 def _find(entry: Path | str, splits: Sequence[str]) -> list[Location]:
-    def found(each: Path | str) -> list[Location]:
-        if _may_be_folder(each) and (shards := saved_shards(locate(each, "files"), splits)):
-            return shards
-        return _find_remote(each) if isinstance(each, str) else [locate(file, "files") for file in find_files(each)]
-
-    return [location for each in _expanded(entry) for location in found(each)]
+    if _may_be_folder(entry) and (shards := saved_shards(locate(entry, "files"), splits)):
+        return shards
+    return find_remote_files(entry) if isinstance(entry, str) else [locate(file, "files") for file in find_files(entry)]
 
 
-def _expanded(entry: Path | str) -> Sequence[Path | str]:
-    if isinstance(entry, str):
-        return expand_ranges(entry)
-    with reading(entry):
-        return [entry] if entry.exists() else list(map(Path, expand_ranges(str(entry))))
-
-
-def _find_remote(url: str) -> list[Location]:
-    if (location := locate(url, "files")).exists():
-        return [location]
-    if url.lower().startswith("http"):
-        raise JComposerError(f"{location} does not exist. On the web name each file, or a range such as {{00..15}}.")
-    glob = re.match(r"([^*?]*)/([^/]*[*?].*)", url)
-    root, pattern = (locate(glob[1], "files"), glob[2]) if glob else (location, "*")
-    names = [name for name in root.files() if not any(map(is_stray, name.split("/")))]
-    if not glob and (below := next((name for name in names if "/" in name), None)):
-        raise subfolder_error(location, below.partition("/")[0])
-    names = [name for name in names if "**" in pattern or name.count("/") == pattern.count("/")]
-    pattern = any_suffix_case(pattern).replace("**/", "*")
-    if found := [root / name for name in names if fnmatch.fnmatchcase(name, pattern)]:
-        return found
-    raise JComposerError(f"No file matches {location}. Check the URL.")
+def _expanded(files: Sequence[Path | str]) -> Iterator[Path | str]:
+    for entry in files:
+        if isinstance(entry, str):
+            yield from expand_ranges(entry)
+        else:
+            yield from [entry] if os.path.lexists(entry) else map(Path, expand_ranges(str(entry)))

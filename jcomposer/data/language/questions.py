@@ -110,9 +110,8 @@ class _Fields:
             values = json.loads(values or "[]") if isinstance(values, str) else values  # as a CSV cell holds them
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) < fewest:
-            raise self.error(
-                f"has {values!r:.40} as '{name}'. Give a list of {f'{fewest} or more ' * bool(fewest)}texts"
-            )
+            wanted = f"{fewest} or more texts" if fewest else "texts"
+            raise self.error(f"has {values!r:.40} as '{name}'. Give a list of {wanted}")
         return [self._as_text(name, value, empty=not fewest) for value in values]
 
     def index(self, name: str, count: int) -> int:

@@ -41,7 +41,7 @@ def _chosen(folder: Location, splits: Sequence[str]) -> str:
     names = list(map(str, _read(folder / _SPLITS, "splits")["splits"]))
     if found := [name for split in splits for name in names if split_named(name) == split]:
         return found[0]
-    fix = "Name the subfolder of one" + ", or set val_fraction on both data sets" * ("train" not in splits)
+    fix = "Name the subfolder of one" + ("" if "train" in splits else ", or set val_fraction on both data sets")
     raise JComposerError(printable(f"{folder} has no {splits[0]} split, only {names!s:.120}. {fix}."))
 
 

@@ -22,8 +22,6 @@ from .tokenizer import Tokenizer
 
 __all__ = ["TokenSource"]
 
-_KNOWN_ROWS = 8
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TokenSource(IndexedSource):
@@ -45,9 +43,6 @@ class TokenSource(IndexedSource):
     seed: int | None
     limit: int | None
     is_training_split: bool
-
-    def known(self) -> Batch:
-        return self.take(np.arange(min(self.size or 0, _KNOWN_ROWS)), epoch=0)
 
     def extremes(self) -> Sequence[Extreme]:
         def filled(id: int) -> Batch:
@@ -113,9 +108,7 @@ class TokenSource(IndexedSource):
         shape = len(rows), self.seq_len
         ids, labels = np.full(shape, self._pad_id, np.int32), np.full(shape, IGNORE_INDEX, np.int32)
         segments, (before, after) = np.zeros(shape, np.int32), self.frame
-        random = (
-            np.random.RandomState(0) if self.masking else None
-        )  # reseeded for each row, which is cheaper than a new one
+        random = np.random.RandomState(0) if self.masking else None  # reseeding it is cheaper than a new one a row
         for place, (row, source, own) in enumerate(zip(rows, *self._find(rows, epoch), strict=True)):
             corpus, end = self.parts[source].corpus, 0
             for segment, (start, length) in enumerate(self.parts[source][own], 1):

@@ -15,6 +15,7 @@ from ...utils.components import as_list
 from ...utils.errors import ConfigError, JComposerError, require
 from ...utils.validation import expand_path
 from ..dataset import Dataset
+from ..io.cache import Cache
 from ..pipeline.source import Extreme, RecordSource, Source
 from ..vision.crops import MOST_SIDE
 from .brats_files import Classes, Scan, find_scans
@@ -69,9 +70,7 @@ class BraTS(Dataset):
             values = [value for values in members for value in values]
             distinct = members and all(members) and len(set(values)) == len(values) and min(values) >= 0
             require(distinct, "classes", "must list label values of 0 or more for each class, and none twice.")
-        for key in ("datadir", "cache_dir"):
-            if (path := getattr(self, key)) is not None:
-                object.__setattr__(self, key, expand_path(path, key))
+        self._expand_paths("datadir", "cache_dir")
         images = [[expand_path(file, "images") for file in as_list(files)] for files in self.images]
         object.__setattr__(self, "images", images)
         object.__setattr__(self, "labels", [expand_path(file, "labels") for file in self.labels])
@@ -113,7 +112,7 @@ class BraTS(Dataset):
         if missing := next((path for path in files if not path.is_file()), None):
             raise JComposerError(f"There is no file {missing}. Check its path.")
         if all(map(is_nifti, files)):
-            image, label = converted(scan.images, scan.label, Path(self.cache_dir or cache_folder("volumes")))
+            image, label = converted(scan.images, scan.label, Cache(self.cache_dir or cache_folder("volumes")))
         elif [path.suffix.lower() for path in files] == [".npy", ".npy"]:
             image, label = files
         else:

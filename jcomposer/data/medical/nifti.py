@@ -1,16 +1,14 @@
 """Turns NIfTI scans into arrays that can be read a slice at a time, which a compressed file cannot."""
 
-import hashlib
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...storage.disk import replacing
 from ...utils.errors import JComposerError
+from ..io.cache import Cache
 from ..io.files import read_file
 
 __all__ = ["as_classes", "converted", "is_nifti", "read_scan"]
@@ -60,15 +58,16 @@ def as_classes(labels: np.ndarray, path: Path) -> np.ndarray:
     return labels.astype(np.min_scalar_type(int(labels.max())), copy=False)
 
 
-def converted(images: Sequence[Path], label: Path, cache_dir: Path) -> tuple[Path, Path]:
+def converted(images: Sequence[Path], label: Path, cache: Cache) -> tuple[Path, Path]:
     """`read_scan`'s arrays as two `.npy` files. They are made once, and again when a source has changed."""
+
+    def build(folder: Path) -> None:
+        for name, array in zip(("image.npy", "label.npy"), read_scan(images, label), strict=True):
+            np.save(folder / name, array)
+
     sources = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in (*images, label)]
-    name = hashlib.sha256(repr([_VERSION, sources]).encode()).hexdigest()[:24]
-    copies = cache_dir / f"{name}_x.npy", cache_dir / f"{name}_y.npy"
-    if not all(map(os.path.exists, copies)):
-        for path, array in zip(copies, read_scan(images, label), strict=True):
-            _save(path, array)
-    return copies
+    folder = cache.entry([_VERSION, sources], build)
+    return folder / "image.npy", folder / "label.npy"
 
 
 def _read(path: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -97,12 +96,3 @@ def _read(path: Path) -> tuple[np.ndarray, np.ndarray]:
 def _bounds(mask: np.ndarray) -> tuple[slice, ...]:
     filled = (np.flatnonzero(mask.any(others)) for others in ((1, 2), (0, 2), (0, 1)))
     return tuple(slice(indices[0], indices[-1] + 1) for indices in filled)
-
-
-def _save(path: Path, array: np.ndarray) -> None:
-    """All or nothing, since another process may be at the same scan."""
-    try:
-        with replacing(path) as out:
-            np.save(out, array)
-    except OSError as error:
-        raise JComposerError(f"{path} cannot be written ({error}). Set cache_dir to a folder with room.") from None

@@ -98,15 +98,27 @@ class Source:
     def check_held_out(self, other: "Source") -> None:
         """Warns of a source for evaluation that does not go with this one for training, as when they overlap."""
 
+    def check_fills(self, batch_size: int) -> None:
+        """May refuse a batch size that it has too few rows for, if it can explain that better than the loader."""
+
 
 class IndexedSource(Source):
     """Examples that can be read in any order.
 
     Attributes:
         readers: How many batches are read at once, ahead of their use.
+        probed: How many of the first examples are `known`.
     """
 
     readers: ClassVar[int] = 4
+    probed: ClassVar[int] = _PROBED_EXAMPLES
+
+    def known(self) -> Batch:
+        return self._first
+
+    @cached_property
+    def _first(self) -> Batch:
+        return self.take(np.arange(min(self.size or 0, self.probed)), epoch=0)
 
     def take(self, rows: np.ndarray, epoch: int) -> Batch:
         raise NotImplementedError
@@ -168,16 +180,9 @@ class ArraySource(IndexedSource):
 class RecordSource(IndexedSource):
     """A repeated `grain.MapDataset`, whose random transforms draw anew in each epoch."""
 
-    def known(self) -> Batch:
-        return self._first
-
     @property
     def is_sampled(self) -> bool:
         return True
-
-    @cached_property
-    def _first(self) -> Batch:
-        return self.take(np.arange(min(self.size or 0, _PROBED_EXAMPLES)), epoch=0)
 
     def take(self, rows: np.ndarray, epoch: int) -> Batch:
         examples = [self.data[epoch * (self.size or 0) + int(row)] for row in rows]

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import math
-import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -17,7 +16,6 @@ from ...storage import locate
 from ...storage.credentials import redact
 from ...storage.ownership import in_the_way
 from ...utils.errors import ConfigError, JComposerError, at, printable, require, require_choice, suggest, warn
-from ...utils.validation import expand_path
 from ..conventions import Conventions
 from ..dataset import Dataset
 from ..io.cache import Cache
@@ -92,9 +90,7 @@ class ImageFolder(Dataset):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "datadir", locate(self.datadir, "datadir").local or self.datadir)
-        for key in ("class_index", "cache_dir"):
-            if isinstance(path := getattr(self, key), str | os.PathLike):
-                object.__setattr__(self, key, expand_path(path, key))
+        self._expand_paths("class_index", "cache_dir")
         if self.resize_size == -1:
             object.__setattr__(self, "resize_size", None)
         sides = f"must lie between 1 and {MOST_SIDE:,} pixels."

@@ -1,6 +1,5 @@
 """Batches of image files, decoded and cropped by Grain's threads. Pillow frees the GIL while it works."""
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,6 @@ __all__ = ["HOW_TO_HOLD_OUT", "ImageSource", "available_workers", "without_damag
 
 HOW_TO_HOLD_OUT = "Give both data sets one val_fraction and val_seed, or set split: train to score these on purpose."
 
-_PROBED_EXAMPLES = 2
 _MOST_WORKERS = 32  # by default: the share of the work that holds the GIL does not spread
 _MOST_ROWS_A_TASK = 8  # a task costs Grain tens of microseconds
 
@@ -44,17 +42,11 @@ class ImageSource(IndexedSource):
 
     # All workers share one batch, so that memory does not grow with their number.
     readers: ClassVar[int] = 1
-
-    def known(self) -> Batch:
-        return self._first
-
-    @functools.cached_property
-    def _first(self) -> Batch:
-        return self.take(np.arange(min(len(self.data), _PROBED_EXAMPLES)), epoch=0)
+    probed: ClassVar[int] = 2
 
     def extremes(self) -> Sequence[Extreme]:
         row = int(self.data.labels.argmax())
-        batch = {"image": self._first["image"][:1], "label": self.data.labels[[row]]}
+        batch = {"image": self.known()["image"][:1], "label": self.data.labels[[row]]}
         return [Extreme(batch, lambda: self.data.path(row))]
 
     def fingerprint(self) -> str:
@@ -106,7 +98,7 @@ def without_damaged(listing: Listing, workers: int) -> Listing:
 
     _for_each(check, len(listing), workers)
     if len(damaged := np.flatnonzero(~sound)):
-        paths = ", ".join(map(listing.path, damaged[:5])) + ", ..." * (len(damaged) > 5)
+        paths = ", ".join(map(listing.path, damaged[:5])) + (", ..." if len(damaged) > 5 else "")
         warn(printable(f"Skipped {len(damaged):,} of {len(listing):,} images as damaged: {paths}"))
     return listing.select(sound)
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from ...core.task.batch import Batch
 from ...utils.errors import ConfigError, require, warn
-from ...utils.validation import expand_path
 from ..conventions import Conventions
 from ..dataset import Dataset
 from ..pipeline.source import ArraySource, Source, checked
@@ -74,7 +73,7 @@ class _Downloadable(Dataset):
     val_fraction: float | None = None  # held out, from the end of the training images
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "datadir", expand_path(self.datadir, "datadir"))
+        self._expand_paths("datadir")
         require(self.val_fraction is None or 0 < self.val_fraction < 1, "val_fraction", "must lie between 0 and 1.")
         super().__post_init__()
 

@@ -1,8 +1,6 @@
 """Finds the splits of a set of images in a folder, a store or a list of shards."""
 
 import collections
-import itertools
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,17 +10,16 @@ from ...storage import Location, locate
 from ...utils.errors import JComposerError, warn
 from ..io.cache import Cache
 from ..io.files import is_stray
-from ..io.limits import MOST_NAMES
+from ..io.finding import expand_ranges
 from .array_records import record_pack
 from .class_folders import ClassFolders, scan
 from .packs import Pack, Split, split_named
 from .tars import tar_packs
 
-__all__ = ["expand_ranges", "find_splits"]
+__all__ = ["find_splits"]
 
 _SHARD = re.compile(r"\.(tar|array_?record(?:-\d+-of-(\d+))?)$", re.IGNORECASE)
 _PACKED_SHARD = re.compile(r"\.(tgz|tar\.(gz|bz2|xz|zst))$", re.IGNORECASE)
-_RANGE = re.compile(r"\{(\d{1,99})\.\.(\d{1,99})\}")
 _LAYOUTS = "Point datadir at a folder of class folders, or at uncompressed tar or ArrayRecord shards."
 
 
@@ -100,19 +97,6 @@ def _entries(folder: Location) -> tuple[list[str], list[Location]]:
         if "-*-of-" in name and count != int(name.rpartition("-")[2]):
             raise JComposerError(f"{folder} has {count} of the shards {name}. Copy the others too.")
     return folders, [folder / name for name in shards]
-
-
-def expand_ranges(pattern: str) -> list[str]:
-    """Each name that the ranges in `pattern`, such as `{000..146}`, stand for."""
-    if not (match := _RANGE.search(pattern)):
-        return [pattern]
-    if math.prod(int(last) - int(first) + 1 for first, last in _RANGE.findall(pattern)) > MOST_NAMES:
-        raise JComposerError(f"The range {match[0]} stands for more than {MOST_NAMES:,} files. Check its numbers.")
-    numbers = range(int(match[1]), int(match[2]) + 1)
-    if not numbers:
-        raise JComposerError(f"The range {match[0]} is empty. Write the lower number first.")
-    names = (_RANGE.sub(str(number).zfill(len(match[1])), pattern, count=1) for number in numbers)
-    return list(itertools.chain.from_iterable(map(expand_ranges, names)))
 
 
 def _split_shards(shards: list[Location], cache: Cache) -> dict[str | None, Split]:
