@@ -92,11 +92,11 @@ def check_targets(trained: Conventions, other: Conventions, *, is_numbered: bool
 
 def check_inputs(trained: Conventions, other: Conventions) -> None:
     if has_other_tokenizer(trained, other):
-        problem = "has another tokenizer than the model was trained with, so its ids mean something else. Use that one."
-        raise ConfigError(problem, ("val_dataset",))
+        problem = "has another tokenizer than the model was trained with, so its ids mean something else."
+        raise ConfigError(f"{problem} Use the model's tokenizer.", ("val_dataset",))
     if _has_other_scale(trained, other):
         problem = f"is normalised with {_scale(other)}, but the model was trained with {_scale(trained)}."
-        raise ConfigError(f"{problem} Leave mean and std out, and it takes the model's.", ("val_dataset",))
+        raise ConfigError(f"{problem} Remove mean and std to use the model's.", ("val_dataset",))
 
 
 def check_fine_tuning(trained: Conventions, other: Conventions) -> None:
@@ -111,8 +111,8 @@ def check_fine_tuning(trained: Conventions, other: Conventions) -> None:
     own, theirs = trained.get("classes", {}), other.get("classes", {})
     if name := _renumbered(own, theirs):
         warn(
-            f"train_dataset numbers the class {name!r} {theirs[name]}, and the loaded weights {own[name]}, "
-            "so they score badly until they have learnt that. A class_index keeps the numbers."
+            f"train_dataset numbers the class {name!r} {theirs[name]}, and the loaded weights {own[name]}. "
+            "They will score badly until they have learnt the new numbers. Set class_index to keep the old ones."
         )
 
 

@@ -82,7 +82,7 @@ class Synthetic(Dataset):
         require(
             classes == 2 or (classes > 2 and not separable),
             "num_classes",
-            "must be 2, or more unless separable.",
+            "must be 2 or more, and exactly 2 with data_type: separable.",
         )
         require(self.shape and min(self.shape) >= 1, "shape", "must hold sizes of 1 or more.")
         require(self.num_samples >= 1, "num_samples", "must be 1 or more.")

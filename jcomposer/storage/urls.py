@@ -110,7 +110,7 @@ def _in_a_store(scheme: str, url: str, key: str) -> Location:
         require(scheme not in ("dbfs", "runs"), key, f"must start with {forms} or runs:/<run>.")
         authority, _, path = url.partition("://")[2].partition("/")
         if scheme in _CLOUDS:
-            require(":" not in authority or "@ocid1.lake" in authority, key, f"has a port, or {leak}")
+            require(":" not in authority or "@ocid1.lake" in authority, key, f"has a port, or it {leak}")
             require(authority, key, f"names no bucket. Write it as {scheme}://bucket/folder.")
         else:
             require(re.fullmatch(r"([^@]*@)*(\[.*\]|[^:]*)(:\d*)?", authority), key, "has no valid host and port.")

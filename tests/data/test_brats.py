@@ -191,7 +191,7 @@ def test_damaged_scans_are_named(damage, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"datadir": None}, "datadir: give either this, or images and labels"),
+        ({"datadir": None}, "datadir: must be given, or else images and labels"),
         ({"datadir": None, "images": ["a.nii"]}, "labels: must name one file for each"),
         ({"datadir": None, "images": ["a.nii"], "labels": ["b.nii"]}, "There is no file .*a.nii"),
         ({"classes": [1, [1, 2]]}, "classes: .* none twice"),

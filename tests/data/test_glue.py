@@ -139,7 +139,7 @@ def test_a_malformed_file_is_named_with_its_line(old, new, message):
     [
         ({"split": "validation"}, "holds no RTE/dev.tsv"),
         ({"split": "test"}, "test has no labels to train on"),
-        ({"split": "validation_matched"}, "MNLI's alone"),
+        ({"split": "validation_matched"}, "only for MNLI"),
         ({"tokenizer_name": None}, "tokenizer: is needed"),
     ],
 )

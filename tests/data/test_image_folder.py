@@ -233,9 +233,9 @@ def test_a_class_counts_for_training_without_images_and_for_evaluation_only_with
     [
         ('{"bus": 0, "car": 1, "trains": 2}', "no number for the class 'train'.*Did you mean 'trains'"),
         ('{"bus": 0, "bus": 1}', "names 'bus' 2 times"),
-        ('{"0": "bus"}', "which is no index"),
-        ('{"bus": -1}', "which is no index"),
-        ('["bus"]', "numbers no class"),
+        ('{"0": "bus"}', "not a class number"),
+        ('{"bus": -1}', "not a class number"),
+        ('["bus"]', "lists no class"),
         ('{\n"bus": 0,,}', "line 2: is not JSON"),
     ],
 )
@@ -252,7 +252,7 @@ def test_a_bad_class_index(root, text, message):
         (lambda root: shutil.rmtree(root / "train/car"), False, "'car' of .* has no folder in the training split"),
         (lambda root: (root / "train/van").mkdir(), True, "van holds no images"),
         (lambda root: (root / "train/car/up").symlink_to(".."), True, "is a link to a folder that holds it"),
-        (lambda root: shutil.copytree(root / "val", root / "valid"), False, "second folder"),
+        (lambda root: shutil.copytree(root / "val", root / "valid"), False, "two folders"),
         (shutil.rmtree, True, "does not exist"),
     ],
 )

@@ -53,4 +53,4 @@ def check_length(characters: int, name: object) -> None:
 def check_rows(count: int, name: object) -> None:
     if count > MOST_ROWS:
         problem = f"{name} has more than {MOST_ROWS:,} rows, the most that are held in memory."
-        raise JComposerError(printable(f"{problem} Keep fewer."))
+        raise JComposerError(printable(f"{problem} Use a file with fewer rows."))

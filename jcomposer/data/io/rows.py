@@ -154,7 +154,7 @@ def _separated(file: TextFile, header: Header, quoting: Any) -> Rows:
                 raise _refusal(file, line, f"{problem}. {fix}")
             yield line, dict(zip(names, cells, strict=False))
     except csv.Error as error:
-        raise _refusal(file, line, f"the quotes do not pair up ({error}). Double those within a cell.") from None
+        raise _refusal(file, line, f"the quotes do not pair up ({error}). Write a quote within a cell twice.") from None
 
 
 def _arrow_rows(file: TextFile, is_header: IsHeader, *, parquet: bool) -> Rows:

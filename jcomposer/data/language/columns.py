@@ -28,9 +28,11 @@ def check_columns(columns: Mapping[str, str] | None) -> None:
     roles = [role for kind in _KINDS for role in kind]
     for role in columns or ():
         if role not in roles:
-            raise ConfigError(f"is not a use of a column. {suggest(role, roles)}", ("columns", role))
+            raise ConfigError(f"is not a kind of column. {suggest(role, roles)}", ("columns", role))
     if columns and not any(columns.keys() <= set(kind) for kind in _KINDS):
-        raise ConfigError("names text, messages, input_ids, or prompt and response: one of these.", ("columns",))
+        raise ConfigError(
+            "must name only one of these: text, messages, input_ids, or prompt with response.", ("columns",)
+        )
 
 
 def find_columns(names: Sequence[str], columns: Mapping[str, str] | None) -> dict[str, str]:

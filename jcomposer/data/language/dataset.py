@@ -83,7 +83,9 @@ class LM(Dataset):
 
     def __post_init__(self) -> None:
         require(self.files is not None or self.mix, "files", "is required, unless there is a mix.")
-        require(self.files is None or not self.mix, "files", "cannot stand beside mix. Make it one of the sources.")
+        require(
+            self.files is None or not self.mix, "files", "cannot be set together with mix. Move the files into the mix."
+        )
         require(self.seq_len is None or self.seq_len >= 2, "seq_len", "must be 2 or more.")
         for key in ("val_fraction", "mlm_probability"):
             require(getattr(self, key) is None or 0 < getattr(self, key) < 1, key, "must lie between 0 and 1.")
@@ -128,7 +130,7 @@ class LM(Dataset):
         tokenizer, parts, cache = self._tokenizer(), self._parts(), Cache(self.cache_dir)
         masking, frame = None, (list[int](), list[int]())
         if self.mlm_probability:
-            require(tokenizer, "tokenizer", "is needed to mask these ids. Name the one that made them.")
+            require(tokenizer, "tokenizer", "is needed to mask these ids. Name the tokenizer that made them.")
             assert tokenizer
             masking, frame = Masking.of(tokenizer, self.mlm_probability), tokenizer.frame
 
@@ -194,5 +196,5 @@ class LM(Dataset):
             Encoder(None, part.columns, bare=False).is_tokenised(open_input(part.files, Cache(self.cache_dir), splits))
             for part in self._parts()
         }
-        require(len(kinds) == 1, "tokenizer", "is needed to mix text with ids. Name the one that made them.")
+        require(len(kinds) == 1, "tokenizer", "is needed to mix text with ids. Name the tokenizer of the ids.")
         return kinds.pop()

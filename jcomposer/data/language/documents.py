@@ -57,7 +57,7 @@ class Encoder:
 
     def spans(self, input: Input, advance: Callable[[int], None]) -> Iterator[Span]:
         if isinstance(input, Texts):
-            require(not self.columns, "columns", f"is for tables, and the name of {input.name} says plain text.")
+            require(not self.columns, "columns", f"is for tables, but {input.name} is named as plain text.")
             input.refuse_tables()
             return self._of_texts(input, advance)
         return self._of_records(input.records(advance, self.columns), input.name)
@@ -222,7 +222,7 @@ def _texts(cells: dict[str, Any]) -> tuple[str, ...]:
 def _as_text(cells: dict[str, Any], role: str) -> str:
     text = str(cells[role]) if type(cells[role]) is int else cells[role]
     if not isinstance(text, str):
-        raise JComposerError(f"the {role} is {text!r:.40}, which is no text. Fix the row, or remove it.")
+        raise JComposerError(f"the {role} is {text!r:.40}, which is not text. Fix the row, or remove it.")
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:

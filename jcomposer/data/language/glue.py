@@ -71,7 +71,7 @@ class GLUE(Dataset):
         object.__setattr__(self, "tokenizer", self.tokenizer and absolute_name(self.tokenizer))
         require(self.max_seq_length >= 1, "max_seq_length", "must be 1 or more.")
         require(self.buckets >= 1, "buckets", "must be 1 or more.")
-        require(self.task == "mnli" or "_" not in (self.split or ""), "split", f"{self.split} is MNLI's alone.")
+        require(self.task == "mnli" or "_" not in (self.split or ""), "split", f"{self.split} exists only for MNLI.")
         super().__post_init__()
 
     def for_model(self, tokenizer: str | None, masked: bool) -> "GLUE":

@@ -100,7 +100,7 @@ class ICL(Dataset):
             not self.samples_path or Path(self.samples_path).suffix == ".jsonl", "samples_path", "must end in .jsonl."
         )
         for name in ("split", "shuffle", "drop_last"):
-            require(not getattr(self, name), name, "has no meaning here: every row counts once.")
+            require(not getattr(self, name), name, "has no meaning for icl, which scores every row once. Remove it.")
         require(self.num_fewshot >= 0, "num_fewshot", "must be 0 or more.")
         require(0 <= self.fewshot_random_seed < 2**32, "fewshot_random_seed", "must lie between 0 and 2**32 - 1.")
         require(self.max_seq_len is None or self.max_seq_len >= 2, "max_seq_len", "must be 2 or more.")

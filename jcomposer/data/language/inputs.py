@@ -139,7 +139,7 @@ def check_files(files: Any) -> Any:
     """`files` with absolute paths. Nothing is read yet."""
     if kind := _hugging_face_class(files):
         require("Dict" not in kind, "files", "holds several splits. Pass one, such as data['train'].")
-        require(kind == "Dataset", "files", "is a stream, which has no index to pack by. Load it without streaming.")
+        require(kind == "Dataset", "files", "is a stream, which cannot be packed into rows. Load it without streaming.")
         return files
     entries = as_list(files)
     require(entries, "files", "names no file.")
@@ -154,7 +154,7 @@ def is_split(files: Any) -> bool:
     if _hugging_face_class(files):
         return False
     kinds = {_may_be_folder(each) and has_splits(locate(each, "files")) for each in _expanded(files)}
-    require(len(kinds) == 1, "files", "names folders with splits, and others. Give each kind its place in a mix.")
+    require(len(kinds) == 1, "files", "names folders with splits and files without. Make each a source of a mix.")
     return kinds.pop()
 
 
@@ -167,7 +167,7 @@ def open_input(files: Any, cache: Cache, splits: Sequence[str]) -> Input:
     texts, tables = ([file for file in found if bool(_format(file)) == is_table] for is_table in (False, True))
     if texts and tables:
         problem = f"{texts[0].name} is plain text, but {tables[0].name} is a table"
-        raise ConfigError(f"{problem}. Pick one kind with a glob, or give each its place in a mix.", ("files",))
+        raise ConfigError(f"{problem}. Pick one kind with a glob, or make each a source of a mix.", ("files",))
     return Texts(texts, cache) if texts else _Tables(tables, cache)
 
 

@@ -105,7 +105,7 @@ def _message(given: Any, template: object) -> Message:
         raise JComposerError(f"the chat template knows no role {role!r:.40}. {suggest(role, _ROLES)}")
     for key, yes in _SWITCHES.items():
         if message.get(key, 0) not in (0, 1):
-            raise JComposerError(f"a message has the {key} {message[key]!r:.40}. It is learnt or not, so give 0 or 1.")
+            raise JComposerError(f"a message has the {key} {message[key]!r:.40}. Give 1 to learn it, or else 0.")
         if message.get(key) == yes and key != "masked" and role != "assistant":
             raise JComposerError(f"only the assistant's turns are learnt, so remove the {key} from that of the {role}.")
     return message

@@ -72,7 +72,7 @@ class TokenSource(IndexedSource):
                     problem = f"has the text of {shared[0]}, which train_dataset reads too. Leave it out of one."
                     raise ConfigError(printable(problem), ("val_dataset",))
                 if own.corpus.repeats(own.span, held_out.corpus, held_out.span):
-                    warn(printable(f"The examples in {held_out.corpus.name} are trained on too. Hold some out."))
+                    warn(printable(f"The examples in {held_out.corpus.name} are trained on too. Evaluate on others."))
             elif own.is_whole and held_out.is_whole:  # nothing is said to be held out
                 warn("The text for evaluation is the training text. Set val_fraction on both data sets.")
             elif own.overlaps(held_out):

@@ -58,7 +58,11 @@ class BraTS(Dataset):
     cache_dir: Path | str | None = None
 
     def __post_init__(self) -> None:
-        require((self.datadir is None) == bool(self.images), "datadir", "give either this, or images and labels.")
+        require(
+            (self.datadir is None) == bool(self.images),
+            "datadir",
+            "must be given, or else images and labels, but not both.",
+        )
         require(len(self.images) == len(self.labels), "labels", "must name one file for each entry of images.")
         require(all(self.images), "images", "has an entry without a file.")
         require(len(self.patch_size) == 2 and min(self.patch_size) >= 1, "patch_size", "must be a height and a width.")

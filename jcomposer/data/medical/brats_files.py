@@ -31,7 +31,7 @@ class Scan(NamedTuple):
 def find_scans(datadir: Path) -> list[Scan]:
     """Sorted by path, from the first layout that the folder has."""
     if not datadir.is_dir():
-        raise JComposerError(f"{datadir} is no folder. Point datadir at the one that holds the volumes.")
+        raise JComposerError(f"{datadir} is not a folder. Point datadir at the one that holds the volumes.")
     if scans := _array_pairs(datadir) or _decathlon(datadir) or _challenge(datadir):
         return scans
     raise JComposerError(

@@ -22,8 +22,8 @@ def with_tokens_counted(timeline: Timeline, loader: Loader) -> Timeline:
         return timeline
     if not loader.source.counts_tokens:
         warn(
-            f"This data's tokens cannot be counted ahead. The run ends after {tokens:,} of them, which schedules and "
-            f"methods take to be {timeline.total_steps:,} steps, judging by the first examples."
+            f"This data's tokens cannot be counted ahead of training. The run still ends after {tokens:,} tokens, but "
+            f"schedules and methods assume {timeline.total_steps:,} steps, an estimate from the first examples."
         )
     if not loader.source.counts_tokens or timeline.total_steps > timeline.steps(_MOST_EPOCHS):
         return timeline

@@ -229,7 +229,7 @@ def source_of(data: Any, limit: int | None = None, seed: int = 0, **details: Any
         arrays = checked(jax.tree.map(lambda x: _as_array(x, limit), data, is_leaf=_is_list))
         return ArraySource(arrays, count_rows(arrays), **details)
     if isinstance(data, os.PathLike):
-        raise JComposerError("A path does not say what it holds. Name that, as in {image_folder: {datadir: ...}}.")
+        raise JComposerError("A path does not say what it holds. Name its kind, as in {image_folder: {datadir: PATH}}.")
 
     import grain
 
@@ -242,11 +242,11 @@ def source_of(data: Any, limit: int | None = None, seed: int = 0, **details: Any
         return StreamSource(data, limit, **details)
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise JComposerError(
-            f"A {type(data).__name__} cannot be resumed, so it is no data set. "
+            f"A {type(data).__name__} cannot be resumed, so it cannot be used as a data set. "
             "Give a dict or tuple of arrays or a Grain dataset, or yield its examples in a torch IterableDataset."
         )
     if not len(data):
-        raise JComposerError("The data set is empty.")
+        raise JComposerError("The data set is empty. Give it at least one example.")
     if not isinstance(data, grain.MapDataset):
         return _OwnRecords(data, min(len(data), limit or len(data)), seed=seed, **details)
     if _is_redrawn(data):
@@ -261,7 +261,7 @@ def source_of(data: Any, limit: int | None = None, seed: int = 0, **details: Any
 
 def collate(examples: list[Any]) -> Batch:
     if not examples:
-        raise JComposerError("The data set is empty.")
+        raise JComposerError("The data set is empty. Give it at least one example.")
     if any(example is None for example in examples):
         raise JComposerError("An example is None. Leave it out of the data set.")
     try:

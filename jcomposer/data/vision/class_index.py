@@ -44,10 +44,12 @@ def _unquoted(number: Any) -> Any:
 def _checked(pairs: Iterable[tuple[Any, Any]], origin: str) -> dict[str, int]:
     named = [(class_name(name), _unquoted(number)) for name, number in pairs]
     if not named:
-        raise JComposerError(f"{origin} numbers no class. {_FORM}")
+        raise JComposerError(f"{origin} lists no class. {_FORM}")
     for name, number in named:
         if type(number) not in (int, float) or not 0 <= number < MOST_CLASSES or number % 1:
-            raise JComposerError(f"{origin} gives {name!r} the value {number!r:.40}, which is no index. {_FORM}")
+            raise JComposerError(
+                f"{origin} gives {name!r} the value {number!r:.40}, which is not a class number. {_FORM}"
+            )
     name, count = collections.Counter(name for name, _ in named).most_common(1)[0]
     if count > 1:
         raise JComposerError(f"{origin} names {name!r} {count} times. Keep one.")

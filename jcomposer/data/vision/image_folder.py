@@ -97,9 +97,11 @@ class ImageFolder(Dataset):
         require(1 <= self.setting("crop_size") <= MOST_SIDE, "crop_size", sides)
         require(self.resize_size is None or 1 <= self.resize_size <= MOST_SIDE, "resize_size", sides)
         require(self.crop_pct is None or 0.25 <= self.crop_pct <= 1, "crop_pct", "must lie between 0.25 and 1.")
-        require(not (self.crop_pct and self.resize_size), "crop_pct", "and resize_size say the same. Keep one.")
+        require(
+            not (self.crop_pct and self.resize_size), "crop_pct", "and resize_size both set the resizing. Keep one."
+        )
         require_choice(self.crop_mode or "center", "crop_mode", ("center", "squash"))
-        require(self.center_crop in (None, "torchvision", "transformers"), "center_crop", "names neither library.")
+        require_choice(self.center_crop or "torchvision", "center_crop", ("torchvision", "transformers"))
         require_choice(self.setting("interpolation"), "interpolation", get_args(Interpolation))
         check_normalization(self.setting("mean"), self.setting("std"))
         require(self.val_fraction is None or 0 < self.val_fraction < 1, "val_fraction", "must lie between 0 and 1.")
@@ -200,7 +202,7 @@ class ImageFolder(Dataset):
     def _listing(self, splits: Splits, train: bool) -> Listing:
         name, train = self._split_name(splits, train), train or self._is_carved(splits, train)
         if name is None and not train and not self._is_named_held_out:
-            warn(f"{self._shown} has no val split, so all of it is evaluated, with any images that are trained on.")
+            warn(f"{self._shown} has no val split, so all of it is evaluated, including any training images.")
         everything = splits[name].packs()
         if not (packs := [pack for pack in everything if pack.names]):
             raise JComposerError(f"Found no images in the class folders of {self._shown}.")

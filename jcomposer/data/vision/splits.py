@@ -36,7 +36,8 @@ class _Shards:
             is_tar = shard.name.lower().endswith(".tar")
             packs += tar_packs(file, str(shard), self.cache) if is_tar else [record_pack(file, str(shard), self.cache)]
         if len({isinstance(pack.labels, str) for pack in packs}) > 1:
-            raise JComposerError(f"Some shards beside {self.locations[0]} number their classes, and some have folders.")
+            problem = f"Some shards beside {self.locations[0]} number their classes, and some have class folders."
+            raise JComposerError(f"{problem} Pack them all in one way.")
         return sorted(packs, key=lambda pack: pack.labels if isinstance(pack.labels, str) else "")
 
     def classes(self) -> list[str]:
@@ -67,7 +68,7 @@ def find_splits(datadir: str | Path, cache: Cache) -> dict[str | None, Split]:
         # A folder of plain images may be a class, such as the train beside car and bus.
         classes, inner = _entries(root / name)
         if split_named(name) in splits and (classes or inner):
-            raise JComposerError(f"{root} has a second folder for the split of {name}. Point datadir at one of them.")
+            raise JComposerError(f"{root} has two folders for one split, {name} and another. Point datadir at one.")
         if classes and root.local:
             splits[split_named(name)] = ClassFolders(root.local / name)
         elif inner:

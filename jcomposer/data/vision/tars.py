@@ -55,7 +55,7 @@ def _index(file: Path, where: str) -> list[_Member]:
             if member.islnk() and _plain(member.linkname) in members:  # a file with two names is stored once
                 _, offset, size, _ = members[_plain(member.linkname)]
             elif not tars.is_plain(member):
-                raise JComposerError(printable(f"{where}/{name} is no plain file. Pack it with tar --dereference."))
+                raise JComposerError(printable(f"{where}/{name} is not a plain file. Pack it with tar --dereference."))
             check_size(size, f"{where}/{name}")
             label = None
             if name.lower().endswith(".cls"):
@@ -99,7 +99,7 @@ def _by_folder(images: list[_Member], where: str) -> dict[tuple[str, str | None]
         roots.add((*folders[: depth - bool(splits)], bool(splits)))
         if not folders or len(roots) > 1:
             raise JComposerError(
-                printable(f"The class of {where}/{image.name} cannot be told. ")
+                printable(f"The class of {where}/{image.name} cannot be told from its path. ")
                 + "Pack each image as class/name.jpg, or as key.jpg with its number in key.cls."
             )
         found[class_name(folders[depth]), split_named(folders[depth - 1]) if splits else None].append(image)
