@@ -30,7 +30,7 @@ def _base_reader(checkpoint: Checkpoint) -> Callable[[str], np.ndarray]:
         raise JComposerError(f"{lead}, which cannot be read. {error}") from None
     if found != base["hash"]:
         hashes = f"{found:.19} now, {base['hash']:.19} then"
-        raise JComposerError(f"{lead}, whose weights have changed ({hashes}). Put the original ones back there.")
+        raise JComposerError(f"{lead}, whose weights have changed ({hashes}). Restore the original weights.")
 
     shapes = {name: checkpoint.shape_of(stored).shape for name, stored in checkpoint.manifest.weights.items()}
     match = Match.of(pretrained.tensors, checkpoint.manifest.layers, shapes, Rules())

@@ -129,7 +129,7 @@ def saved_export_source(
     checkpoint, manifest = with_base(checkpoint), checkpoint.manifest
     stored = manifest.weights
     if raw and manifest.weights_only:
-        raise JComposerError(f"{checkpoint.source} holds only the weights to evaluate. Leave out raw.")
+        raise JComposerError(f"{checkpoint.source} was saved with only the weights for evaluation. Leave out raw.")
     if raw:
         stored = {name: f"{'params' if f'params.{name}' in manifest.arrays else 'buffers'}.{name}" for name in stored}
     reader = functools.cache(lambda: checkpoint.reader(stored.values()))

@@ -30,6 +30,7 @@ __all__ = ["Export", "check_export", "export"]
 _BY_SUFFIX = {".pt": "torch", ".pth": "torch", ".safetensors": "safetensors", ".pt2": "program", ".onnx": "onnx"}
 _PROGRAMS = {"program": write_program, "onnx": write_onnx}
 _FOLDERS = {"hf": (write_model, "config.json"), "peft": (write_adapter, "adapter_config.json")}
+_TURNED_OFF = "verification was turned off."
 
 
 class Export(NamedTuple):
@@ -86,14 +87,14 @@ def export(
         raise JComposerError(f"{option} has no meaning for {target.name}. Leave it out.")
     exported = export_source_of(source, model, sample, raw=raw, allow_imports=allow_imports)
     if jax.process_index():
-        return Export(str(target), None, "the first process writes it.")
+        return Export(str(target), None, "only the first process writes and verifies it.")
     check_destination(target, kind, exported.config())
     if kind in _FOLDERS:
         state = StateDict(exported, Rules(), dtype or "float32")
         return _export_folder(state, target, kind, tokenizer, sample, verify)
     exact, written = StateDict(exported, Rules(**rules), "float32"), StateDict(exported, Rules(**rules), dtype)
     is_needed = kind in _PROGRAMS or into is not None
-    difference, unverified = None, "that was turned off."
+    difference, unverified = None, _TURNED_OFF
     try:
         if verify or kind in _PROGRAMS:
             module, trial = _trial(exact, into, sample, whole=is_needed)
@@ -147,11 +148,11 @@ def _export_folder(
     with drafting(target / config, kind) as draft:
         write(state, draft.parent, tokenizer)
         if not verify:
-            return Export(str(target), None, "that was turned off.")
+            return Export(str(target), None, _TURNED_OFF)
         module = load_written(exported, draft.parent, kind) if state.dtype == exact.dtype else None
         if module is None and (kind == "peft" or importlib.util.find_spec("torch") is None):
             needs = "peft, float32 and a pretrained base" if kind == "peft" else "PyTorch"
-            return Export(str(target), None, f"that needs {needs}.")
+            return Export(str(target), None, f"the comparison needs {needs}.")
         trial = Trial(exact, made_up_inputs(exported) if sample is None else sample)
         difference = trial.check(module or streaming_twin(exact))
     return Export(str(target), difference, largest_output=trial.largest_output)
@@ -167,7 +168,7 @@ def _format_of(name: str, format: str | None = None) -> str:
     if kind not in (known := {*_BY_SUFFIX.values(), *_FOLDERS, "composer"}):
         raise JComposerError(f"There is no format '{kind}'. {suggest(kind, known)}")
     if kind == "composer" and not (name.endswith(".pt") or formats.is_composer_name(name)):
-        raise JComposerError(f"Composer would not read the name {name}. End it in .pt, .pt.gz or the like, or .tar.")
+        raise JComposerError(f"Composer would not read a file called {name}. End the name in .pt, .pt.gz or .tar.")
     if kind not in ("safetensors", *_FOLDERS):
         import_torch()
     if kind == "onnx":

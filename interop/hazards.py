@@ -66,12 +66,17 @@ def check_hazards(
         if path not in rules.flatten and path not in spared:
             raise JComposerError(
                 f"'{path}' seems to read flattened feature maps, which PyTorch flattens in another order. {way} "
-                f"flatten={{'{path}': their channels}} (--flatten), or 1 for the channels if both orders are the same."
+                f"flatten={{'{path}': N}} (--flatten), where N is their number of channels, or 1 if the orders agree."
             )
     if uneven := [path or "model" for path, layer in layers.items() if layer.get("pads_unevenly")]:
-        warn(f"{', '.join(uneven[:4])}: SAME padding with a stride may pad one side more. PyTorch's is symmetric.")
+        warn(
+            f"{', '.join(uneven[:4])}: SAME padding with a stride may pad one side more, and PyTorch pads both sides "
+            "alike. Give the Flax layer its padding as a number, or pad the PyTorch layer's input in the same way."
+        )
 
 
 def warn_of_alibi(layers: Layers) -> None:
     if any(layer.get("has_alibi") for layer in layers.values()):
-        warn("A stock module would attend without ALiBi. Pass it through jcomposer.interop.apply_rewrites first.")
+        warn(
+            "PyTorch would run these weights without ALiBi. Add it to the module with jcomposer.interop.apply_rewrites."
+        )

@@ -102,7 +102,7 @@ def write_adapter(state: StateDict, folder: Path, tokenizer: str | None) -> None
     links = {name: link for name, link in links.items() if any(move.variable in trained for move in link.moves)}
     whole, bias = _trained_besides(links, set(adapted))
     if len(set(links.values())) < len(links):
-        raise JComposerError("A tied weight trains beside the adapter, and peft would untie it. Use the format hf.")
+        raise JComposerError("A tied weight was trained with the adapter, and peft would untie it. Use the format hf.")
 
     rank, base, revision = first.lora_A.shape[1], exported.pretrained, ""
     if base and not Path(base).exists():  # peft knows neither hf:// nor name@revision
@@ -131,7 +131,7 @@ def write_adapter(state: StateDict, folder: Path, tokenizer: str | None) -> None
 
 def load_written(exported: ExportSource, folder: Path, format: str) -> Any:
     """The folder as its own library loads it, in float32; or None without a recent library, or an adapter's base."""
-    needed = ["torch", "transformers", *["peft"] * (format == "peft")]
+    needed = ["torch", "transformers", *(["peft"] if format == "peft" else [])]
     if not all(map(importlib.util.find_spec, needed)) or (format == "peft" and not exported.pretrained):
         return None
     config, transformers = check_stock(exported, format), importlib.import_module("transformers")
@@ -148,7 +148,7 @@ def load_written(exported: ExportSource, folder: Path, format: str) -> Any:
             return importlib.import_module("peft").PeftModel.from_pretrained(base, str(folder)).eval()
         module, report = kind.from_pretrained(folder, output_loading_info=True, **options)
     if wrong := [*report["missing_keys"], *report["unexpected_keys"]]:
-        raise MismatchError(f"transformers misses or does not expect {', '.join(wrong[:4])}.")
+        raise MismatchError(f"transformers finds these weights missing or unexpected: {', '.join(wrong[:4])}.")
     return module.eval()
 
 

@@ -70,7 +70,7 @@ def from_torch(
     selection = Selection([ignore] if isinstance(ignore, str) else ignore, strict, (), _ADVICE, "this model")
     chosen, is_module = match.choose(selection, source), hasattr(state_dict, "named_modules")
     if sample is not None and not is_module:
-        raise JComposerError("sample needs a PyTorch module to run on. Pass that in place of its state dict.")
+        raise JComposerError("sample needs a PyTorch module to run on. Pass the module, and not its state dict.")
     is_compared = verify and sample is not None
     if not is_compared:
         match.check_hazards(chosen)

@@ -65,7 +65,8 @@ def _linear(layer: Layer) -> Entries:
     for count, channels in ((inputs, layer.flattened), (outputs, layer.unflattened)):
         if channels < 1 or count % channels:
             raise JComposerError(
-                f"flatten: the {count} features of '{layer.path}' cannot come from {channels} channels."
+                f"flatten: the {count} features of '{layer.path}' cannot come from {channels} channels. "
+                "Give the number of channels that the feature maps have."
             )
     rows, columns = (inputs // layer.flattened, layer.flattened), (outputs // layer.unflattened, layer.unflattened)
     entries = {"weight": layer.link("kernel", (3, 2, 1, 0), view=(*rows, *columns), shape=(outputs, inputs))}

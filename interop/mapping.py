@@ -131,7 +131,7 @@ def _with_aliases(layers: Layers, names: Iterable[str]) -> tuple[Layers, dict[st
 def _check(rules: Rules, layers: Layers, variables: Mapping[str, str]) -> None:
     linears = [path for path, layer in layers.items() if layer["type"] in ("Linear", "Dense")]
     for path in {*rules.flatten, *rules.unflatten} - set(linears):
-        raise JComposerError(f"flatten: '{path}' is no linear layer. {suggest(path, linears)}")
+        raise JComposerError(f"flatten: '{path}' is not a linear layer. {suggest(path, linears)}")
     for glob in (glob for glob in rules.keep if not any(matches(name, [glob]) for name in variables)):
         raise JComposerError(f"keep: '{glob}' matches no variable. {suggest(glob, list(variables)[:200])}")
 
@@ -168,8 +168,9 @@ def _fold_branch_scale(path: str, layers: Layers, entries: dict[str, dict[str, L
         last = f"{last}.{_LINEAR_PARTS[kind]}"
     if "weight" not in entries.get(last, {}):
         raise JComposerError(
-            f"Stochastic depth scales the branch of '{block or 'model'}', which can only be folded into a linear "
-            "layer, a convolution or a norm with a scale at its end. Name that as the block's last_layer."
+            f"Stochastic depth scales the branch of '{block or 'model'}', and export folds that factor into the "
+            "branch's last layer. Set the block's last_layer to its path. It must be a linear layer, a convolution "
+            "or a norm with a scale."
         )
     for name, link in entries[last].items():
         if name in ("weight", "bias"):
@@ -183,6 +184,6 @@ def _renamed(links: dict[str, Link], rules: Rules) -> dict[str, Link]:
         if len(renamed) < len(links):
             raise JComposerError(f"rename: {pattern!r} gives two weights the same name.")
         if list(renamed) == list(links):
-            raise JComposerError(f"rename: {pattern!r} changes no name. They begin {', '.join(list(links)[:4])}.")
+            raise JComposerError(f"rename: {pattern!r} changes no name. The first are {', '.join(list(links)[:4])}.")
         links = renamed
     return links

@@ -42,12 +42,15 @@ def weights_in(content: Any, source: object) -> dict[str, Any]:
             content = content[holder]
         elif weights := {name: x for name, x in content.items() if isinstance(name, str) and is_tensor(x)}:
             if unread := next((name for name, x in content.items() if _is_unread_tensor(x)), None):
-                raise JComposerError(f"{unread} in {source} is no plain tensor. Save it dense, and not quantized.")
+                raise JComposerError(
+                    f"{unread} in {source} is no plain tensor. Convert it to a dense, unquantized one."
+                )
             return with_stacked_experts(weights, _array)
         else:
             break
     held = f"the keys {', '.join(map(str, list(content)[:8]))}" if isinstance(content, Mapping) else "no dict"
-    raise JComposerError(f"{source} holds {held}, and no state dict. Save that alone, or under the key state_dict.")
+    advice = "Save the state dict by itself, or under the key state_dict."
+    raise JComposerError(f"{source} holds {held}, and no state dict. {advice}")
 
 
 @dataclass(frozen=True)

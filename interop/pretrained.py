@@ -46,10 +46,10 @@ class Pretrained:
         """The built-in model, not built yet."""
         model, arguments = self._found.model, self._found.arguments
         if None in (arguments.get("num_classes", 0), arguments.get("num_labels", 0)):
-            raise JComposerError(f"{self.name} has no head. Give num_classes.")
+            raise JComposerError(f"{self.name} has no head. Set num_classes to add one.")
         if self.dropout is not None:
             if not any(name.endswith("dropout") for name in arguments):
-                raise JComposerError(f"{self.name} has no dropout to set.")
+                raise JComposerError(f"{self.name} has no dropout to set. Leave dropout out.")
             arguments = arguments | {name: self.dropout for name in arguments if name.endswith("dropout")}
         try:
             return MODELS.parse({model: arguments})
@@ -98,7 +98,7 @@ class Pretrained:
             problem = (
                 f"The labels or the preprocessing in the JSON files of {self.name} cannot be read ({error!r:.100})."
             )
-            raise JComposerError(f"{problem} Mend them, or download them again.") from None
+            raise JComposerError(f"{problem} Correct them, or download them again.") from None
 
     @property
     def described(self) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def save_torch(content: Any, path: Path) -> None:
         with marked_path(path) as marked:
             import_torch().save(content, marked)
     except RuntimeError as error:  # how its own writer reports a fault of the disk
-        raise OSError(errno.EIO, "PyTorch could not write it. Check the room on the disk") from error
+        raise OSError(errno.EIO, "PyTorch could not write it. Check the free space on the disk") from error
 
 
 def import_torch() -> Any:
@@ -112,5 +112,5 @@ def _parse_dtype(dtype: Any) -> np.dtype[Any] | None:
         return None
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.").lower()
     if (name := _DTYPES.get(name, name)) not in _DTYPES.values():
-        raise JComposerError(f"dtype: {dtype!r} is no type for weights. Choose float32, bfloat16 or float16.")
+        raise JComposerError(f"dtype: {dtype!r} is not a type for weights. Choose float32, bfloat16 or float16.")
     return jnp.dtype(name)

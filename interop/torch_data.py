@@ -46,13 +46,15 @@ def _torch_loader(examples: Examples, batch_size: int, seed: int, *, training: b
     loader = DataLoader(examples.data, batch_size) if is_bare else examples.data
     key = "batch_size" if training else "eval_batch_size"
     if loader.batch_sampler is None:
-        raise JComposerError("This DataLoader makes no batches. Give it a batch_size, and single examples.")
+        raise JComposerError(
+            "This DataLoader makes no batches. Give it a batch_size and a data set of single examples."
+        )
     if loader.batch_size not in (None, batch_size):
         raise other_size(loader.batch_size, batch_size, key)
-    require(is_bare or examples.shuffle is None, "shuffle", "is the DataLoader's to set.")
+    require(is_bare or examples.shuffle is None, "shuffle", "is the DataLoader's to set. Leave it out here.")
     is_stream = isinstance(loader.dataset, IterableDataset)
     require(not (is_stream and examples.shuffle), "shuffle", "cannot reorder a stream. Shuffle it in its __iter__.")
-    problem = "is for streams. Give every process all of this data set."
+    problem = "is for streams only. Leave it out, and give every process the whole data set."
     require(is_stream or not examples.per_process, "per_process", problem)
 
     if is_stream or _iterates_itself(loader):
@@ -75,7 +77,7 @@ def _sampled(loader: Any, examples: Examples, order: Order) -> Source:
         raise JComposerError(_EMPTY)
     (first,) = reader.read([list(enumerate(order.first[: min(size, order.batch_size, _PROBED_EXAMPLES)]))], 0)
     if not order.is_endless:
-        problem = "would take other examples of a shuffling DataLoader in each epoch. Use a Subset."
+        problem = "would keep other examples in each epoch, since the DataLoader shuffles. Use a Subset instead."
         require(not limit or order.keeps(limit), "limit", problem)
         return _Indexed(reader, size, order=order, first=first)
 
@@ -163,7 +165,8 @@ def _first_batch(loader: Any, batches: Callable[[int], Iterator[Batch]]) -> Batc
         held = [loader.dataset, *(value for _, value in inspect.getmembers_static(loader.dataset))]
         if again is None or (is_stream and any(isinstance(value, Iterator) for value in held)):
             raise JComposerError(
-                f"This {type(loader.dataset).__name__} goes on where it was left, so examples would be lost. "
+                f"This {type(loader.dataset).__name__} goes on where it was left when it is iterated again, so "
+                "examples would be lost. "
                 "Make its generator, or open its file, inside its __iter__."
             )
         warn(

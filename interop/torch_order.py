@@ -92,7 +92,7 @@ def samplers_of(loader: Any) -> list[Any]:
     while (inner := getattr(samplers[-1], "sampler", None)) is not None and all(inner is not x for x in samplers):
         samplers.append(inner)
     if any(getattr(sampler, "num_replicas", 1) > 1 for sampler in samplers):
-        raise JComposerError("Remove the DistributedSampler: each process takes its share of a batch.")
+        raise JComposerError("Remove the DistributedSampler: jcomposer already splits each batch among the processes.")
     return samplers
 
 
@@ -122,9 +122,8 @@ def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
 
 
 def other_size(found: int, wanted: int, key: str) -> JComposerError:
-    return JComposerError(
-        f"The DataLoader makes a batch of {found}, but {key} is {wanted}. Make them equal; only the last may be short."
-    )
+    advice = "Make them equal. Only an epoch's last batch may be smaller."
+    return JComposerError(f"The DataLoader makes a batch of {found}, but {key} is {wanted}. {advice}")
 
 
 def _texts(indices: Iterable[Any]) -> list[str]:

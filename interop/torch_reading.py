@@ -51,7 +51,8 @@ class Reader:
         for count, collated in self._loader:
             batch = as_batch(collated, self._channels_first, copy=self.needs_whole_batches)
             if count_rows(batch) != count:
-                raise JComposerError(f"collate_fn made {count_rows(batch)} rows of {count} examples. Keep one each.")
+                problem = f"collate_fn made {count_rows(batch)} rows of {count} examples."
+                raise JComposerError(f"{problem} It must make one row for each example.")
             yield batch
 
 

@@ -66,7 +66,7 @@ class Trial:
             self._expected = jax.tree.leaves(self._run_flax(keep_layers=False)[0])
         except (TypeError, ValueError) as error:
             shapes, cause = [x.shape for x in self._inputs], str(error).partition("\n")[0][:200]
-            advice = "Pass a sample= that it takes, with the channels last."
+            advice = "Pass an input that it accepts as sample=, with the channels last."
             raise JComposerError(f"The Flax model fails on inputs of the shapes {shapes}: {cause}. {advice}") from error
 
     @property

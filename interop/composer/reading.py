@@ -27,7 +27,7 @@ from .names import COUNTERS, MOMENT, SHARED_OPTIMIZERS, moment_names, moments_am
 __all__ = ["ComposerRun"]
 
 _BUFFER = re.compile(r"(running_mean|running_var|num_batches_tracked|blur_filter|filt2d)$")
-_ONLY_WEIGHTS = "To take only its weights, set load_weights_only: true."
+_ONLY_WEIGHTS = "To load only its weights, set load_weights_only: true."
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,7 @@ class ComposerRun(Weights):
             )
         counts = {name: saved.get(name, 0 if "token" in name else None) for name in COUNTERS}
         if not all(type(count) is int and count >= 0 for count in counts.values()):
-            raise ConfigError(f"{self.source} has a clock that cannot be read. {_ONLY_WEIGHTS}", ("load_path",))
+            raise ConfigError(f"{self.source} has a timestamp that cannot be read. {_ONLY_WEIGHTS}", ("load_path",))
         elapsed = saved.get("total_wct")
         clock = Clock(**counts, seconds=elapsed.total_seconds() if isinstance(elapsed, datetime.timedelta) else 0.0)
 
@@ -79,7 +79,7 @@ class ComposerRun(Weights):
             raise ConfigError(
                 f"{self.source} is at batch {clock.batch}, {clock.sample_in_epoch} examples into epoch {clock.epoch}. "
                 f"That does not fit {batches.batches_per_epoch} batches of {batches.size} an epoch. "
-                f"Give this run its data, batch_size and drop_last. {_ONLY_WEIGHTS}",
+                f"Use the same data, batch_size and drop_last as that run. {_ONLY_WEIGHTS}",
                 ("load_path",),
             )
         return clock
@@ -118,7 +118,7 @@ class ComposerRun(Weights):
                 name.split(".", 3)[3]: name for name in arrays if name.count(".") > 2 and f"methods.{method}." in name
             }
             if average and not places:
-                warn(f"{self.source} has an average by {method}, which this run drops. Add {method} to keep it.")
+                warn(f"{self.source} has an average by {method}, which is dropped. Add that method to keep it.")
             fill(places, average or {})
             if average and places and method == "swa":
                 replace("methods.swa.snapshots", average["n_averaged"])
@@ -131,11 +131,11 @@ class ComposerRun(Weights):
         ours, saved = type(optimizer).__name__, self.state.get("optimizers") or {}
         kinds = set(moments_among(arrays))
         if not saved or "SAMOptimizer" in saved:  # under SAM, Composer saves none of the optimizer that it wraps
-            warn(f"{self.source} has no moments of its optimizer, so they start afresh.")
+            warn(f"{self.source} has no moments of its optimizer, so they start at zero.")
             return {}, 0
         if ours not in saved or ours not in SHARED_OPTIMIZERS:
-            problem = f"is {ours}, but {self.source} has the state of {', '.join(saved)}. Name that. {_ONLY_WEIGHTS}"
-            raise ConfigError(problem, ("optimizer",))
+            problem = f"is {ours}, but {self.source} has the state of {', '.join(saved)}. Use that optimizer."
+            raise ConfigError(f"{problem} {_ONLY_WEIGHTS}", ("optimizer",))
         held = self._by_name(saved[ours].get("state", {}), saved[ours].get("param_groups", []))
         moments = {
             kind: {key: own[name] for key, own in held.items() if is_tensor(own.get(name))}
@@ -143,7 +143,7 @@ class ComposerRun(Weights):
         }
         if (theirs := {kind for kind, tensors in moments.items() if tensors}) != kinds and held:
             names = [sorted(map(moment_names(ours).__getitem__, side)) or "nothing" for side in (kinds, theirs)]
-            problem = f"keeps {names[0]}, but that of {self.source} kept {names[1]}. Give it the same settings."
+            problem = f"keeps {names[0]}, but the one in {self.source} kept {names[1]}. Use the same settings."
             raise ConfigError(problem, ("optimizer",))
         for key, tensor in ((key, x) for tensors in moments.values() for key, x in tensors.items() if key in chosen):
             if tuple(tensor.shape) != chosen[key].shape:

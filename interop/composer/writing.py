@@ -35,7 +35,7 @@ def write_composer(source: Any, rules: Rules, path: Path) -> None:
     """Nothing is folded, since Composer goes on training with its own algorithms in place."""
     is_saved = isinstance(source, str | os.PathLike | Location)
     if not is_saved and not hasattr(source, "run_dir"):
-        raise JComposerError("Composer's format holds a whole run. Give a run's folder or a checkpoint.")
+        raise JComposerError("Composer's format holds a whole run, so it needs a run's folder or a checkpoint.")
     checkpoint = open_checkpoint(source if is_saved else source.run_dir)
     if any("lora_scale" in layer for layer in checkpoint.manifest.layers.values()):
         raise JComposerError("Composer's format is not implemented for LoRA. Use the format peft or hf.")
@@ -117,7 +117,7 @@ def _optimizer_state(checkpoint: Checkpoint, parameters: Mapping[str, Link], ten
     is_named = isinstance(spec, Mapping) and next(iter(spec)) in OPTIMIZERS.entries
     if not is_named or (kind := type(optimizer := OPTIMIZERS.build(spec)).__name__) not in SHARED_OPTIMIZERS:
         raise JComposerError(
-            f"Composer cannot go on with the optimizer {next(iter(spec)) if isinstance(spec, Mapping) else spec}. "
+            f"Composer cannot resume with the optimizer {next(iter(spec)) if isinstance(spec, Mapping) else spec}. "
             "Export a state dict, and start a new run from that."
         )
     held: dict[str, dict[str, Any]] = {key: {} for key in parameters}

@@ -44,7 +44,8 @@ class Unsupported(Exception):
 def require_options(config: Mapping[str, Any], options: Mapping[str, Any]) -> None:
     """Each of these is implemented with one value only."""
     for option, value in options.items():
-        if config.get(option, value) not in (value, value is True or None):  # null reads as false
+        given = config.get(option, value)
+        if given != value and (given is not None or value is True):  # null reads as false
             raise Unsupported(f"has {option}: {config[option]!s:.80}")
 
 
@@ -58,5 +59,5 @@ def refuse_unknown(config: Mapping[str, Any], known: Collection[str]) -> None:
     for key, value in config.items():
         if value and key not in known and _OF_THE_FUNCTION.search(key.lower()) and not _INERT.search(key):
             raise Unsupported(
-                f"has {key}: {value!s:.80}", "If that has no effect, delete it from a copy's config.json."
+                f"has {key}: {value!s:.80}", "If that key has no effect, copy the model and delete it from config.json."
             )

@@ -80,7 +80,7 @@ def _conv(layer: Any) -> nn.Module:
         pairs = [np.broadcast_to(pad, 2).tolist() for pad in padding]
         padding = tuple(low for low, _ in pairs) if all(low == high for low, high in pairs) else None
     if padding is None or kind is None:
-        raise NoCounterpart(f"PyTorch's convolutions have no padding {layer.padding} at the strides {strides}")
+        raise NoCounterpart(f"PyTorch has no convolution with the padding {layer.padding} and strides {strides}")
     sizes = layer.in_features, layer.out_features, layer.kernel_size, strides
     return kind(*sizes, padding, _window(layer, layer.kernel_dilation), layer.feature_group_count, layer.use_bias)
 

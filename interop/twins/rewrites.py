@@ -64,8 +64,8 @@ def _add_alibi(attention: Any, name: str, causal: bool) -> None:
         takes = inspect.signature(attention.forward).parameters
         if not isinstance(attention, nn.MultiheadAttention) and not {"attention_mask", "hidden_states"} <= set(takes):
             raise JComposerError(
-                f"ALiBi cannot be added to '{name}', a {type(attention).__name__}. It can be to a "
-                "torch.nn.MultiheadAttention, and to the attention of Hugging Face's GPT-2."
+                f"ALiBi cannot be added to '{name}', a {type(attention).__name__}. It can only be added to a "
+                "torch.nn.MultiheadAttention, or to the attention of Hugging Face's GPT-2."
             )
         attention.register_forward_pre_hook(functools.partial(_with_penalty, causal=causal), with_kwargs=True)
         attention.has_alibi = True

@@ -33,7 +33,7 @@ def adaptive_average_pool(x: jax.Array, size: int) -> jax.Array:
     """Averages down to `size` x `size` over PyTorch's windows, which overlap where the sides do not divide."""
     batch, height, width, channels = x.shape
     if not height * width:  # their mean would be NaN
-        raise JComposerError("The images are too small for this model: nothing is left of them to pool.")
+        raise JComposerError("The images are too small for this model: no pixel is left to pool. Use larger ones.")
     if height % size == width % size == 0:
         return x.reshape(batch, size, height // size, size, width // size, channels).mean((2, 4))
     for axis in (1, 2):

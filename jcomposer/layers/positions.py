@@ -44,7 +44,7 @@ class Sequences(NamedTuple):
         if length > table.num_embeddings:
             problem = f"sequences have {length} tokens, but the model has {table.num_embeddings} positions."
             if not isinstance(table, nnx.Embed):
-                raise ConfigError(f"{problem} Raise it.", ("methods", "alibi", "max_sequence_length"))
+                raise ConfigError(f"{problem} Raise this limit.", ("methods", "alibi", "max_sequence_length"))
             raise JComposerError(f"The {problem} Lower seq_len, or raise n_positions or max_position_embeddings.")
         if self.position_ids is None and self.segment_ids is None:
             return table.embedding[:length].astype(jnp.float32)
@@ -90,7 +90,9 @@ def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
 
 def _scaled(frequencies: np.ndarray, scaling: Mapping[str, Any]) -> np.ndarray:
     kind = scaling.get("rope_type")
-    require(kind in _SCALINGS, "rope_scaling", f"has the rope_type {kind}. Implemented are {', '.join(_SCALINGS)}.")
+    require(
+        kind in _SCALINGS, "rope_scaling", f"has the rope_type {kind}. Only {' and '.join(_SCALINGS)} are built in."
+    )
     needed = _SCALINGS[str(kind)]
     require(scaling.keys() - {"rope_type"} == needed, "rope_scaling", f"takes {', '.join(sorted(needed))} for {kind}.")
     if kind == "linear":

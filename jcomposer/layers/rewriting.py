@@ -34,7 +34,7 @@ def copy_settings(wrapper: nnx.Module, layer: nnx.Module) -> None:
 def trace_order(model: nnx.Module, sample: Any) -> list[str]:
     """`call_order` for one input or a tuple of them. Without any, it warns and knows no order."""
     if sample is None:
-        warn("Layers are counted in the order of their names. Pass an input as sample= to count them as they run.")
+        warn("Layers are ordered by their names. Pass an input as sample= to order them as the model calls them.")
         return []
     return call_order(model, *(sample if isinstance(sample, tuple) else (sample,)))
 

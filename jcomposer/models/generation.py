@@ -75,7 +75,8 @@ def _check(model: nnx.Module, length: int) -> None:
             raise JComposerError("This model attends in both directions, so it cannot generate.")
         if holds_positions(layer) and length - 1 > (positions := layer.num_embeddings):  # type: ignore[attr-defined]
             raise JComposerError(
-                f"The prompt and max_new_tokens come to {length} tokens, but the model has {positions} positions."
+                f"The prompt and max_new_tokens come to {length} tokens, but the model has {positions} positions. "
+                "Shorten the prompt, or lower max_new_tokens."
             )
 
 

@@ -58,7 +58,8 @@ class DecoderLayer(Sharded):
 
     def __call__(self, x: jax.Array, rows: Sequences, rotation: Rotation) -> jax.Array:
         x = self.shard(x + self.self_attn(self.input_layernorm(x), rows, rotation), "batch", "length")
-        mask = [rows.attention_mask] * isinstance(self.mlp, MixtureOfExperts)  # padding counts for no expert's load
+        # Padding counts for no expert's load.
+        mask = [rows.attention_mask] if isinstance(self.mlp, MixtureOfExperts) else []
         return self.shard(x + self.mlp(self.post_attention_layernorm(x), *mask), "batch", "length")
 
 

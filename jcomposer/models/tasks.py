@@ -57,7 +57,8 @@ class Classification(Task):
                 f"{(len(targets), *outputs.shape[1:-1])}, or float probabilities over {classes} classes. {advice}"
             )
         elif (wrong := (targets < 0).any(-1) | (abs(targets.sum(-1) - 1) > 1e-2) & targets.any(-1)).any():
-            raise JComposerError(f"Row {rows[np.argwhere(wrong)[0, 0]]} of {name!r} is no distribution. {advice}")
+            problem = "is no distribution: its values must be 0 or more, and add up to 1."
+            raise JComposerError(f"Row {rows[np.argwhere(wrong)[0, 0]]} of {name!r} {problem} {advice}")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -107,7 +108,8 @@ class MultiLabel(Task):
     def check(self, examples: Batch, outputs: Any, rows: Any) -> None:
         targets = np.asarray(self.targets(examples))
         if (wrong := (targets < 0) | (targets > 1)).any():
-            raise JComposerError(f"Row {rows[np.argwhere(wrong)[0, 0]]} has a target outside 0 to 1.")
+            advice = "For multi_label, give a 0 or a 1 for each label."
+            raise JComposerError(f"Row {rows[np.argwhere(wrong)[0, 0]]} has a target outside 0 to 1. {advice}")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -133,5 +135,5 @@ def check_range(indices: np.ndarray, size: int, rows: Any, what: str, plural: st
         first = tuple(np.argwhere(wrong)[0])
         raise JComposerError(
             f"Row {rows[first[0]]} has {indices[first]} as a {what}, but the model has {size} {plural}, "
-            f"numbered 0 to {size - 1}. Mend the data, or enlarge the model."
+            f"numbered 0 to {size - 1}. Correct the data, or enlarge the model."
         )

@@ -143,7 +143,7 @@ class MaskedLanguageModeling(_TokenPrediction):
 
     def targets(self, batch: Batch) -> jax.Array:
         if (key := self._labels_key(batch)) == find_input(batch, self.input_key):
-            raise JComposerError("Masked language modeling needs 'labels'. The data set lm makes them.")
+            raise JComposerError("Masked language modeling needs 'labels' in each batch. The data set lm adds them.")
         labels = jnp.asarray(batch[key], jnp.int32)
         return jnp.where(batch.get("attention_mask", 1) != 0, labels, losses.IGNORE_INDEX)
 

@@ -58,13 +58,15 @@ def complete(
 def _tokenizer_for(model: Any, given: str | os.PathLike[str] | Tokenizer | None) -> Tokenizer:
     trained, own = heritage_of(model)
     if not (given := given or own):
-        raise ConfigError("is needed, since the model brings none. For example, bytes.", ("tokenizer",))
+        raise ConfigError("is needed, since the model has none. Give a hub name, a folder or bytes.", ("tokenizer",))
     tokenizer = given if isinstance(given, Tokenizer) else load_tokenizer(given)
     if own and "tokenizer" not in trained:
         with contextlib.suppress(JComposerError):  # a pretrained model may come without one
             trained = {"tokenizer": load_tokenizer(own).signature}
     is_other = has_other_tokenizer(trained, {"tokenizer": tokenizer.signature})
-    require(not is_other, "tokenizer", "is not the one that the model was trained with. Leave it out, or name that.")
+    require(
+        not is_other, "tokenizer", "is not the one that the model was trained with. Leave it out, or name that one."
+    )
     return tokenizer
 
 
@@ -122,7 +124,8 @@ class Completions:
         require(is_texts, "prompts", "must be a list of one or more texts.")
         self._tokenizer = tokenizer = encoder.tokenizer
         new, length = decoding.max_new_tokens, encoder.limits.length
-        require(new <= encoder.room(), "max_new_tokens", f"is {new}, which leaves no room in {length} positions.")
+        problem = f"is {new}, which leaves no room for a prompt in the model's {length} positions. Lower it."
+        require(new <= encoder.room(), "max_new_tokens", problem)
         if chat:
             messages = ([{"role": "user", "content": prompt}] for prompt in prompts)
             prompts = [tokenizer.render_chat(each, add_generation_prompt=True) for each in messages]

@@ -70,7 +70,7 @@ class Encoder:
             row = np.concatenate([opening, ids[excess:]])
             rows.append(row if len(row) else self._start)
         if cut:
-            warn(f"{cut} of {len(rows)} prompts lose their beginning, to fit in {self.limits.length} tokens.")
+            warn(f"{cut} of {len(rows)} prompts lose their beginning, so that they fit in {self.limits.length} tokens.")
         return rows
 
     def room(self) -> float:
@@ -82,7 +82,9 @@ class Encoder:
         """What the first token of a text is predicted from."""
         ids = [id for id in (self.tokenizer.bos_id, self.tokenizer.eos_id) if id is not None]
         if not ids:
-            raise JComposerError("A prompt is empty, and the tokenizer has no token to start a text. Put text in it.")
+            raise JComposerError(
+                "A prompt is empty, and the tokenizer has no token to start a text. Put some text in the prompt."
+            )
         return self._checked(ids[:1])
 
     def _checked(self, ids: Sequence[int]) -> np.ndarray:

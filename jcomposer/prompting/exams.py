@@ -65,7 +65,7 @@ class Exam:
         for place, ending in zip(places.values(), endings, strict=True):
             if not 0 < len(ending) <= encoder.room():
                 problem = f"a continuation has {len(ending)} tokens, and must have 1 to {encoder.room()}"
-                raise JComposerError(printable(f"{place}: {problem}. Mend it, or raise max_seq_len."))
+                raise JComposerError(printable(f"{place}: {problem}. Correct that row, or raise max_seq_len."))
         prompts = encoder.prompts([prompt for prompt, _ in places], [len(ending) for ending in endings])
         scoring = Scoring(prompts, endings, encoder.limits.length)
         self.sweeps = [Sweep(model, scoring.buckets, scoring)]
@@ -169,14 +169,14 @@ class _Code(_Generated):
     def _prepare(self, encoder: Encoder, model: AbstractModel, longest: int) -> None:
         with at("runner"):
             self._runner = import_named(self._task.runner) if isinstance(self._task.runner, str) else self._task.runner
-        require(self._runner is None or callable(self._runner), "runner", "names no function.")
+        require(self._runner is None or callable(self._runner), "runner", "must be a function, or module:function.")
         self._tries = {f"pass@{k}": k for k in as_list(self._task.pass_at_k)} if self._runner else {}
         self.metrics = tuple(self._tries)
         self._generating(encoder, model, max_new_tokens=longest + _SPARE_TOKENS, temperature=0.2)
 
     def _grades(self, scores: Scores, run: Apply, log_table: LogTable | None) -> Grades:
         if not (self._runner or self._task.samples_path or log_table):
-            warn(f"'{self._label}' generates no code, since nothing would use it. Give it a runner or a samples_path.")
+            warn(f"'{self._label}' generates no code, since nothing would use it. Set its runner or samples_path.")
             return {}
         count = self._task.generations_per_sample
         questions = [question for question in self._questions for _ in range(count)]
