@@ -129,10 +129,29 @@ def test_a_mask_says_which_ids_are_learnt(mask):
 
 
 def test_a_column_that_seems_meant_for_training_is_named_unless_others_are_chosen():
-    write_rows("a.jsonl", [{"prompt": "a", "response": "b", "system": "c", "id": 1}])
-    with pytest.warns(JComposerWarning, match="the column 'system'"):
+    write_rows("a.jsonl", [{"prompt": "a", "response": "b", "weight": 2, "id": 1}])
+    with pytest.warns(JComposerWarning, match="the column 'weight'"):
         everything(LM("a.jsonl"))
     assert spelled(everything(LM("a.jsonl", columns={"prompt": "prompt"}))) == ["ab$"]
+
+
+@pytest.mark.parametrize("column", ["input", "System"])
+def test_a_part_of_the_prompt_is_never_left_out_unasked(column):
+    rows = [{"prompt": "a c", column: part, "response": "b"} for part in ("", None, "c", "d")]
+    assert len(spelled(everything(LM(write_rows("a.jsonl", rows[:3]), pack=False)))) == 3
+    with pytest.raises(JComposerError, match=f"line 4: the column '{column}' would not be read"):
+        everything(LM(write_rows("a.jsonl", rows)))
+    assert len(spelled(everything(LM("a.jsonl", pack=False, columns={"prompt": "prompt"})))) == 4
+
+
+def test_a_system_prompt_beside_a_chat_and_weights_for_tokens_are_refused():
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    for row, problem in [
+        ({"messages": chat, "system": "c"}, "'system' would not be read"),
+        ({"input_ids": [1, 2], "loss_weights": [0, 0.5]}, "loss_weights is not supported"),
+    ]:
+        with pytest.raises(JComposerError, match=problem):
+            everything(LM(write_rows("a.jsonl", [row])))
 
 
 def test_a_table_to_which_an_editor_added_txt():

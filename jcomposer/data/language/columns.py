@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ...utils.errors import ConfigError, JComposerError, suggest
 
-__all__ = ["MASKS", "VERDICTS", "check_columns", "find_columns", "has_columns", "passed_over"]
+__all__ = ["MASKS", "VERDICTS", "check_columns", "find_columns", "has_columns", "passed_over", "prompt_parts"]
 
 # The first kind that a row has all the columns of. Sets of chats often have a `prompt` or a `text` too.
 _KINDS = (("input_ids",), ("messages",), ("prompt", "response"), ("text",))
@@ -20,7 +20,8 @@ _EXTRAS = {
     "text": (),
 }
 # Unlike an id or a URL, these would change what is learnt.
-_TELLING = (*VERDICTS, "system", "loss_weights", "position_ids", "segment_ids", "seq_lengths")
+_TELLING = (*VERDICTS, "loss_weights", "position_ids", "segment_ids", "seq_lengths")
+_PROMPT_PARTS = ("system", "system_prompt", "instruction", "input", "context")
 _SPELLINGS = {"completion": "response"}
 
 
@@ -50,6 +51,12 @@ def has_columns(names: Sequence[str], columns: Mapping[str, str] | None) -> bool
 def passed_over(names: tuple[str, ...]) -> list[str]:
     """Those that seem to be meant for training, and are not read."""
     return [name for name in names if name.lower() in _TELLING and name not in find_columns(names, None).values()]
+
+
+@functools.lru_cache(maxsize=64)
+def prompt_parts(names: tuple[str, ...]) -> list[str]:
+    """Those that a response may depend on, though they are not read."""
+    return [name for name in names if name.lower() in _PROMPT_PARTS]
 
 
 @functools.lru_cache(maxsize=64)

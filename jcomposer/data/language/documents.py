@@ -14,7 +14,7 @@ from ..io.limits import check_length
 from ..io.rows import Record
 from ..io.text import read_text
 from .chats import encode_chat
-from .columns import MASKS, VERDICTS, find_columns, passed_over
+from .columns import MASKS, VERDICTS, find_columns, passed_over, prompt_parts
 from .inputs import Input, Texts
 from .long_text import encode_all, encode_long
 from .messages import Message, as_json, as_messages, is_missing
@@ -24,6 +24,7 @@ __all__ = ["Encoder", "Span"]
 
 _CHARACTERS_AT_ONCE = 1 << 20
 _ROWS_AT_ONCE = 4096
+_OR_NAME_COLUMNS = "To train without it, name the columns to read in the setting columns."
 
 
 class Span(NamedTuple):
@@ -107,15 +108,18 @@ class Encoder:
                 if kind != (first := first or kind):
                     raise JComposerError(f"this row is {kind}, but the first is {first}. Give each kind its own files.")
                 if kind != "a text" and not self.columns:
-                    _refuse_rejected(row)
+                    _refuse_weights(row)
                 if "input_ids" in cells:
                     yield self._given(cells)
                 elif kind == "a chat":
                     messages, asked = self._messages(cells)
+                    self._refuse_lost_prompt(row, (message.get("content", "") for message in messages))
                     has_reply = has_reply or any(map(_is_reply, messages[asked:]))
                     yield Span(*encode_chat(self.tokenizer, messages, _variables(cells, self.tokenizer), asked))
                 else:
                     waiting.append(_texts(cells))
+                    if kind != "a text":
+                        self._refuse_lost_prompt(row, waiting[-1][:1])
                     has_reply = has_reply or bool(waiting[-1][-1].strip())
                     characters += sum(map(len, waiting[-1]))
             if characters > _CHARACTERS_AT_ONCE or len(waiting) == _ROWS_AT_ONCE:
@@ -124,6 +128,15 @@ class Encoder:
         if first in ("a chat", "a prompt and a response") and not has_reply:
             raise JComposerError(f"Every response in {name} is empty, which teaches only to stop. Check the columns.")
         yield from self._encoded(waiting)
+
+    def _refuse_lost_prompt(self, row: dict[str, Any], read: Iterable[str]) -> None:
+        """Alpaca's `input` is half of its question. Many sets keep such a column beside a prompt that holds it."""
+        names = () if self.columns else prompt_parts(tuple(row))
+        if parts := {name: row[name].strip() for name in names if isinstance(row[name], str)}:
+            text = "\n".join(read)
+            if lost := [name for name, part in parts.items() if part not in text]:
+                problem = f"the column {lost[0]!r} would not be read. Put its text in the prompt or the messages."
+                raise JComposerError(f"{problem} {_OR_NAME_COLUMNS}")
 
     def _encoded(self, rows: list[tuple[str, ...]]) -> Iterator[Span]:
         """A prompt is tokenised apart from its response, as it will be when the model is asked."""
@@ -185,12 +198,14 @@ def _has_labels(cells: dict[str, Any]) -> bool:
     return any(role in cells for role in ("labels", *MASKS))
 
 
-def _refuse_rejected(row: dict[str, Any]) -> None:
-    """Sets of preferences hold bad responses too."""
+def _refuse_weights(row: dict[str, Any]) -> None:
+    """Sets of preferences hold bad responses too, and only a weight tells them apart."""
     for name in passed_over(tuple(row)):
         if name.lower() in VERDICTS and str(row[name]).strip().lower() in ("0", "0.0", "false"):
             fix = "Remove such rows, or name the columns to read in the setting columns."
             raise JComposerError(f"the {name} is {row[name]}, but the row would be learnt like any other. {fix}")
+        if name.lower() == "loss_weights":
+            raise JComposerError(f"{name} is not supported. Give a loss_mask of 0 and 1. {_OR_NAME_COLUMNS}")
 
 
 def _is_reply(message: Message) -> bool:
