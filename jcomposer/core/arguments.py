@@ -1,44 +1,98 @@
-"""Short errors for what habits from PyTorch pass to a method, an optimizer or a plain function."""
+"""Checks the arguments of a method, an optimizer or a plain function against their annotations."""
 
 import functools
+import math
 import numbers
 import types
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, ParamSpec, TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ..utils.errors import ConfigError, require, suggest
+from ..utils.errors import ConfigError, require, require_choice, suggest
 from ..utils.time import Time
-from ..utils.validation import arguments_of
+from ..utils.validation import arguments_of, without_metadata
 
-__all__ = ["TakesSettings", "are_alike", "checked", "countable", "refuse_torch"]
+__all__ = [
+    "BelowOne",
+    "NonNegative",
+    "NonNegativeInt",
+    "Positive",
+    "PositiveInt",
+    "Range",
+    "Share",
+    "Steps",
+    "TakesSettings",
+    "UpToOne",
+    "are_alike",
+    "checked",
+    "countable",
+    "refuse_torch",
+]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _PLAIN = {bool: "true or false", int: "a number", float: "a number", str: "text", Time: "a time", Sequence: "a list"}
+_MOST_STEPS = 2**31 - 1  # the step counter on the device is an int32
+
+
+@dataclass(frozen=True)
+class Range:
+    """The numbers that an argument takes, as in `Annotated[float, Range(0, 1, "[)")]`."""
+
+    low: int
+    high: float = math.inf
+    ends: Literal["[]", "[)", "(]"] = "[]"
+    advice: str = ""
+
+    def __contains__(self, value: Any) -> bool:
+        excluded = {"[)": self.high, "(]": self.low}.get(self.ends)
+        return bool(self.low <= value <= self.high and value != excluded)
+
+    def __str__(self) -> str:
+        if self.high == math.inf:
+            return f"be above {self.low}" if self.ends == "(]" else f"be {self.low} or more"
+        wording = {
+            "[]": "lie between {} and {:,}",
+            "[)": "be at least {} and below {}",
+            "(]": "be above {} and at most {}",
+        }
+        return wording[self.ends].format(self.low, self.high)
+
+
+NonNegative = Annotated[float, Range(0)]
+Positive = Annotated[float, Range(0, ends="(]")]
+Share = Annotated[float, Range(0, 1)]
+BelowOne = Annotated[float, Range(0, 1, "[)")]
+UpToOne = Annotated[float, Range(0, 1, "(]")]
+NonNegativeInt = Annotated[int, Range(0)]
+PositiveInt = Annotated[int, Range(1)]
+Steps = Annotated[int, Range(1, _MOST_STEPS)]
 
 
 class TakesSettings(type):
-    """For a dataclass of settings: it takes the old names in `renamed`, and a built-in one checks their kinds."""
+    """For a dataclass of settings: it takes the old names in `renamed`, and checks ranges and choices."""
 
     def __call__(cls, *args: Any, **given: Any) -> Any:
         known, renamed = arguments_of(cls), getattr(cls, "renamed", {})
         settings = {name if name in known else renamed.get(name, name): value for name, value in given.items()}
         if len(settings) < len(given):
             raise ConfigError(f"{cls.__name__} got one argument under two names: {', '.join(given)}.")
-        if cls.__module__.startswith("jcomposer."):
-            advice = f"{cls.__name__} takes only its settings: no model, parameters, optimizer or schedule."
-            for name, value in [*zip(known, args, strict=False), *settings.items()]:
-                require(
-                    name in known, name, f"is unknown. {suggest(name, known)}" + f" {advice}" * (not np.isscalar(value))
-                )
+        for name, value in [*zip(known, args, strict=False), *settings.items()]:
+            if cls.__module__.startswith("jcomposer."):
+                advice = f"{cls.__name__} takes only its settings: no model, parameters, optimizer or schedule."
+                if name not in known:
+                    unknown = f"is unknown. {suggest(name, known)}"
+                    raise ConfigError(unknown if np.isscalar(value) else f"{unknown} {advice}", (name,))
                 _check_plain(name, known[name].annotation, value, advice)
+            if name in known:
+                _check_allowed(name, known[name].annotation, value)
         return super().__call__(*args, **settings)
 
 
@@ -69,6 +123,7 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
         elif annotation is Any and any(map(_is_foreign, jax.tree.leaves(value))):
             return jax.tree.map(lambda leaf: _array(name, leaf) if _is_foreign(leaf) else leaf, value)
         _check_plain(name, annotation, value, advice)
+        _check_allowed(name, annotation, value)
         return value
 
     @functools.wraps(function)
@@ -85,8 +140,8 @@ def are_alike(*trees: Any) -> bool:
 
 def countable(steps: int, *key: str) -> int:
     """`steps`, if the device's 32-bit counter can reach them."""
-    if steps >= 2**31:
-        raise ConfigError("is more than the 2,147,483,647 steps that a run can have.", key)
+    if steps > _MOST_STEPS:
+        raise ConfigError(f"is more than the {_MOST_STEPS:,} steps that a run can have.", key)
     return steps
 
 
@@ -96,10 +151,23 @@ def refuse_torch(name: str, function: Any) -> None:
     require(not is_torch, name, "is PyTorch's, and cannot take JAX's arrays. Use one of Optax's or jcomposer's.")
 
 
+def _alternatives(annotation: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(annotation) if is_union else (annotation,)
+
+
+def _check_allowed(name: str, annotation: Any, value: Any) -> None:
+    """An array is not held against a range, since it may be traced."""
+    if typing.get_origin(annotation) is Literal:
+        require_choice(value, name, typing.get_args(annotation))
+    for allowed in (each for kind in _alternatives(annotation) for each in getattr(kind, "__metadata__", ())):
+        if isinstance(allowed, Range) and isinstance(value, numbers.Real) and value not in allowed:
+            raise ConfigError(f"must {allowed}. {allowed.advice}".rstrip(), (name,))
+
+
 def _check_plain(name: str, annotation: Any, value: Any, advice: str) -> None:
     """Only where the annotation allows nothing but numbers, text, times and lists."""
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    kinds = [typing.get_origin(each) or each for each in (typing.get_args(annotation) if is_union else [annotation])]
+    kinds = [typing.get_origin(each) or each for each in map(without_metadata, _alternatives(annotation))]
     kinds = [{Literal: str, tuple: Sequence}.get(kind, kind) for kind in kinds]
     if not set(kinds) <= {*_PLAIN, types.NoneType}:
         return

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ..core.arguments import checked
+from ..core.arguments import PositiveInt, checked
 from ..core.model.job import Job
 from ..core.model.variables import split
 from ..core.step.method import Context, Method, Stage
@@ -137,7 +137,7 @@ def _embedding_at(model: nnx.Module, path: str) -> nnx.Embed:
 class Alibi(Method):
     """Replaces learned positions by a penalty on distance, and trains on shorter sequences than it evaluates."""
 
-    max_sequence_length: int = 8192
+    max_sequence_length: PositiveInt = 8192
     train_sequence_length_scaling: float = 0.25
     _: KW_ONLY
     position_embedding_attribute: str | None = None
@@ -153,7 +153,6 @@ class Alibi(Method):
     by_hand = "jcomposer.functional.alibi_bias as the bias of each attention"
 
     def __post_init__(self) -> None:
-        require(self.max_sequence_length >= 1, "max_sequence_length", "must be 1 or more.")
         scaling = self.train_sequence_length_scaling
         whole = 0 < scaling <= 1 and math.isclose(scaling * self._pieces, 1, rel_tol=2e-3)
         require(whole, "train_sequence_length_scaling", "must be 1 over a whole number, such as 1, 0.5 or 0.25.")

@@ -1,12 +1,13 @@
 """What RandAugment and AugMix share: random chains of operations, and the way to 8 bits and back."""
 
 from collections.abc import Callable
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.arguments import Range
 from ..core.model.job import Job
 from ..core.task.batch import Key
 from ..utils.errors import ConfigError, require
@@ -16,14 +17,15 @@ from .image_operations import OPERATIONS, SAFE_OPERATIONS, amounts, operate, pic
 __all__ = [
     "AugmentationSet",
     "PerChannel",
+    "Severity",
     "check_augmentable",
-    "check_settings",
     "in_bytes",
     "normalization",
     "random_chain",
 ]
 
 AugmentationSet = Literal["all", "safe", "original"]
+Severity = Annotated[float, Range(0, 10)]
 PerChannel = float | tuple[float, ...] | None
 
 
@@ -73,12 +75,6 @@ def normalization(job: Job, mean: PerChannel, std: PerChannel) -> tuple[PerChann
     return job.normalization if job.normalization and mean is None and std is None else (mean, std)
 
 
-def check_settings(severity: float, augmentation_set: AugmentationSet, std: PerChannel) -> None:
-    require(0 <= severity <= 10, "severity", "must lie between 0 and 10.")
-    require(augmentation_set in get_args(AugmentationSet), "augmentation_set", "must be all, safe or original.")
-    require(std is None or np.all(np.asarray(std) > 0), "std", "must be above 0.")
-
-
 def check_augmentable(job: Job, input_key: Key | None, mean: PerChannel, std: PerChannel) -> None:
     key = image_key(job, input_key)
     _check_values(job.batch[key], mean, std)
@@ -91,6 +87,7 @@ def _check_values(images: jax.Array, mean: PerChannel, std: PerChannel) -> None:
     is_float, channels = jnp.issubdtype(images.dtype, jnp.floating), images.shape[-1]
     if not (is_float or images.dtype == jnp.uint8):
         raise ConfigError(f"needs images of floats or uint8, not of {images.dtype}.")
+    require(std is None or np.all(np.asarray(std) > 0), "std", "must be above 0.")
     for name, values in (("mean", mean), ("std", std)):
         if values is not None:
             require(is_float, name, "is for normalised floats, and these images are uint8. Leave it out.")

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from ..core.arguments import checked
+from ..core.arguments import Positive, PositiveInt, checked
 from ..core.model.job import Job
 from ..core.step.method import Context, Method, Stage
 from ..core.task.batch import Batch, Key, with_entry
-from ..utils.errors import require
 from .augmenting import (
     AugmentationSet,
     PerChannel,
+    Severity,
     check_augmentable,
-    check_settings,
     in_bytes,
     normalization,
     random_chain,
@@ -27,10 +26,10 @@ __all__ = ["AugMix", "augment_and_mix", "augmix_image"]
 @checked
 def augmix_image(
     img: jax.Array,
-    severity: float = 3,
+    severity: Severity = 3,
     depth: int = -1,
-    width: int = 3,
-    alpha: float = 1.0,
+    width: PositiveInt = 3,
+    alpha: Positive = 1.0,
     augmentation_set: AugmentationSet = "all",
     *,
     key: jax.Array,
@@ -42,7 +41,6 @@ def augmix_image(
     A `depth` of 0 or less draws 1 to 3 for each copy. The images hold uint8, or floats, which may have been
     normalised from 0 to 1 with `mean` and `std`.
     """
-    _check(severity, width, alpha, augmentation_set, std)
     if severity == 0:
         return img
     chain_key, share_key = jax.random.split(key)
@@ -70,20 +68,14 @@ def _draw_shares(key: jax.Array, width: int, count: int, alpha: float) -> jax.Ar
     return jax.nn.sigmoid(logs[0] - logs[1]) * jax.nn.softmax(logs[2:], axis=0)
 
 
-def _check(severity: float, width: int, alpha: float, augmentation_set: AugmentationSet, std: PerChannel) -> None:
-    check_settings(severity, augmentation_set, std)
-    require(width >= 1, "width", "must be 1 or more.")
-    require(alpha > 0, "alpha", "must be above 0.")
-
-
 @dataclass(frozen=True)
 class AugMix(Method):
     """Blends each image with several randomly augmented copies of itself."""
 
-    severity: float = 3
+    severity: Severity = 3
     depth: int = -1
-    width: int = 3
-    alpha: float = 1.0
+    width: PositiveInt = 3
+    alpha: Positive = 1.0
     augmentation_set: AugmentationSet = "all"
     input_key: Key | None = None
     mean: PerChannel = None
@@ -91,9 +83,6 @@ class AugMix(Method):
 
     name = "augmix"
     stage = Stage.AUGMENT + 10
-
-    def __post_init__(self) -> None:
-        _check(self.severity, self.width, self.alpha, self.augmentation_set, self.std)
 
     def check(self, job: Job) -> None:
         check_augmentable(job, self.input_key, self.mean, self.std)

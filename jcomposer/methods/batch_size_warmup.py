@@ -3,7 +3,9 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
+from ..core.arguments import Range, countable
 from ..core.model.job import Job
 from ..core.step.method import Context, Method, Stage
 from ..core.task.batch import Batch, count_rows
@@ -29,12 +31,9 @@ class BatchSizeWarmup(Method):
     """Starts with smaller batches, and doubles them up to batch_size."""
 
     duration: Time | str = "0.1dur"  # measured at the full batch size, so that it is a number of samples
-    doublings: int = 2
+    doublings: Annotated[int, Range(1, 8, advice="Each doubling costs a compile.")] = 2
 
     stage = Stage.SELECT - 1
-
-    def __post_init__(self) -> None:
-        require(1 <= self.doublings <= 8, "doublings", "must lie between 1 and 8: each costs a compile.")
 
     def timeline(self, timeline: Timeline) -> Timeline:
         if timeline.batches is None:
@@ -43,10 +42,13 @@ class BatchSizeWarmup(Method):
             )
         size = timeline.batches.size
         with at("duration"):
-            samples = timeline.steps_to_reach(self.duration) * size
-        require(samples, "duration", "is less than one step. Make it longer.")
+            steps = countable(timeline.steps_to_reach(self.duration))
+        require(steps, "duration", "is less than one step. Make it longer.")
+        # The ramp is planned step by step, so one that is far too long is refused first.
+        is_far_too_long = timeline.planned_steps and steps > 2 * timeline.planned_steps
+        require(not is_far_too_long, "duration", "is longer than the run, which never reaches batch_size. Shorten it.")
         require(size > 1, "doublings", "needs a batch_size above 1.")
-        batches = dataclasses.replace(timeline.batches, ramp=batch_size_ramp(size, samples, self.doublings))
+        batches = dataclasses.replace(timeline.batches, ramp=batch_size_ramp(size, steps * size, self.doublings))
         ramped = dataclasses.replace(timeline, batches=batches).lasting(
             timeline.max_duration, timeline.scale_schedule_ratio
         )

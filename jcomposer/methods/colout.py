@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from ..core.arguments import checked
+from ..core.arguments import BelowOne, checked
 from ..core.model.job import Job
 from ..core.random import needs_key
 from ..core.step.method import Context, Method, Stage
@@ -24,8 +24,8 @@ _NOT_PER_PIXEL = "needs a target with the height and width of the images."
 @checked
 def colout_batch(
     sample: Any,
-    p_row: float = 0.15,
-    p_col: float = 0.15,
+    p_row: BelowOne = 0.15,
+    p_col: BelowOne = 0.15,
     resize_target: ResizeTarget = "auto",
     *,
     key: jax.Array | None = None,
@@ -37,7 +37,6 @@ def colout_batch(
     The rows and columns to keep are `kept`, or drawn from `key`: once, or without `per_batch` for each image.
     `auto` cuts the targets alike if they have a value for each pixel.
     """
-    _check_rates(p_row, p_col)
     is_pair = isinstance(sample, tuple | list)
     images, targets = sample if is_pair else (sample, None)
     check_images(images, may_be_one=True)
@@ -73,17 +72,12 @@ def _draw_kept(key: jax.Array, size: int, p: float) -> jax.Array:
     return jnp.sort(jax.random.permutation(key, size)[: max(1, count)])
 
 
-def _check_rates(p_row: float, p_col: float) -> None:
-    require(0 <= p_row < 1, "p_row", "must be at least 0 and below 1.")
-    require(0 <= p_col < 1, "p_col", "must be at least 0 and below 1.")
-
-
 @dataclass(frozen=True)
 class ColOut(Method):
     """Drops random rows and columns of the images."""
 
-    p_row: float = 0.15
-    p_col: float = 0.15
+    p_row: BelowOne = 0.15
+    p_col: BelowOne = 0.15
     per_batch: bool = True
     resize_target: ResizeTarget = "auto"
     input_key: Key | None = None
@@ -94,7 +88,6 @@ class ColOut(Method):
     renamed: ClassVar[dict[str, str]] = {"batch": "per_batch"}  # a field called batch would hide the hook
 
     def __post_init__(self) -> None:
-        _check_rates(self.p_row, self.p_col)
         require(self.resize_target in (True, False, "auto"), "resize_target", "must be true, false or auto.")
 
     def check(self, job: Job) -> None:

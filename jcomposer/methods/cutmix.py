@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arguments import checked
+from ..core.arguments import NonNegative, checked
 from ..core.model.job import Job
 from ..core.random import needs_key
 from ..core.step.method import Context, Method, Stage
@@ -16,7 +16,8 @@ from ..core.task.batch import Batch, Key, with_entry
 from ..utils.errors import ConfigError, require, require_within
 from .boxes import Size, box_around, box_mask, draw_centers, paste
 from .image_batches import check_images, image_key, is_map
-from .mixing import batch_keys, check_mixable_targets, mix_targets, partners, with_weights
+from .keys import input_key_of, target_key_of
+from .mixing import check_mixable_targets, mix_targets, partners, with_weights
 
 __all__ = ["CutMix", "cutmix_batch"]
 
@@ -26,7 +27,7 @@ def cutmix_batch(
     input: jax.Array,
     target: Any,
     length: jax.typing.ArrayLike | None = None,
-    alpha: float = 1.0,
+    alpha: NonNegative = 1.0,
     bbox: Any = None,
     indices: jax.Array | None = None,
     uniform_sampling: bool = False,
@@ -39,7 +40,6 @@ def cutmix_batch(
     (top, left, bottom, right); or else has sides that are `length` of the image's; or else is drawn.
     """
     require(length is None or bbox is None, "length", "and bbox both set the box. Give one.")
-    require_within(alpha, "alpha", 0)
     require_within(length, "length", 0, 1)
     check_images(input)
     length_key, center_key, partner_key = (None,) * 3 if key is None else jax.random.split(key, 3)
@@ -62,7 +62,7 @@ def box_sides(length: jax.typing.ArrayLike, size: Size) -> jax.Array:
 class CutMix(Method):
     """Pastes a box from another image into each, and mixes their targets by area."""
 
-    alpha: float = 1.0
+    alpha: NonNegative = 1.0
     interpolate_loss: bool = False
     uniform_sampling: bool = False
     input_key: Key | None = None
@@ -72,11 +72,8 @@ class CutMix(Method):
     name = "cutmix"
     stage = Stage.MIX
 
-    def __post_init__(self) -> None:
-        require_within(self.alpha, "alpha", 0)
-
     def check(self, job: Job) -> None:
-        input_key, target_key = batch_keys(job, image_key(job, self.input_key), self.target_key)
+        input_key, target_key = image_key(job, self.input_key), target_key_of(job, self.target_key)
         if is_map(job.batch[target_key], job.batch[input_key]):
             require(not self.interpolate_loss, "interpolate_loss", "must be false: per-pixel targets are pasted.")
             _strides(job.batch[input_key], job.batch[target_key])
@@ -84,7 +81,7 @@ class CutMix(Method):
             check_mixable_targets(job, target_key, self.interpolate_loss)
 
     def batch(self, context: Context, batch: Batch) -> Batch:
-        input_key, target_key = batch_keys(context.job, self.input_key, self.target_key)
+        input_key, target_key = input_key_of(context.job, self.input_key), target_key_of(context.job, self.target_key)
         mix = functools.partial(cutmix_batch, alpha=self.alpha, uniform_sampling=self.uniform_sampling, key=context.key)
         images = batch[input_key]
         if is_map(batch[target_key], images):

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from ..core.arguments import checked
+from ..core.arguments import NonNegative, NonNegativeInt, checked
 from ..core.model.job import Job
 from ..core.random import needs_key
 from ..core.step.method import Context, Method, Stage
 from ..core.task.batch import Batch, Key, with_entry
-from ..utils.errors import require, require_within, warn
+from ..utils.errors import require, warn
 from .boxes import Size, box_around, box_mask, draw_centers
 from .image_batches import check_images, image_key
 
@@ -21,8 +21,8 @@ __all__ = ["CutOut", "cutout", "cutout_batch"]
 @checked
 def cutout_batch(
     input: jax.Array,
-    num_holes: int = 1,
-    length: float = 0.5,
+    num_holes: NonNegativeInt = 1,
+    length: NonNegative = 0.5,
     uniform_sampling: bool = False,
     *,
     key: jax.Array | None = None,
@@ -32,7 +32,6 @@ def cutout_batch(
 
     A `length` below 1 is a fraction of the shorter side, and any other is in pixels.
     """
-    require_within(length, "length", 0)
     check_images(input, may_be_one=True)
     size = input.shape[-3:-1]
     side = _side(length, size)
@@ -53,7 +52,7 @@ def _side(length: float, size: Size) -> int:
 class CutOut(Method):
     """Sets squares of the images to 0."""
 
-    num_holes: int = 1
+    num_holes: NonNegativeInt = 1
     length: float = 0.5
     uniform_sampling: bool = False
     input_key: Key | None = None
@@ -63,7 +62,6 @@ class CutOut(Method):
     renamed: ClassVar[dict[str, str]] = {"n_holes": "num_holes"}
 
     def __post_init__(self) -> None:
-        require(self.num_holes >= 0, "num_holes", "must be 0 or more.")
         is_length = 0 < self.length < 1 or (self.length >= 1 and self.length % 1 == 0)
         require(is_length, "length", "must be a fraction between 0 and 1, or a whole number of pixels.")
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..core.arguments import are_alike, checked, countable
+from ..core.arguments import BelowOne, are_alike, checked, countable
 from ..core.model.job import Job
 from ..core.model.variables import Variables, copy_of
 from ..core.step.method import Context, Method, Stage
@@ -50,7 +50,7 @@ class EMA(Method):
     """Keeps a moving average of the weights, which evaluation and export use."""
 
     half_life: Time | str | None = None  # 1000ba, after a ramp, unless smoothing is given
-    smoothing: float | None = None
+    smoothing: BelowOne | None = None
     ema_start: Time | str = "0.0dur"
     update_interval: Time | str | None = None
 
@@ -58,7 +58,6 @@ class EMA(Method):
 
     def __post_init__(self) -> None:
         require(None in (self.half_life, self.smoothing), "smoothing", "and half_life say the same. Give one.")
-        require(self.smoothing is None or 0 <= self.smoothing < 1, "smoothing", "must be at least 0 and below 1.")
 
     def plan(self, timeline: Timeline) -> tuple[int, int, float]:
         """The step at which the average starts, the steps between its updates, and its smoothing."""

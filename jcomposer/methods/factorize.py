@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.arguments import checked
+from ..core.arguments import Positive, checked
 from ..core.model.job import Job
 from ..core.random import named_key
 from ..core.step.method import Method, Stage
 from ..layers.rewriting import copy_settings
 from ..layers.surgery import replace_layers, returns_copy
-from ..utils.errors import require, require_choice
+from ..utils.errors import require
 
 __all__ = ["Factorize", "Factorized", "LowRankSolution", "apply_factorization", "factorize_conv2d", "factorize_matrix"]
 
@@ -136,17 +136,15 @@ def apply_factorization(
     factorize_convs: bool = True,
     factorize_linears: bool = True,
     min_channels: int = 512,
-    latent_channels: float = 0.25,
+    latent_channels: Positive = 0.25,
     min_features: int = 512,
-    latent_features: float = 0.25,
+    latent_features: Positive = 0.25,
     *,
     initialization: Initialization = "svd",
     key: jax.Array | None = None,
 ) -> nnx.Module:
     """A copy of `model` with each wide layer in two parts, where that is cheaper. `key` draws random factors."""
-    Factorize(
-        factorize_convs, factorize_linears, min_channels, latent_channels, min_features, latent_features, initialization
-    )  # checks them
+    Factorize(factorize_convs, factorize_linears)  # refuses both being false
     root, needed_whole = jax.random.key(0) if key is None else key, _needed_whole(model)
 
     def factorized(path: str, layer: Any) -> nnx.Module | None:
@@ -163,8 +161,9 @@ def apply_factorization(
             return Factorized(layer, rank, initialization, rngs=nnx.Rngs(named_key(root, path)))
         return None
 
-    wanted = [f"an ungrouped 2-D nnx.Conv with at least {min_channels} channels (min_channels)"] * factorize_convs
-    wanted += [f"an nnx.Linear with at least {min_features} features (min_features)"] * factorize_linears
+    convs = f"an ungrouped 2-D nnx.Conv with at least {min_channels} channels (min_channels)"
+    linears = f"an nnx.Linear with at least {min_features} features (min_features)"
+    wanted = itertools.compress((convs, linears), (factorize_convs, factorize_linears))
     looking_for = f"{' or '.join(wanted)} on both sides, which the latent size makes cheaper"
     return replace_layers(model, factorized, looking_for=looking_for, skip=(Factorized, nnx.MultiHeadAttention))
 
@@ -203,9 +202,9 @@ class Factorize(Method):
     factorize_convs: bool = True
     factorize_linears: bool = True
     min_channels: int = 256
-    latent_channels: float = 0.25
+    latent_channels: Positive = 0.25
     min_features: int = 256
-    latent_features: float = 128
+    latent_features: Positive = 128
     initialization: Initialization = "svd"
 
     stage = Stage.REWRITE + 20
@@ -216,9 +215,6 @@ class Factorize(Method):
     def __post_init__(self) -> None:
         acts = self.factorize_convs or self.factorize_linears
         require(acts, "factorize_convs", "and factorize_linears are both false, which leaves nothing to do.")
-        require(self.latent_channels > 0, "latent_channels", "must be above 0.")
-        require(self.latent_features > 0, "latent_features", "must be above 0.")
-        require_choice(self.initialization, "initialization", ("svd", "random"))
 
     def rewrite(self, model: nnx.Module, key: jax.Array, job: Job) -> nnx.Module:
         return apply_factorization(model, **asdict(self), key=key)

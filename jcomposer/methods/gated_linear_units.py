@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.arguments import checked
+from ..core.arguments import UpToOne, checked
 from ..core.model.job import Job
 from ..core.random import named_key
 from ..core.step.method import Method, Stage
 from ..layers.feed_forward import Activation, FeedForward, Intermediate, activation
 from ..layers.surgery import replace_layers, returns_copy
-from ..utils.errors import ConfigError, require
+from ..utils.errors import ConfigError
 
 __all__ = ["GatedFeedForward", "GatedLinearUnits", "apply_gated_linear_units"]
 
@@ -46,7 +46,7 @@ def apply_gated_linear_units(
     act_fn: Activation | str | None = None,
     gated_layer_bias: bool = False,
     non_gated_layer_bias: bool = False,
-    width_scale: float = 2 / 3,
+    width_scale: UpToOne = 2 / 3,
     *,
     key: jax.Array | None = None,
 ) -> nnx.Module:
@@ -54,7 +54,6 @@ def apply_gated_linear_units(
 
     The gate and `wo` keep the weights of the units that remain. `non_gated_layer` is drawn from `key`.
     """
-    _check_width_scale(width_scale)
     root = jax.random.key(0) if key is None else key
 
     def gated(path: str, block: Any) -> nnx.Module | None:
@@ -102,10 +101,6 @@ def _scaled_width(width: int, scale: float) -> int:
     return width if scale == 1 else min(width, 8 * max(1, round(width * scale / 8)))
 
 
-def _check_width_scale(width_scale: float) -> None:
-    require(0 < width_scale <= 1, "width_scale", "must be above 0 and at most 1.")
-
-
 @dataclass(frozen=True)
 class GatedLinearUnits(Method):
     """Multiplies each feed-forward block's activations by a second projection of its input."""
@@ -113,13 +108,12 @@ class GatedLinearUnits(Method):
     act_fn: Activation | str | None = None
     gated_layer_bias: bool = False
     non_gated_layer_bias: bool = False
-    width_scale: float = 2 / 3  # three matrices then hold as many weights as the two did
+    width_scale: UpToOne = 2 / 3  # three matrices then hold as many weights as the two did
 
     stage = Stage.REWRITE + 15
     by_hand = "a feed-forward block of the form wo(act(gate(x)) * up(x))"
 
     def __post_init__(self) -> None:
-        _check_width_scale(self.width_scale)
         if self.act_fn is not None:
             activation(self.act_fn)
 

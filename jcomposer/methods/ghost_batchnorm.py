@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ..core.arguments import checked
+from ..core.arguments import PositiveInt, checked
 from ..core.model.job import Job
 from ..core.model.modules import extend
 from ..core.step.method import Method, Stage
@@ -77,9 +77,8 @@ def _shares(chunks: int, momentum: float) -> np.ndarray:
 
 @returns_copy
 @checked
-def apply_ghost_batchnorm(model: nnx.Module, ghost_batch_size: int = 32) -> nnx.Module:
+def apply_ghost_batchnorm(model: nnx.Module, ghost_batch_size: PositiveInt = 32) -> nnx.Module:
     """A copy of `model` whose batch norms train on chunks of at most `ghost_batch_size` rows."""
-    GhostBatchNorm(ghost_batch_size)  # checks it
 
     def chunked(path: str, layer: Any) -> nnx.Module | None:
         if not isinstance(layer, nnx.BatchNorm):
@@ -95,14 +94,11 @@ def apply_ghost_batchnorm(model: nnx.Module, ghost_batch_size: int = 32) -> nnx.
 class GhostBatchNorm(Method):
     """Normalises small chunks of the batch, each by its own statistics."""
 
-    ghost_batch_size: int = 32
+    ghost_batch_size: PositiveInt = 32
 
     name = "ghost_batchnorm"
     stage = Stage.REWRITE + 40
     by_hand = "flax.linen.vmap of BatchNorm over chunks of the batch"
-
-    def __post_init__(self) -> None:
-        require(self.ghost_batch_size >= 1, "ghost_batch_size", "must be 1 or more.")
 
     def rewrite(self, model: nnx.Module, key: jax.Array, job: Job) -> nnx.Module:
         return apply_ghost_batchnorm(model, self.ghost_batch_size)

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from ..core.arguments import checked
+from ..core.arguments import NonNegative, Positive, checked
 from ..core.model.job import Job
 from ..core.paths import path_name
 from ..core.step.method import Method, Stage
 from ..core.step.update import taking_any_extras
-from ..utils.errors import require, require_within
+from ..utils.errors import require
 
 __all__ = ["GradientClipping", "apply_gradient_clipping"]
 
@@ -24,17 +24,15 @@ _MIN_WEIGHT_NORM = 1e-3  # or a parameter that starts at zero would never move
 
 @checked
 def apply_gradient_clipping(
-    grads: Any, clipping_type: ClippingType, clipping_threshold: float, *, params: Any = None
+    grads: Any, clipping_type: ClippingType, clipping_threshold: NonNegative, *, params: Any = None
 ) -> Any:
     """Clipped gradients. `adaptive` bounds each unit's gradient by its weights, so it needs `params`."""
-    require_within(clipping_threshold, "clipping_threshold", 0)
     if clipping_type == "norm":
         norm = optax.tree.norm(optax.tree.cast(grads, jnp.float32))
         factor = jnp.minimum(1.0, clipping_threshold / (norm + 1e-6))
         return jax.tree.map(lambda grad: (factor * grad).astype(grad.dtype), grads)
     if clipping_type == "value":
         return jax.tree.map(lambda grad: jnp.clip(grad, -clipping_threshold, clipping_threshold), grads)
-    require(clipping_type == "adaptive", "clipping_type", "must be norm, value or adaptive.")
     require(params is not None, "params", "is needed for adaptive clipping.")
     if isinstance(params, nnx.Module) and isinstance(grads, nnx.State):
         params = nnx.state(params, nnx.Param)
@@ -58,17 +56,9 @@ class GradientClipping(Method):
     """Bounds the gradient before the optimizer sees it."""
 
     clipping_type: ClippingType = "norm"
-    clipping_threshold: float = 1.0
+    clipping_threshold: Positive = 1.0
 
     stage = Stage.AVERAGE + 100  # last, so that other methods see the optimizer itself
-
-    def __post_init__(self) -> None:
-        require(
-            self.clipping_type in ("norm", "value", "adaptive"),
-            "clipping_type",
-            "must be norm, value or adaptive.",
-        )
-        require(self.clipping_threshold > 0, "clipping_threshold", "must be above 0.")
 
     def optimizer(self, optimizer: optax.GradientTransformation, job: Job) -> optax.GradientTransformation:
         inner = taking_any_extras(optimizer)

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.arguments import checked
+from ..core.arguments import BelowOne, PositiveInt, checked
 from ..core.model.job import Job
 from ..core.model.variables import StepCounter
 from ..core.random import named_key
 from ..core.step.method import Method, Stage
 from ..layers.surgery import replace_layers, returns_copy
-from ..utils.errors import require, warn
+from ..utils.errors import warn
 
 __all__ = ["GyroDropout", "GyroDropoutLayer", "apply_gyro_dropout", "drop_by_masks", "gyro_masks"]
 
@@ -59,14 +59,13 @@ def apply_gyro_dropout(
     model: nnx.Module,
     iters_per_epoch: int,
     max_epoch: int,
-    p: float = 0.5,
-    sigma: int = 256,
-    tau: int = 16,
+    p: BelowOne = 0.5,
+    sigma: PositiveInt = 256,
+    tau: PositiveInt = 16,
     *,
     key: jax.Array | None = None,
 ) -> nnx.Module:
     """A copy of `model` with a `GyroDropoutLayer` for each `nnx.Dropout`. `key` fixes the pools."""
-    GyroDropout(p, sigma, tau)  # checks them
     root = jax.random.key(0) if key is None else key
 
     def pooled(path: str, layer: Any) -> nnx.Module | None:
@@ -83,17 +82,12 @@ def apply_gyro_dropout(
 class GyroDropout(Method):
     """Trains a fixed pool of subnetworks, in place of a new one for each example."""
 
-    p: float = 0.5
-    sigma: int = 256
-    tau: int = 16
+    p: BelowOne = 0.5
+    sigma: PositiveInt = 256
+    tau: PositiveInt = 16
 
     stage = Stage.REWRITE + 60
     by_hand = "jcomposer.functional.gyro_masks and drop_by_masks for each Dropout"
-
-    def __post_init__(self) -> None:
-        require(0 <= self.p < 1, "p", "must be at least 0 and below 1.")
-        require(self.sigma >= 1, "sigma", "must be 1 or more.")
-        require(self.tau >= 1, "tau", "must be 1 or more.")
 
     def rewrite(self, model: nnx.Module, key: jax.Array, job: Job) -> nnx.Module:
         return apply_gyro_dropout(model, job.timeline.total_steps, 1, self.p, self.sigma, self.tau, key=key)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from ..core.model.job import Job
 from ..core.model.variables import Variables
-from ..core.task.batch import Batch, Key, find_input, find_target
+from ..core.task.batch import Batch, Key, find_target
 from ..utils.errors import ConfigError, JComposerError
+from .keys import input_key_of
 
 __all__ = [
     "check_images",
@@ -23,7 +24,7 @@ __all__ = [
 
 def image_key(job: Job, input_key: Key | None) -> Key:
     """A method's own key, or else the task's. It must lead to NHWC images."""
-    key = find_input(job.batch, job.task.input_key if input_key is None else input_key)
+    key = input_key_of(job, input_key)
     shape = getattr(job.batch[key], "shape", None)
     if shape is None or len(shape) != 4:
         found = "is not one array" if shape is None else f"has shape {shape}"
@@ -36,7 +37,8 @@ def check_images(images: Any, *, may_be_one: bool = False) -> None:
     """Refuses shapes whose second and third axes, or a lone image's first two, are no height and width."""
     shape = images.shape
     if len(shape) < 3 or (len(shape) == 3 and not may_be_one and shape[-1] <= 4):
-        raise ConfigError(f"needs NHWC images{' or one HWC image' * may_be_one}, and these have the shape {shape}.")
+        wanted = "NHWC images or one HWC image" if may_be_one else "NHWC images"
+        raise ConfigError(f"needs {wanted}, and these have the shape {shape}.")
     if len(shape) in (4, 4 - may_be_one) and shape[-3] in (1, 3) and min(shape[-2:]) > 4:
         raise ConfigError(
             f"needs images with their channels last, and those of shape {shape} have their channels first. Turn "

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from ..core.arguments import checked
+from ..core.arguments import BelowOne, Range, Share, checked
 from ..core.model.job import Job
 from ..core.step.method import Context, Method
-from ..utils.errors import require, warn
+from ..utils.errors import warn
 
 __all__ = ["LayerFreezing", "freeze_layers"]
 
@@ -32,18 +32,9 @@ def freeze_layers(
 class LayerFreezing(Method):
     """Stops differentiating more and more of the early layers."""
 
-    freeze_start: float = 0.5
-    freeze_level: float = 1.0
-    buckets: int | None = 4
-
-    def __post_init__(self) -> None:
-        require(0 <= self.freeze_start < 1, "freeze_start", "must be at least 0 and below 1.")
-        require(0 <= self.freeze_level <= 1, "freeze_level", "must lie between 0 and 1.")
-        require(
-            self.buckets is None or self.buckets >= 2,
-            "buckets",
-            "must be 2 or more, or null for every depth.",
-        )
+    freeze_start: BelowOne = 0.5
+    freeze_level: Share = 1.0
+    buckets: Annotated[int, Range(2, advice="Or give null, for every depth.")] | None = 4
 
     def check(self, job: Job) -> None:
         if not self.phase(job.timeline.total_steps - 1, job):

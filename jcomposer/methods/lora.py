@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.arguments import checked
+from ..core.arguments import BelowOne, Positive, PositiveInt, checked
 from ..core.model.job import Job
 from ..core.model.modules import extend, layers_by_path
 from ..core.model.variables import Frozen
@@ -19,7 +19,7 @@ from ..core.step.method import Method, Stage
 from ..layers import Dropout
 from ..layers.surgery import returns_copy
 from ..utils.components import as_list
-from ..utils.errors import ConfigError, require, require_choice, suggest
+from ..utils.errors import ConfigError, require, suggest
 
 __all__ = ["Adapted", "LoRA", "apply_lora", "merge_lora"]
 
@@ -46,9 +46,9 @@ class Adapted(nnx.Module):
 @checked
 def apply_lora(
     model: nnx.Module,
-    r: int = 8,
-    lora_alpha: float = 8,
-    lora_dropout: float = 0.0,
+    r: PositiveInt = 8,
+    lora_alpha: Positive = 8,
+    lora_dropout: BelowOne = 0.0,
     target_modules: Names = None,
     bias: Literal["none", "all", "lora_only"] = "none",
     modules_to_save: Names = None,
@@ -57,7 +57,6 @@ def apply_lora(
     key: jax.Array | None = None,
 ) -> nnx.Module:
     """A copy of `model` that computes the same, in which only what LoRA trains is an `nnx.Param`."""
-    LoRA(r, lora_alpha, lora_dropout, bias=bias, base_dtype=base_dtype)  # checks them
     model, root = nnx.clone(model), jax.random.key(0) if key is None else key
     layers = layers_by_path(model)
     saved = getattr(model, "lora_trained", ()) if modules_to_save is None else modules_to_save
@@ -96,13 +95,11 @@ def _targets(model: nnx.Module, layers: dict[str, Any], names: Names, saved: tup
     linears = [path for path, layer in layers.items() if _input_axes(layer) and not f"{path}.".startswith(saved)]
     names = getattr(model, "lora_targets", "all-linear") if names is None else names
     if names == "all-linear":  # as in PEFT, neither a language model's head nor a router
-        names = [path for path in linears if path != "lm_head" and not path.endswith("mlp.gate")]
-        return names or _refuse("found no nnx.Linear to adapt.")
-    return _named(linears, names, "target_modules") or _refuse("names no layer.")
-
-
-def _refuse(problem: str) -> Any:
-    raise ConfigError(problem, ("target_modules",))
+        targets = [path for path in linears if path != "lm_head" and not path.endswith("mlp.gate")]
+    else:
+        targets = _named(linears, names, "target_modules")
+    require(targets, "target_modules", "found no nnx.Linear to adapt." if names else "names no layer.")
+    return targets
 
 
 def _named(paths: Iterable[str], names: Names, key: str) -> list[str]:
@@ -116,7 +113,8 @@ def _named(paths: Iterable[str], names: Names, key: str) -> list[str]:
         ends = {end for path in paths if (end := path.rpartition(".")[2]).isidentifier()}
         is_tied = (key, name) == ("modules_to_save", "lm_head") and not own
         require(not is_tied, key, "has lm_head, and this model has none: a tied head is its embedding. Leave it out.")
-        require(own, key, f"{name!r} names no {'linear ' * (key == 'target_modules')}layer. {suggest(name, ends)}")
+        kind = "linear layer" if key == "target_modules" else "layer"
+        require(own, key, f"{name!r} names no {kind}. {suggest(name, ends)}")
         found |= own
     return sorted(found)
 
@@ -148,9 +146,9 @@ def _adapt(layer: Any, rank: int, scale: float, dropout: float, key: jax.Array) 
 class LoRA(Method):
     """Freezes the model, and trains a low-rank update to some of its linear layers."""
 
-    r: int = 8
-    lora_alpha: float = 8
-    lora_dropout: float = 0.0
+    r: PositiveInt = 8
+    lora_alpha: Positive = 8
+    lora_dropout: BelowOne = 0.0
     target_modules: Names = None
     bias: Literal["none", "all", "lora_only"] = "none"
     modules_to_save: Names = None
@@ -160,16 +158,9 @@ class LoRA(Method):
     name = "lora"
     stage = Stage.REWRITE + 80  # after the rewrites that build layers, which it then freezes too
     by_hand = "nnx.LoRA layers"
-    renamed: ClassVar[dict[str, str]] = {
-        "should_save_peft_only": "adapter_only",
-    }
+    renamed: ClassVar[dict[str, str]] = {"should_save_peft_only": "adapter_only"}
 
     def __post_init__(self) -> None:
-        require(self.r >= 1, "r", "must be 1 or more.")
-        require(self.lora_alpha > 0, "lora_alpha", "must be above 0.")
-        require(0 <= self.lora_dropout < 1, "lora_dropout", "must be at least 0 and below 1.")
-        require_choice(self.bias, "bias", ("none", "all", "lora_only"))
-        require_choice(self.base_dtype, "base_dtype", ("fp32", "bf16"))
         for name in ("target_modules", "modules_to_save"):
             if isinstance(names := getattr(self, name), list):
                 object.__setattr__(self, name, tuple(names))

@@ -8,20 +8,12 @@ import jax.numpy as jnp
 
 from ..core.model.job import Job
 from ..core.random import needs_key
-from ..core.task.batch import Batch, Key, find_input, find_target
+from ..core.task.batch import Batch, Key, find_target
 from ..core.task.losses import cross_entropy, dense_targets, one_vs_rest_cross_entropy
 from ..core.task.task import Blend, Weighted
 from ..utils.errors import ConfigError
 
-__all__ = [
-    "batch_keys",
-    "check_mixable",
-    "check_mixable_targets",
-    "check_takes_distributions",
-    "mix_targets",
-    "partners",
-    "with_weights",
-]
+__all__ = ["check_mixable_targets", "check_takes_distributions", "mix_targets", "partners", "with_weights"]
 
 _GROUP_SIZE = 16
 
@@ -39,20 +31,6 @@ def partners(tree: Any, key: jax.Array | None, indices: jax.Array | None = None)
     size = math.gcd(rows, _GROUP_SIZE) if rows % 2 == 0 else rows
     order = (jnp.arange(size) + jax.random.randint(needs_key(key), (), 1, max(size, 2))) % size
     return jax.tree.map(lambda x: jnp.asarray(x).reshape(-1, size, *x.shape[1:])[:, order].reshape(x.shape), tree)
-
-
-def batch_keys(job: Job, input_key: Key | None, target_key: Key | None) -> tuple[Key, Key]:
-    """A method's own keys, or else the task's."""
-    return (
-        find_input(job.batch, job.task.input_key if input_key is None else input_key),
-        find_target(job.batch, job.task.target_key if target_key is None else target_key),
-    )
-
-
-def check_mixable(job: Job, input_key: Key, target_key: Key, interpolate_loss: bool) -> None:
-    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(job.batch[input_key])):
-        raise ConfigError(f"blends inputs, so {input_key!r} must hold floats, not integers such as token ids.")
-    check_mixable_targets(job, target_key, interpolate_loss)
 
 
 def check_mixable_targets(job: Job, target_key: Key, interpolate_loss: bool) -> None:

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..core.arguments import checked
+from ..core.arguments import NonNegative, checked
 from ..core.model.job import Job
 from ..core.random import needs_key
 from ..core.step.method import Context, Method, Stage
 from ..core.task.batch import Batch, Key, with_entry
-from ..utils.errors import require_within
-from .mixing import batch_keys, check_mixable, mix_targets, partners, with_weights
+from ..utils.errors import ConfigError, require_within
+from .keys import input_key_of, target_key_of
+from .mixing import check_mixable_targets, mix_targets, partners, with_weights
 
 __all__ = ["MixUp", "mixup_batch"]
 
@@ -22,7 +23,7 @@ def mixup_batch(
     input: Any,
     target: Any,
     mixing: jax.typing.ArrayLike | None = None,
-    alpha: float = 0.2,
+    alpha: NonNegative = 0.2,
     indices: jax.Array | None = None,
     *,
     key: jax.Array | None = None,
@@ -31,7 +32,6 @@ def mixup_batch(
 
     Train on `(1 - mixing) * loss(target) + mixing * loss(partners' targets)`.
     """
-    require_within(alpha, "alpha", 0)
     require_within(mixing, "mixing", 0, 1)
     mixing_key, partner_key = (None, None) if key is None else jax.random.split(key)
     if mixing is None:
@@ -50,7 +50,7 @@ def mixup_batch(
 class MixUp(Method):
     """Blends each example, and its target, with another."""
 
-    alpha: float = 0.2
+    alpha: NonNegative = 0.2
     interpolate_loss: bool = False
     input_key: Key | None = None
     target_key: Key | None = None
@@ -59,14 +59,14 @@ class MixUp(Method):
     name = "mixup"
     stage = Stage.MIX
 
-    def __post_init__(self) -> None:
-        require_within(self.alpha, "alpha", 0)
-
     def check(self, job: Job) -> None:
-        check_mixable(job, *batch_keys(job, self.input_key, self.target_key), self.interpolate_loss)
+        input_key, target_key = input_key_of(job, self.input_key), target_key_of(job, self.target_key)
+        if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(job.batch[input_key])):
+            raise ConfigError(f"blends inputs, so {input_key!r} must hold floats, not integers such as token ids.")
+        check_mixable_targets(job, target_key, self.interpolate_loss)
 
     def batch(self, context: Context, batch: Batch) -> Batch:
-        input_key, target_key = batch_keys(context.job, self.input_key, self.target_key)
+        input_key, target_key = input_key_of(context.job, self.input_key), target_key_of(context.job, self.target_key)
         targets = with_weights(context.job, batch, target_key)
         mixed, partner, share = mixup_batch(batch[input_key], targets, alpha=self.alpha, key=context.key)
         targets = mix_targets(context.job, targets, partner, share, self.interpolate_loss)

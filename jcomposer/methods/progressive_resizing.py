@@ -2,19 +2,20 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arguments import checked
+from ..core.arguments import Positive, PositiveInt, Range, Share, UpToOne, checked
 from ..core.model.job import Job
 from ..core.random import needs_key
 from ..core.step.method import Context, Method, Stage
-from ..core.task.batch import Batch, Key, find_target, with_entry
+from ..core.task.batch import Batch, Key, with_entry
 from ..utils.errors import require, warn
 from .image_batches import check_images, check_smaller_images, image_key, is_map, is_per_pixel, per_pixel_target
+from .keys import target_key_of
 
 __all__ = ["ProgressiveResizing", "resize_batch", "resize_inputs"]
 
@@ -25,7 +26,7 @@ Mode = Literal["resize", "bilinear", "crop"]
 def resize_batch(
     input: jax.Array,
     target: Any,
-    scale_factor: float | Fraction,
+    scale_factor: Positive | Fraction,
     mode: Mode = "resize",
     resize_targets: bool = False,
     *,
@@ -37,9 +38,7 @@ def resize_batch(
     `resize` takes nearest neighbours. `bilinear` averages the images' pixels, and takes the nearest of the targets'.
     `crop` takes one window, at `offset` (top, left) or drawn from `key`.
     """
-    require(mode in get_args(Mode), "mode", "must be resize, bilinear or crop.")
     require(not isinstance(scale_factor, jax.Array), "scale_factor", "fixes shapes. Pass a float, static under jit.")
-    require(scale_factor > 0, "scale_factor", "must be above 0.")
     check_images(input)
     scale = Fraction(scale_factor).limit_denominator(10_000)  # in floats, 176 * (120 / 176) falls short of 120
     if scale >= 1:
@@ -86,25 +85,20 @@ class ProgressiveResizing(Method):
     """Trains on small images first, and grows them to full size."""
 
     mode: Mode = "resize"
-    initial_scale: float = 0.5
-    finetune_fraction: float = 0.2
-    delay_fraction: float = 0.5
-    size_increment: int = 4
+    initial_scale: UpToOne = 0.5
+    finetune_fraction: Share = 0.2
+    delay_fraction: Share = 0.5
+    size_increment: PositiveInt = 4
     resize_targets: bool = False
     input_key: Key | None = None
     target_key: Key | None = None
-    buckets: int | None = 4
+    buckets: Annotated[int, Range(2, advice="Or give null, for every size.")] | None = 4
 
     stage = Stage.RESIZE
 
     def __post_init__(self) -> None:
-        require(self.mode in get_args(Mode), "mode", "must be resize, bilinear or crop.")
-        require(0 < self.initial_scale <= 1, "initial_scale", "must be above 0 and at most 1.")
-        require(0 <= self.finetune_fraction <= 1, "finetune_fraction", "must lie between 0 and 1.")
-        fits = self.delay_fraction >= 0 and self.delay_fraction + self.finetune_fraction <= 1
-        require(fits, "delay_fraction", "must be 0 or more, and with finetune_fraction add up to at most 1.")
-        require(self.size_increment >= 1, "size_increment", "must be 1 or more.")
-        require(self.buckets is None or self.buckets >= 2, "buckets", "must be 2 or more, or null for every size.")
+        fits = self.delay_fraction + self.finetune_fraction <= 1
+        require(fits, "delay_fraction", "and finetune_fraction must add up to at most 1.")
 
     def scale(self, progress: float, width: int) -> Fraction:
         """The scale for images of this width, once `progress` of the run is done."""
@@ -146,6 +140,6 @@ class ProgressiveResizing(Method):
         input_key = image_key(job, self.input_key)
         if not self.resize_targets:
             return with_entry(batch, input_key, resize_batch(batch[input_key], None, scale, self.mode, key=key)[0])
-        target_key = find_target(batch, job.task.target_key if self.target_key is None else self.target_key)
+        target_key = target_key_of(job, self.target_key)
         images, targets = resize_batch(batch[input_key], batch[target_key], scale, self.mode, True, key=key)
         return with_entry(with_entry(batch, input_key, images), target_key, targets)

@@ -4,16 +4,15 @@ from dataclasses import dataclass
 
 import jax
 
-from ..core.arguments import checked
+from ..core.arguments import NonNegativeInt, checked
 from ..core.model.job import Job
 from ..core.step.method import Context, Method, Stage
 from ..core.task.batch import Batch, Key, with_entry
-from ..utils.errors import require
 from .augmenting import (
     AugmentationSet,
     PerChannel,
+    Severity,
     check_augmentable,
-    check_settings,
     in_bytes,
     normalization,
     random_chain,
@@ -26,8 +25,8 @@ __all__ = ["RandAugment", "randaugment", "randaugment_image"]
 @checked
 def randaugment_image(
     img: jax.Array,
-    severity: float = 9,
-    depth: int = 2,
+    severity: Severity = 9,
+    depth: NonNegativeInt = 2,
     augmentation_set: AugmentationSet = "all",
     *,
     key: jax.Array,
@@ -38,7 +37,6 @@ def randaugment_image(
 
     They hold uint8, or floats, which may have been normalised from 0 to 1 with `mean` and `std`.
     """
-    _check(severity, depth, augmentation_set, std)
     if severity == 0 or depth == 0:
         return img
     return in_bytes(lambda images: random_chain(images, key, severity, depth, augmentation_set), img, mean, std)
@@ -47,17 +45,12 @@ def randaugment_image(
 randaugment = randaugment_image
 
 
-def _check(severity: float, depth: int, augmentation_set: AugmentationSet, std: PerChannel) -> None:
-    check_settings(severity, augmentation_set, std)
-    require(depth >= 0, "depth", "must be 0 or more.")
-
-
 @dataclass(frozen=True)
 class RandAugment(Method):
     """Puts each image through a few random operations, such as a rotation or a change of contrast."""
 
-    severity: float = 9
-    depth: int = 2
+    severity: Severity = 9
+    depth: NonNegativeInt = 2
     augmentation_set: AugmentationSet = "all"
     input_key: Key | None = None
     mean: PerChannel = None
@@ -65,9 +58,6 @@ class RandAugment(Method):
 
     name = "randaugment"
     stage = Stage.AUGMENT
-
-    def __post_init__(self) -> None:
-        _check(self.severity, self.depth, self.augmentation_set, self.std)
 
     def check(self, job: Job) -> None:
         check_augmentable(job, self.input_key, self.mean, self.std)

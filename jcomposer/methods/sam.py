@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from ..core.arguments import are_alike, countable
+from ..core.arguments import NonNegative, Positive, Steps, are_alike
 from ..core.model.job import Job
 from ..core.step.method import Context, Gradient, Method
 from ..utils.errors import ConfigError, require, warn
@@ -67,14 +67,9 @@ def sam_gradient(
 class SAM(Method):
     """Seeks flat minima, at the cost of a second gradient every `interval` steps."""
 
-    rho: float = 0.05
-    epsilon: float = 1e-12
-    interval: int = 1
-
-    def __post_init__(self) -> None:
-        require(self.rho >= 0, "rho", "must be 0 or more.")
-        require(self.epsilon > 0, "epsilon", "must be above 0.")
-        require(countable(self.interval, "interval") >= 1, "interval", "must be 1 or more.")
+    rho: NonNegative = 0.05
+    epsilon: Positive = 1e-12
+    interval: Steps = 1
 
     def check(self, job: Job) -> None:
         if (total := job.timeline.planned_steps) and self.interval > total:

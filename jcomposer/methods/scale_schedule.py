@@ -5,6 +5,7 @@ from typing import Literal
 
 import optax
 
+from ..core.arguments import Positive
 from ..core.step.method import Method, Stage
 from ..core.timeline.timeline import Timeline
 from ..utils.errors import require
@@ -29,19 +30,13 @@ def scale_scheduler(schedule: optax.Schedule, ssr: float) -> optax.Schedule:
 class ScaleSchedule(Method):
     """Stretches the run and its schedules, as the key scale_schedule_ratio does."""
 
-    ratio: float = 1.0
+    ratio: Positive = 1.0
     method: Literal["epoch"] = "epoch"  # the only value that Composer ever implemented
 
     stage = Stage.SELECT - 2  # before a batch-size ramp is planned
 
-    def __post_init__(self) -> None:
-        require(self.ratio > 0, "ratio", "must be above 0.")
-
     def timeline(self, timeline: Timeline) -> Timeline:
-        require(
-            1 in (self.ratio, timeline.scale_schedule_ratio),
-            "ratio",
-            "and scale_schedule_ratio are both set. Keep one.",
-        )
+        is_alone = 1 in (self.ratio, timeline.scale_schedule_ratio)
+        require(is_alone, "ratio", "and scale_schedule_ratio are both set. Keep one.")
         require(timeline.max_duration, "ratio", "needs a max_duration to stretch.")
         return timeline.lasting(timeline.max_duration, self.ratio * timeline.scale_schedule_ratio)

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arguments import checked
+from ..core.arguments import NonNegativeInt, Share, UpToOne, checked
 from ..core.model.job import Job
 from ..core.random import needs_key
 from ..core.step.method import Context, Method, Stage
-from ..core.task.batch import Batch, Key, find_input, find_target, with_entry
+from ..core.task.batch import Batch, Key, with_entry
 from ..utils.errors import ConfigError, require, warn
 from .image_batches import check_smaller_images, loss_shapes
+from .keys import input_key_of, require_task_target
 
 __all__ = [
     "SelectiveBackprop",
@@ -41,8 +42,8 @@ def select_using_loss(
     target: Any,
     model: Callable[[Any], Any],
     loss_fun: Callable[[Any, Any], jax.Array],
-    keep: float = 0.5,
-    scale_factor: float = 1.0,
+    keep: UpToOne = 0.5,
+    scale_factor: UpToOne = 1.0,
     *,
     key: jax.Array | None = None,
     ranks: jax.Array | None = None,
@@ -52,7 +53,6 @@ def select_using_loss(
     `loss_fun(outputs, targets)` gives one row an example. `model`, which should be in eval mode, sees the
     inputs shrunk by `scale_factor`.
     """
-    _check_fractions(keep, scale_factor)
     losses = loss_fun(model(_shrink(input, scale_factor)), target)
     require(jnp.ndim(losses), "loss_fun", "must return one loss an example, not a scalar.")
     losses = losses.reshape(len(losses), -1).mean(-1)
@@ -97,42 +97,32 @@ def _shrink(input: Any, scale_factor: float) -> Any:
     return jax.image.resize(input, shape, "linear", antialias=False).astype(input.dtype)
 
 
-def _check_fractions(keep: float, scale_factor: float) -> None:
-    require(0 < keep <= 1, "keep", "must be above 0 and at most 1.")
-    require(0 < scale_factor <= 1, "scale_factor", "must be above 0 and at most 1.")
-
-
 @dataclass(frozen=True)
 class SelectiveBackprop(Method):
     """Scores each batch with a forward pass, and trains on a part of it that favours high losses."""
 
-    start: float = 0.5
+    start: Share = 0.5
     end: float = 0.9
-    keep: float = 0.5
-    scale_factor: float = 1.0
-    interrupt: int = 2
+    keep: UpToOne = 0.5
+    scale_factor: UpToOne = 1.0
+    interrupt: NonNegativeInt = 2
     input_key: Key | None = None
     target_key: Key | None = None
 
     stage = Stage.SELECT
 
     def __post_init__(self) -> None:
-        require(0 <= self.start <= 1, "start", "must lie between 0 and 1.")
         require(self.start <= self.end <= 1, "end", "must lie between start and 1.")
-        require(self.interrupt >= 0, "interrupt", "must be 0 or more.")
-        _check_fractions(self.keep, self.scale_factor)
 
     def check(self, job: Job) -> None:
         if self.keep == 1:
             return
-        if self.target_key is not None:
-            same = find_target(job.batch, self.target_key) == find_target(job.batch, job.task.target_key)
-            require(same, "target_key", "differs from the task's target, which is the one that the loss reads.")
+        require_task_target(job, self.target_key)
         if not all(part.ndim for part in jax.tree.leaves(loss_shapes(job, job.batch))):
             raise ConfigError("ranks examples by their loss. Return one loss an example, not a scalar.")
         if self.scale_factor < 1:
             smaller = jax.eval_shape(lambda batch: self._for_scoring(job, batch), job.batch)
-            check_smaller_images(job, smaller, self._input_key(job))
+            check_smaller_images(job, smaller, input_key_of(job, self.input_key))
         total = job.timeline.total_steps
         window = range(int(self.start * total), math.ceil(self.end * total))
         if self.interrupt == 1:
@@ -153,8 +143,5 @@ class SelectiveBackprop(Method):
     def _for_scoring(self, job: Job, batch: Batch) -> Batch:
         if self.scale_factor == 1:
             return batch
-        key = self._input_key(job)
+        key = input_key_of(job, self.input_key)
         return with_entry(batch, key, _shrink(batch[key], self.scale_factor))
-
-    def _input_key(self, job: Job) -> Key:
-        return find_input(job.batch, job.task.input_key if self.input_key is None else self.input_key)

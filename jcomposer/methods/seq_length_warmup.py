@@ -5,11 +5,12 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 
-from ..core.arguments import checked
+from ..core.arguments import PositiveInt, Range, checked
 from ..core.model.job import Job
 from ..core.step.method import Context, Method, Stage
 from ..core.task.batch import Batch, Key, count_rows, find_target, with_entry
@@ -81,28 +82,22 @@ def _check_cut(truncate: bool, preserve_end_of_sequence: bool) -> None:
 class SeqLengthWarmup(Method):
     """Trains on short sequences first, and grows them to full length."""
 
-    duration: float | str = 0.3  # a bare number is a fraction of the run, as in Composer, and not epochs
-    min_seq_length: int = 8
+    # A bare number is a fraction of the run, as in Composer, and not epochs.
+    duration: Annotated[float, Range(0, 1, advice="Or give a time, such as 500ba.")] | str = 0.3
+    min_seq_length: PositiveInt = 8
     max_seq_length: int | None = None
-    step_size: int = 8
+    step_size: PositiveInt = 8
     truncate: bool = True
     preserve_end_of_sequence: bool = False
-    buckets: int | None = 4
+    buckets: Annotated[int, Range(2, advice="Or give null, for every length.")] | None = 4
 
     stage = Stage.RESIZE
 
     def __post_init__(self) -> None:
-        is_fraction = isinstance(self.duration, int | float)
-        require(
-            not is_fraction or 0 <= float(self.duration) <= 1, "duration", "must lie between 0 and 1, or be a time."
-        )
         with at("duration"):
             self._duration()
-        require(self.min_seq_length >= 1, "min_seq_length", "must be 1 or more.")
         grows = self.max_seq_length is None or self.max_seq_length >= self.min_seq_length
         require(grows, "max_seq_length", "must be at least min_seq_length.")
-        require(self.step_size >= 1, "step_size", "must be 1 or more.")
-        require(self.buckets is None or self.buckets >= 2, "buckets", "must be 2 or more, or null for every length.")
         _check_cut(self.truncate, self.preserve_end_of_sequence)
 
     def length(self, step: int, timeline: Timeline, full: int) -> int:

@@ -1,17 +1,16 @@
 """Skipping the few steps whose gradient is not finite, or spikes (as in Chowdhery et al. 2022, section 5.1)."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from ..core.arguments import checked, countable
+from ..core.arguments import Range, Steps, checked
 from ..core.model.variables import Arrays, Variables
 from ..core.step.health import Verdict
 from ..core.step.method import Context, Method
-from ..utils.errors import require
 
 __all__ = ["NormHistory", "SkipBadSteps", "detect_gradient_spike"]
 
@@ -43,14 +42,9 @@ def detect_gradient_spike(
 class SkipBadSteps(Method):
     """Leaves out the update of a bad step, where the run would otherwise stop, up to `max_skips` times."""
 
-    max_skips: int = 10
-    spike_factor: float | None = None
-    warmup_steps: int = 20
-
-    def __post_init__(self) -> None:
-        require(countable(self.max_skips, "max_skips") >= 1, "max_skips", "must be 1 or more.")
-        require(self.spike_factor is None or self.spike_factor > 1, "spike_factor", "must be above 1.")
-        require(countable(self.warmup_steps, "warmup_steps") >= 1, "warmup_steps", "must be 1 or more.")
+    max_skips: Steps = 10
+    spike_factor: Annotated[float, Range(1, ends="(]")] | None = None
+    warmup_steps: Steps = 20
 
     def init(self, variables: Variables) -> tuple[jax.Array, NormHistory]:
         return jnp.int32(0), NormHistory(jnp.float32(0), jnp.int32(0))

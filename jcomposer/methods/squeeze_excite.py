@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ..core.arguments import checked
+from ..core.arguments import NonNegativeInt, Positive, checked
 from ..core.model.job import Job
 from ..core.random import named_key
 from ..core.step.method import Method, Stage
@@ -79,15 +79,11 @@ apply_se = apply_squeeze_excite
 class SqueezeExcite(Method):
     """Adds channel attention after wide convolutions."""
 
-    latent_channels: float = 64
-    min_channels: int = 128
+    latent_channels: Positive = 64
+    min_channels: NonNegativeInt = 128
 
     stage = Stage.REWRITE + 30
     by_hand = "jcomposer.methods.squeeze_excite.SqueezeExcite2d, through flax.nnx.bridge.to_linen,"
-
-    def __post_init__(self) -> None:
-        require(self.latent_channels > 0, "latent_channels", "must be above 0.")
-        require(self.min_channels >= 0, "min_channels", "must be 0 or more.")
 
     def rewrite(self, model: nnx.Module, key: jax.Array, job: Job) -> nnx.Module:
         return apply_squeeze_excite(model, self.latent_channels, self.min_channels, key=key)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.arguments import checked, countable
+from ..core.arguments import Share, checked, countable
 from ..core.model.job import Job
 from ..core.model.modules import extend, layers_by_path
 from ..core.model.variables import StepCounter
@@ -19,7 +19,7 @@ from ..core.step.state import TrainState
 from ..layers.residual import Residual
 from ..layers.rewriting import in_call_order, trace_order
 from ..layers.surgery import returns_copy
-from ..utils.errors import ConfigError, at, require, require_choice, warn
+from ..utils.errors import ConfigError, at, require, warn
 from ..utils.time import Time
 
 __all__ = ["BranchDrop", "StochasticDepth", "StochasticResidual", "apply_stochastic_depth"]
@@ -143,7 +143,7 @@ class StochasticDepth(Method):
 
     target_layer_name: str | None = None
     stochastic_method: DropMethod = "block"
-    drop_rate: float = 0.2
+    drop_rate: Share = 0.2
     drop_distribution: Distribution = "linear"
     drop_warmup: float | Time | str = 0.0
     use_same_gpu_seed: bool = True
@@ -152,9 +152,6 @@ class StochasticDepth(Method):
     by_hand = "flax.linen.cond around each residual branch"
 
     def __post_init__(self) -> None:
-        require_choice(self.stochastic_method, "stochastic_method", ("block", "sample"))
-        require(0 <= self.drop_rate <= 1, "drop_rate", "must lie between 0 and 1.")
-        require_choice(self.drop_distribution, "drop_distribution", ("linear", "uniform"))
         with at("drop_warmup"):
             warmup = self._warmup
         require(warmup.unit != "dur" or warmup.value <= 1, "drop_warmup", "must not be longer than the run.")

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..core.arguments import checked, countable
+from ..core.arguments import Positive, Steps, checked, countable
 from ..core.model.job import Job
 from ..core.model.variables import Arrays, Variables, copy_of
 from ..core.step.method import Context, Method, Stage
 from ..core.step.state import TrainState
 from ..core.timeline.timeline import Timeline
-from ..utils.errors import ConfigError, at, require, require_choice, warn
+from ..utils.errors import ConfigError, at, require, warn
 from ..utils.time import Time
 from .ema import compute_ema, widened
 
@@ -50,8 +50,8 @@ class SWA(Method):
     update_interval: Time | str = "1ep"
     schedule_swa_lr: bool | None = None  # by default, whether swa_lr is given
     anneal_strategy: Literal["linear", "cos"] = "linear"
-    anneal_steps: int = 10
-    swa_lr: float | None = None
+    anneal_steps: Steps = 10
+    swa_lr: Positive | None = None
 
     stage = Stage.AVERAGE
     conflicts: ClassVar[dict[str, str]] = {
@@ -64,38 +64,31 @@ class SWA(Method):
         for key in ("swa_start", "swa_end"):
             if isinstance(getattr(self, key), float):  # as Composer 0.2 wrote a fraction
                 object.__setattr__(self, key, Time(getattr(self, key), "dur"))
-        require(self.anneal_steps >= 1, "anneal_steps", "must be 1 or more.")
-        require_choice(self.anneal_strategy, "anneal_strategy", ("linear", "cos"))
         if self.schedule_swa_lr is None:
             object.__setattr__(self, "schedule_swa_lr", self.swa_lr is not None)
         if not self.schedule_swa_lr and (self.swa_lr, self.anneal_strategy, self.anneal_steps) != (None, "linear", 10):
             warn("swa leaves the rate alone, so swa_lr and the anneal settings do nothing. Set schedule_swa_lr: true.")
-        require(self.swa_lr is None or self.swa_lr > 0, "swa_lr", "must be above 0.")
 
     def window(self, timeline: Timeline) -> Window:
-        def reached(key: str) -> int:
-            """The first end of a batch, or of an epoch, at or after a time."""
-            with at(key):
-                return timeline.first_end(timeline.steps_to_reach(getattr(self, key)), of_epoch=by_epoch)
-
         with at("update_interval"):
             interval = countable(timeline.period(self.update_interval))
             by_epoch = Time.parse(self.update_interval).unit == "ep"
         require(interval, "update_interval", "must be at least one step.")
-        start, end = (timeline.steps_to_reach(time) for time in (self.swa_start, self.swa_end))  # type: ignore[arg-type]
-        require(
-            start <= end and self.swa_start != self.swa_end,
-            "swa_start",
-            f"must come before swa_end, which is {self.swa_end}.",
-        )
-        return Window(
-            countable(reached("swa_start"), "swa_start"), interval, min(reached("swa_end"), timeline.total_steps)
-        )
+        start, end = self._step_of("swa_start", timeline), self._step_of("swa_end", timeline)
+        is_in_order = start <= end and self.swa_start != self.swa_end
+        require(is_in_order, "swa_start", f"must come before swa_end, which is {self.swa_end}.")
+        first = timeline.first_end(countable(start, "swa_start"), of_epoch=by_epoch)
+        last = timeline.first_end(min(end, timeline.total_steps), of_epoch=by_epoch)
+        return Window(countable(first, "swa_start"), interval, min(last, timeline.total_steps))
+
+    def _step_of(self, key: str, timeline: Timeline) -> int:
+        with at(key):
+            return timeline.steps_to_reach(getattr(self, key))
 
     def check(self, job: Job) -> None:
         first, interval, last = self.window(job.timeline)
         if first + interval > last:
-            start = min(job.timeline.steps_to_reach(self.swa_start), int(0.7 * last))  # type: ignore[arg-type]
+            start = min(self._step_of("swa_start", job.timeline), int(0.7 * last))
             warn(
                 f"swa would take under two snapshots in this run of {job.timeline.total_steps} steps, and so "
                 f"average nothing. Try swa_start: {start}ba and update_interval: {max(1, (last - start) // 10)}ba."

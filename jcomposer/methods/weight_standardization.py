@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.arguments import checked
+from ..core.arguments import NonNegativeInt, checked
 from ..core.model.job import Job
 from ..core.model.modules import extend, layers_by_path
 from ..core.step.method import Method, Stage
 from ..layers.rewriting import in_call_order, trace_order
 from ..layers.surgery import returns_copy
-from ..utils.errors import ConfigError, require, warn
+from ..utils.errors import ConfigError, warn
 
 __all__ = ["StandardizedConv", "WeightStandardization", "apply_weight_standardization", "standardize_kernel"]
 
@@ -49,13 +49,10 @@ def apply_weight_standardization(model: nnx.Module, n_last_layers_ignore: int = 
 class WeightStandardization(Method):
     """Normalises the kernels of convolutions."""
 
-    n_last_layers_ignore: int = 0
+    n_last_layers_ignore: NonNegativeInt = 0
 
     stage = Stage.REWRITE + 70  # after every rewrite that builds convolutions
     by_hand = "jcomposer.functional.standardize_kernel on each convolution's kernel"
-
-    def __post_init__(self) -> None:
-        require(self.n_last_layers_ignore >= 0, "n_last_layers_ignore", "must be 0 or more.")
 
     def _applied(self, model: nnx.Module, order: Callable[[], Iterable[str]]) -> nnx.Module:
         model, spared = nnx.clone(model), self.n_last_layers_ignore

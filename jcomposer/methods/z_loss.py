@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from ..core.arguments import checked
+from ..core.arguments import NonNegative, checked
 from ..core.model.job import Job
 from ..core.step.method import Context, Method, Stage
 from ..core.task.losses import binary_cross_entropy, is_counted, one_vs_rest_cross_entropy, squared_error
 from ..core.task.task import Criterion, Losses
-from ..utils.errors import ConfigError, require
+from ..utils.errors import ConfigError
 
 __all__ = ["ZLoss", "z_loss"]
 
@@ -31,13 +31,10 @@ def _counted(logits: jax.Array, target: jax.Array) -> jax.Array:
 class ZLoss(Method):
     """Penalises logits that drift away from zero together, which cross-entropy cannot see."""
 
-    coefficient: float = 1e-4
+    coefficient: NonNegative = 1e-4
 
     name = "z_loss"
     stage = Stage.DEFAULT + 10  # around label smoothing
-
-    def __post_init__(self) -> None:
-        require(self.coefficient >= 0, "coefficient", "must be 0 or more.")
 
     def check(self, job: Job) -> None:
         shape: tuple[int, ...] = getattr(job.outputs, "shape", ())

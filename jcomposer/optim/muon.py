@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ..core.arguments import BelowOne, NonNegative, PositiveInt
 from ..core.paths import matches, path_name
 from ..core.timeline.timeline import Timeline
 from ..layers.experts import holds_experts
@@ -46,10 +47,10 @@ class Muon(Optimizer):
         head: Globs for the output layer. By default it is found by call order, or else by its name.
     """
 
-    lr: float = 0.02
-    momentum: float = 0.95
+    lr: NonNegative = 0.02
+    momentum: BelowOne = 0.95
     nesterov: bool = True
-    ns_steps: int = 5
+    ns_steps: PositiveInt = 5
     _: KW_ONLY
     adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original"
     renormalize: bool = False
@@ -57,10 +58,6 @@ class Muon(Optimizer):
     head: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        require(0 <= self.momentum < 1, "momentum", "must be at least 0 and below 1.")
-        require(self.ns_steps >= 1, "ns_steps", "must be 1 or more.")
-        known = self.adjust_lr_fn in ("original", "match_rms_adamw")
-        require(known, "adjust_lr_fn", "must be original or match_rms_adamw.")
         self._fallback()
         super().__post_init__()
         shared = not any({"fallback", "head"} & set(group) for group in self.param_groups)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import jax
 import optax
 
-from ..core.arguments import TakesSettings
+from ..core.arguments import NonNegative, Share, TakesSettings
 from ..core.paths import matches, path_name
 from ..core.timeline.timeline import Timeline
 from ..utils.components import as_list
@@ -17,16 +17,7 @@ from ..utils.errors import ConfigError, at, require, suggest, warn
 from ..utils.validation import validate_arguments
 from . import transforms
 
-__all__ = [
-    "SGD",
-    "Adam",
-    "AdamW",
-    "DecoupledAdamW",
-    "DecoupledSGDW",
-    "Optimizer",
-    "RAdam",
-    "RMSprop",
-]
+__all__ = ["SGD", "Adam", "AdamW", "DecoupledAdamW", "DecoupledSGDW", "Optimizer", "RAdam", "RMSprop"]
 
 
 @dataclass(frozen=True)
@@ -38,16 +29,14 @@ class Optimizer(metaclass=TakesSettings):
             differ for those parameters. The first group that matches wins.
     """
 
-    lr: float
+    lr: NonNegative
     _: KW_ONLY
-    weight_decay: float = 0.0
+    weight_decay: NonNegative = 0.0
     param_groups: Sequence[Mapping[str, Any]] = ()
 
     _most_decay: ClassVar[float] = math.inf  # the largest sound `weight_decay / lr`, where decay is decoupled
 
     def __post_init__(self) -> None:
-        require(self.lr >= 0, "lr", "must be 0 or more.")
-        require(self.weight_decay >= 0, "weight_decay", "must be 0 or more.")
         self.groups()
 
     if not TYPE_CHECKING:
@@ -55,7 +44,7 @@ class Optimizer(metaclass=TakesSettings):
         def __getattr__(self, name: str) -> Any:
             advice = " It holds settings. For a loop of your own, jcomposer.optim.make_optimizer turns it into Optax's."
             is_habit = name in ("init", "update", "step", "zero_grad")
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{advice * is_habit}")
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{advice if is_habit else ''}")
 
     def check(self, timeline: Timeline) -> None:
         """Refuses settings that would spoil a run of this length."""
@@ -137,13 +126,11 @@ class Optimizer(metaclass=TakesSettings):
 class SGD(Optimizer):
     """Stochastic gradient descent with momentum and L2 decay."""
 
-    momentum: float = 0.0
-    dampening: float = 0.0
+    momentum: Share = 0.0
+    dampening: Share = 0.0
     nesterov: bool = False
 
     def __post_init__(self) -> None:
-        require(0 <= self.momentum <= 1, "momentum", "must lie between 0 and 1.")
-        require(0 <= self.dampening <= 1, "dampening", "must lie between 0 and 1.")
         sound = not self.nesterov or (self.momentum and not self.dampening)
         require(sound, "nesterov", "needs momentum, and no dampening.")
         super().__post_init__()
@@ -169,13 +156,13 @@ class DecoupledSGDW(SGD):
 
 @dataclass(frozen=True)
 class _Moments(Optimizer):
-    lr: float = 1e-3
+    lr: NonNegative = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
+    eps: NonNegative = 1e-8
 
     def __post_init__(self) -> None:
-        require([0 <= beta < 1 for beta in self.betas] == [True] * 2, "betas", "must be two, at least 0 and below 1.")
-        require(self.eps >= 0, "eps", "must be 0 or more.")
+        is_pair = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
+        require(is_pair, "betas", "must be two numbers, each at least 0 and below 1.")
         super().__post_init__()
 
 
@@ -197,7 +184,7 @@ class AdamW(Adam):
     """Adam whose weight decay is multiplied by the rate."""
 
     _: KW_ONLY
-    weight_decay: float = 0.01
+    weight_decay: NonNegative = 0.01
 
     def rule(self) -> optax.GradientTransformation:
         return self._with_decay(self._direction())
@@ -209,7 +196,7 @@ class DecoupledAdamW(Adam):
 
     betas: tuple[float, float] = (0.9, 0.95)
     _: KW_ONLY
-    weight_decay: float = 1e-5
+    weight_decay: NonNegative = 1e-5
 
     _most_decay = 1.0
 
@@ -230,15 +217,10 @@ class RAdam(_Moments):
 class RMSprop(Optimizer):
     """RMSprop with PyTorch's epsilon and momentum."""
 
-    alpha: float = 0.99
-    eps: float = 1e-8
-    momentum: float = 0.0
+    alpha: Share = 0.99
+    eps: NonNegative = 1e-8
+    momentum: Share = 0.0
     centered: bool = False
-
-    def __post_init__(self) -> None:
-        require(0 <= self.alpha <= 1, "alpha", "must lie between 0 and 1.")
-        require(0 <= self.momentum <= 1, "momentum", "must lie between 0 and 1.")
-        super().__post_init__()
 
     def rule(self) -> optax.GradientTransformation:
         scale = optax.scale_by_stddev if self.centered else optax.scale_by_rms

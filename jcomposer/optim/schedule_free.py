@@ -1,10 +1,11 @@
 """Schedule-free AdamW (Defazio et al. 2024, arXiv:2405.15682), on Optax's."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import optax
 
+from ..core.arguments import NonNegativeInt, Range
 from ..core.timeline.timeline import Timeline
 from ..utils.errors import require
 from . import transforms
@@ -18,22 +19,18 @@ __all__ = ["ScheduleFreeAdamW"]
 class ScheduleFreeAdamW(Optimizer):
     """AdamW that averages its own iterates, and so needs no decay of the rate."""
 
-    lr: float = 0.0025
+    lr: Annotated[float, Range(0, ends="(]", advice="To freeze a group, use another optimizer.")] = 0.0025
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     _: KW_ONLY
-    warmup_steps: int = 0
+    warmup_steps: NonNegativeInt = 0
 
     def __post_init__(self) -> None:
         require(0 < self.betas[0] < 1 and 0 <= self.betas[1] < 1, "betas", "must lie between 0 and 1.")
-        require(self.lr > 0, "lr", "must be above 0. To freeze a group, use another optimizer.")
-        require(self.warmup_steps >= 0, "warmup_steps", "must be 0 or more.")
         super().__post_init__()
         for _, group in self.groups():
-            alike = isinstance(group, type(self)) and (group.betas[0], group.warmup_steps) == (
-                self.betas[0],
-                self.warmup_steps,
-            )
+            assert isinstance(group, ScheduleFreeAdamW)
+            alike = group.betas[0] == self.betas[0] and group.warmup_steps == self.warmup_steps
             require(alike, "param_groups", "cannot differ in warmup_steps or the first beta.")
 
     def check(self, timeline: Timeline) -> None:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 
-from ..core.arguments import TakesSettings, countable
+from ..core.arguments import NonNegative, Range, Share, TakesSettings, countable
 from ..core.timeline.timeline import Timeline
-from ..utils.errors import at, require, require_choice, warn
+from ..utils.errors import at, require, warn
 from ..utils.time import Time
 
 __all__ = [
@@ -28,7 +28,6 @@ __all__ = [
     "check_warmup",
 ]
 
-_TOO_LONG = "is more than the 2,147,483,647 steps that a run can have."
 
 Curve = Callable[[jax.Array], jax.Array]
 
@@ -45,7 +44,7 @@ class Scheduler(metaclass=TakesSettings):
 
     _: KW_ONLY
     t_warmup: Time | str = "0ba"
-    warmup_ratio: float | None = None
+    warmup_ratio: Share | None = None
     scale_warmup: bool = False
 
     renamed: ClassVar[dict[str, str]] = {
@@ -68,19 +67,13 @@ class Scheduler(metaclass=TakesSettings):
         return 1.0
 
     def plan(self, timeline: Timeline) -> Curve:
-        for factor in ("gamma", "power", "alpha", "alpha_i", "alpha_f", "warmup_factor"):
-            require(
-                not (isinstance(x := getattr(self, factor, 0), int | float) and x < 0), factor, "must be 0 or more."
-            )
         with at("t_warmup"):
             warmup = (timeline.scaled_steps if self.scale_warmup else timeline.steps)(self.t_warmup)
         if self.warmup_ratio is not None:
-            require(0 <= self.warmup_ratio <= 1, "warmup_ratio", "must lie between 0 and 1.")
             require(not Time.parse(self.t_warmup).value, "warmup_ratio", "and t_warmup are both set. Keep one.")
             with at("warmup_ratio"):
                 warmup = timeline.steps(Time(self.warmup_ratio, "dur"))
-        require(warmup < 2**31, "t_warmup", _TOO_LONG)
-        curve = self.curve(timeline, warmup)
+        curve = self.curve(timeline, countable(warmup, "t_warmup"))
         check_warmup(warmup, timeline, "t_warmup")
         if warmup == 0:
             return curve
@@ -100,7 +93,6 @@ def _steps(timeline: Timeline, key: str, time: Time | str, *, positive: bool = F
     with at(key):
         steps = countable(timeline.scaled_steps(time))
     require(steps or not positive, key, f"{time} is less than one step. Make it longer.")
-    require(steps < 2**31, key, _TOO_LONG)
     return steps
 
 
@@ -134,7 +126,7 @@ def _cosine(fraction: jax.Array, final: float) -> jax.Array:
 class Constant(Scheduler):
     """`alpha` until `t_max`, then 1. After a warm-up, or with `t_max` left alone, it stays at `alpha`."""
 
-    alpha: float = 1.0
+    alpha: NonNegative = 1.0
     t_max: Time | str = "1dur"
 
     def peak(self) -> float:
@@ -152,7 +144,7 @@ class Step(Scheduler):
     """Falls by `gamma` every `step_size`."""
 
     step_size: Time | str
-    gamma: float = 0.1
+    gamma: NonNegative = 0.1
 
     def curve(self, timeline: Timeline, warmup: int) -> Curve:
         size = _period(timeline, "step_size", self.step_size)
@@ -165,7 +157,7 @@ class MultiStep(Scheduler):
     """Falls by `gamma` at each milestone. Milestones count from the start, warm-up included."""
 
     milestones: Sequence[Any]
-    gamma: float = 0.1
+    gamma: NonNegative = 0.1
 
     def curve(self, timeline: Timeline, warmup: int) -> Curve:
         milestones = [_steps(timeline, "milestones", time) for time in self.milestones]
@@ -177,7 +169,7 @@ class MultiStep(Scheduler):
 class Exponential(Scheduler):
     """Falls smoothly, by `gamma` in each `decay_period`."""
 
-    gamma: float
+    gamma: NonNegative
     decay_period: Time | str = "1ep"
 
     def curve(self, timeline: Timeline, warmup: int) -> Curve:
@@ -189,8 +181,8 @@ class Exponential(Scheduler):
 class Linear(Scheduler):
     """A straight line from `alpha_i` to `alpha_f`."""
 
-    alpha_i: float = 1.0
-    alpha_f: float = 0.0
+    alpha_i: NonNegative = 1.0
+    alpha_f: NonNegative = 0.0
     t_max: Time | str = "1dur"
 
     def peak(self) -> float:
@@ -206,7 +198,7 @@ class CosineDecay(Scheduler):
     """Half a cosine from 1 to `alpha_f`."""
 
     t_max: Time | str = "1dur"
-    alpha_f: float = 0.0
+    alpha_f: NonNegative = 0.0
 
     def curve(self, timeline: Timeline, warmup: int) -> Curve:
         fraction = _fraction(timeline, self.t_max, warmup)
@@ -218,11 +210,10 @@ class CosineWarmRestart(Scheduler):
     """Cosine cycles: the first lasts `t_0`, and each next one `t_mult` times as long."""
 
     t_0: Time | str = "1dur"
-    t_mult: float = 1.0
-    alpha_f: float = 0.0
+    t_mult: Annotated[float, Range(1)] = 1.0
+    alpha_f: NonNegative = 0.0
 
     def curve(self, timeline: Timeline, warmup: int) -> Curve:
-        require(self.t_mult >= 1, "t_mult", "must be 1 or more.")
         starts, lengths = [warmup], [_period(timeline, "t_0", self.t_0)]
         while starts[-1] + lengths[-1] + (length := int(self.t_mult * lengths[-1])) < 2**31:
             if length == lengths[-1]:
@@ -242,9 +233,9 @@ class CosineWarmRestart(Scheduler):
 class Polynomial(Scheduler):
     """From 1 to `alpha_f`, as the time left to the given `power`."""
 
-    power: float = 2.0
+    power: NonNegative = 2.0
     t_max: Time | str = "1dur"
-    alpha_f: float = 0.0
+    alpha_f: NonNegative = 0.0
 
     def curve(self, timeline: Timeline, warmup: int) -> Curve:
         fraction = _fraction(timeline, self.t_max, warmup)
@@ -256,11 +247,10 @@ class Warmup(Scheduler):
     """From `warmup_factor` to 1, to list beside another scheduler."""
 
     warmup_iters: Time | str = "5ba"
-    warmup_factor: float = 1 / 3
+    warmup_factor: NonNegative = 1 / 3
     warmup_method: Literal["linear", "constant"] = "linear"
 
     def curve(self, timeline: Timeline, warmup: int) -> Curve:
-        require_choice(self.warmup_method, "warmup_method", ("linear", "constant"))
         with at("warmup_iters"):
             end = (timeline.scaled_steps if self.scale_warmup else timeline.steps)(self.warmup_iters)
         check_warmup(end, timeline, "warmup_iters")
@@ -280,11 +270,10 @@ class WarmupStableDecay(Scheduler):
     """Stays at 1 after the warm-up, and falls to `alpha_f` over the run's last `t_decay`."""
 
     t_decay: Time | str = "0.2dur"
-    alpha_f: float = 0.0
+    alpha_f: NonNegative = 0.0
     decay_shape: Literal["linear", "cosine", "sqrt"] = "linear"
 
     def curve(self, timeline: Timeline, warmup: int) -> Curve:
-        require_choice(self.decay_shape, "decay_shape", _DECAYS)
         length, total = _steps(timeline.steady, "t_decay", self.t_decay, positive=True), timeline.total_steps
         problem = f"takes {length} steps and the warm-up {warmup}, but the run has {total}. Shorten one of them."
         require(warmup + length <= total, "t_decay", problem)

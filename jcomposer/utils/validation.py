@@ -25,6 +25,7 @@ __all__ = [
     "plain_arguments",
     "validate",
     "validate_arguments",
+    "without_metadata",
 ]
 
 PYTHON_OBJECT = "<python "  # starts the stand-in for an object that a file cannot hold
@@ -74,10 +75,15 @@ def is_own_dataclass(kind: type) -> bool:
     return "__dataclass_fields__" in vars(kind)
 
 
+def without_metadata(annotation: Any) -> Any:
+    return typing.get_args(annotation)[0] if typing.get_origin(annotation) is typing.Annotated else annotation
+
+
 def validate(annotation: Any, value: Any) -> Any:
     import pydantic  # not needed by a loop that only imports methods
 
-    options = typing.get_args(annotation) or (annotation,)
+    kind = without_metadata(annotation)
+    options = tuple(map(without_metadata, typing.get_args(kind))) or (kind,)
     if annotation in (inspect.Parameter.empty, Any) or isinstance(annotation, str):
         return value
     if isinstance(value, str) and value.startswith(PYTHON_OBJECT):

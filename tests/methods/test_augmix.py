@@ -39,8 +39,8 @@ def test_severity_0_is_the_identity():
 
 @pytest.mark.parametrize("settings", [{"width": 0}, {"alpha": 0}, {"augmentation_set": "some"}, {"std": 0}])
 def test_nonsense_is_refused(settings):
-    with pytest.raises(ConfigError, match=f"{next(iter(settings))}: must"):
-        AugMix(**settings)
+    with pytest.raises(ConfigError, match=f"{next(iter(settings))}: (must|'some' is unknown)"):
+        augmix_image(np.zeros((8, 8, 3), np.float32), key=jax.random.key(0), **settings)
 
 
 @pytest.mark.long

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jcomposer
-from jcomposer import JComposerError, JComposerWarning
+from jcomposer import JComposerError, JComposerWarning, Timeline
 from jcomposer.methods import SWA
 from tests.methods.probes import flax_weights, recorded_run
 from tests.reference import cases
@@ -49,6 +49,11 @@ def test_a_window_without_two_snapshots_warns_and_ema_is_refused():
         jcomposer.Trainer(tiny(methods=["swa"]))
     with pytest.raises(JComposerError, match="swa cannot be combined with ema"):
         jcomposer.Trainer(tiny(methods=["ema", "swa"]))
+
+
+@pytest.mark.parametrize("unit", ["ba", "ep", "sp", "dur"])
+def test_an_end_far_beyond_the_run_is_the_end_of_the_run(unit):
+    assert SWA(swa_end=f"1e99{unit}").window(Timeline.of(8, 5).lasting("48ba")) == (35, 5, 48)
 
 
 class EndAt(jcomposer.Callback):
