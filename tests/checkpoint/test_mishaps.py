@@ -73,7 +73,7 @@ def test_an_archive_that_could_not_be_written_is_not_left_stale(monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(JComposerError, match="No space left"):
         patch.setattr(retries, "DELAYS", (0,))
-        patch.setattr(archives, "write_member", full)
+        patch.setattr(archives.tars, "write_member", full)
         jcomposer.train(job)
     assert len(attempts) == 2
     jcomposer.train(job)

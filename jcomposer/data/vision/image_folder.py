@@ -202,7 +202,7 @@ class ImageFolder(Dataset):
     def _listing(self, splits: Splits, train: bool) -> Listing:
         name, train = self._split_name(splits, train), train or self._is_carved(splits, train)
         if name is None and not train and not self._is_named_held_out:
-            warn(f"{self._shown} has no val split, so all of it is evaluated, including any training images.")
+            warn(f"{self._shown} has no val split, so all of its images are taken as the evaluation data.")
         everything = splits[name].packs()
         if not (packs := [pack for pack in everything if pack.names]):
             raise JComposerError(f"Found no images in the class folders of {self._shown}.")

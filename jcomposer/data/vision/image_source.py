@@ -18,7 +18,10 @@ from .listing import Listing
 
 __all__ = ["HOW_TO_HOLD_OUT", "ImageSource", "available_workers", "without_damaged"]
 
-HOW_TO_HOLD_OUT = "Give both data sets one val_fraction and val_seed, or set split: train to score these on purpose."
+HOW_TO_HOLD_OUT = (
+    "Give both data sets one val_fraction, as with train_dataset.val_fraction=0.1 val_dataset.val_fraction=0.1, "
+    "and the same val_seed. To score the training images on purpose, set val_dataset.split=train."
+)
 
 _MOST_WORKERS = 32  # by default: the share of the work that holds the GIL does not spread
 _MOST_ROWS_A_TASK = 8  # a task costs Grain tens of microseconds
