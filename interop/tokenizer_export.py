@@ -17,7 +17,7 @@ def write_tokenizer(exported: ExportSource, folder: Path, name: str | None, size
     """`size` is that of the model's vocabulary. Returns the keys of a config that it decides."""
     try:
         if not (known := name or exported.config().get("tokenizer")):
-            raise JComposerError("The model's is not known.")
+            raise JComposerError("The model's tokenizer is not known.")
         tokenizer = load_tokenizer(known)
     except JComposerError as error:
         if name:
@@ -29,13 +29,14 @@ def write_tokenizer(exported: ExportSource, folder: Path, name: str | None, size
     if has_other_tokenizer(exported.conventions, {"tokenizer": tokenizer.signature}):
         problem = f"The tokenizer {known} is not the one that the model was trained with"
         if not name:
-            raise JComposerError(f"{problem} any more. Name that with --tokenizer (tokenizer= in Python).")
+            raise JComposerError(f"{problem} any more. Name the original with --tokenizer (tokenizer= in Python).")
         warn(f"{problem}, so some ids mean something else.")
     tokenizer.save(folder)
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": tokenizer.pad_id}
     if stops := sorted(tokenizer.reply_stop_ids):
-        is_base_s = known == exported.pretrained or not (name or "model" in exported.config())  # and not just borrowed
-        given = tokenizer.generation_config if is_base_s else {}
+        # Its sampling settings belong to the model that it came with, so a borrowed tokenizer gives none.
+        is_own = known == exported.pretrained or not (name or "model" in exported.config())
+        given = tokenizer.generation_config if is_own else {}
         own = {key: x for key, x in given.items() if not key.startswith(("_", "transformers_"))}
         write_settings(folder / "generation_config.json", own | ids | {"eos_token_id": stops})
     return ids
