@@ -8,7 +8,7 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
@@ -22,5 +22,4 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
-      - run: .ci/run
-      - run: make test-long
+      - run: make lint test test-long
