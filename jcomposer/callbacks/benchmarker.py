@@ -52,7 +52,7 @@ class Benchmarker(Callback):
     ) -> None:
         require(min_steps >= 1, "min_steps", "must be 1 or more.")
         for key, listed in (("epoch_list", epoch_list), ("step_list", step_list)):
-            require(min(listed, default=1) == 0, key, "must hold 0, and nothing below it.")
+            require(min(listed, default=1) == 0, key, "must include 0, and no negative number.")
         self._min_steps, self._epochs, self._steps, self._all_epochs = min_steps, epoch_list, step_list, all_epochs
 
     def init(self, run: Run) -> None:

@@ -12,7 +12,7 @@ _TABLE_ROW = re.compile(r'(\d+) (?:"(.*)"|\{(.*)\})')
 _COMPUTATION = re.compile(r"(?:ENTRY )?%([\w.-]+) .*\{")
 _OPERATION = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\(")
 _ARRAY = re.compile(r"\b([a-z]+(\d*)\w*)\[([\d,]*)\]")
-_NOT_THE_MODEL = re.compile(r"[/\\](jax|flax|optax)[/\\]|[/\\]jcomposer[/\\](kernels|core[/\\]fast_paths)")
+_NOT_THE_MODEL = re.compile(r"[/\\](jax|flax|optax)[/\\]|[/\\]jcomposer[/\\](kernels|core[/\\]model[/\\]fast_paths)")
 
 
 class Frame(NamedTuple):
@@ -48,7 +48,7 @@ class Operation(NamedTuple):
         """JAX's name for it, where XLA's says little."""
         path = self.origin.path
         name = path.rpartition("/")[2].rstrip(")") if path and self.kind in ("fusion", "custom-call") else self.kind
-        return name + " (backward)" * ("transpose(" in path)
+        return f"{name} (backward)" if "transpose(" in path else name
 
 
 def operations(text: str) -> dict[str, Operation]:

@@ -62,7 +62,7 @@ class ImageVisualizer(Monitor):
         if self._is_due and run.preview:
             self._is_due, (batch, outputs) = False, run.preview(self._count)
             values = self._pictures(run.train_step.job, batch, lambda _: outputs)
-            self.report(run, values, "Images/Eval" + f"/{run.evaluator}" * (run.evaluator != "eval"))
+            self.report(run, values, "Images/Eval" if run.evaluator == "eval" else f"Images/Eval/{run.evaluator}")
 
     def _pictures(self, job: Job, batch: Batch, predict: Callable[[Batch], Any]) -> dict[str, Any]:
         input_key, target_key = self._keys
@@ -76,6 +76,6 @@ class ImageVisualizer(Monitor):
             truth = batch[find_target(batch, job.task.target_key if target_key is None else target_key)]
             while isinstance(truth, Blend | Weighted):
                 truth = truth[0]
-            require(truth.shape[:3] == images.shape[:3], "mode", "is segmentation, but the targets are no masks.")
+            require(truth.shape[:3] == images.shape[:3], "mode", "is segmentation, which needs masks as targets.")
         truth = truth.argmax(-1) if truth.ndim == 4 else truth
         return pictures | {"prediction": predict(batch).argmax(-1), "ground_truth": truth}

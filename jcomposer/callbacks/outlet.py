@@ -48,7 +48,7 @@ class Outlet:
     def write(self, run: Run, suffix: str, data: bytes) -> Path | None:
         """A failure is only warned of, since the run matters more."""
         stem = self.local_folder(run) / _SUFFIXES.sub("", _filled(self.filename, run))
-        paths = (Path(f"{stem}{f'.{count}' * (count > 1)}{suffix}") for count in itertools.count(1))
+        paths = (Path(f"{stem}{f'.{count}' if count > 1 else ''}{suffix}") for count in itertools.count(1))
         path = next(path for path in paths if self.overwrite or not path.exists())
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ class Outlet:
                         set_aside(target)
                     target.upload(path)
                 else:
-                    run.log_file(path, _filled(name, run) + path.name * is_folder)
+                    run.log_file(path, _filled(name, run) + (path.name if is_folder else ""))
             except StorageError as error:
                 warn(f"{error} The file is still at {path}.")
         return path

@@ -115,7 +115,8 @@ class Profiler(Callback):
             self._pages.check(run)
             steps = min(filter(None, [run.timeline.batches_per_epoch, run.last_step]), default=None)
             is_reached = steps is None or self._skip + self._idle < steps or run.timeline.batches.ramp  # type: ignore[union-attr]
-            require(is_reached, "warmup", f"with skip_first and wait leaves none of an epoch's {steps} steps to trace.")
+            problem = f"together with skip_first and wait, it leaves none of an epoch's {steps} steps to trace."
+            require(is_reached, "warmup", f"{problem} Lower one of them.")
         self._written: collections.deque[list[Path]] = collections.deque()
 
     def after_load(self, run: Run) -> None:
@@ -190,7 +191,8 @@ class Profiler(Callback):
         trace = Trace(steps, run.train_step.program.methods, self._shapes)
         trace.read(recording)
         text = json.dumps({"displayTimeUnit": "ms", "traceEvents": trace.events()}, default=str).encode()
-        path = self._traces.write(run, ".trace.json" + ".gz" * self._gzip, gzip.compress(text) if self._gzip else text)
+        suffix, content = (".trace.json.gz", gzip.compress(text)) if self._gzip else (".trace.json", text)
+        path = self._traces.write(run, suffix, content)
         files = [path, path and _keep_for_xprof(recording, path)]
         if self._memory:
             page = memory_page(run, f"Memory at step {run.step}", compiled, _MOST_ROWS)
@@ -229,7 +231,8 @@ def _report(run: Run, trace: Trace, path: Path | None) -> None:
     title = f"Steps {trace.steps[0].number} to {trace.steps[-1].number}, in ms of operations a step and device:"
     rows = [f"{time:>10.3f}  {name:.66}" for name, time in parts + lines[:_MOST_LINES]]
     rows.insert(len(parts), "The longest:")
-    run.note("\n".join([title, *rows, *[f"Open {path} in Perfetto."] * bool(path)]))
+    advice = [f"Open {path} in Perfetto."] if path else []
+    run.note("\n".join([title, *rows, *advice]))
 
 
 def _bytes(name: str, counters: Any) -> dict[str, float]:

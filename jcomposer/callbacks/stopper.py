@@ -78,6 +78,7 @@ def _find(monitor: str, label: str | None, keys: Collection[str]) -> str:
         raise ConfigError(f"'{monitor}' could be {' or '.join(found)}. Give a dataloader_label.", ("monitor",))
     if not found:
         hint = suggest(monitor, names if "/" in monitor else set(names.values()))
-        remark = " Training logs its loss, and metrics need an evaluator." * (label == "train" or labels == {"train"})
-        raise ConfigError(f"{repr(label) if label else 'the run'} logs no '{monitor}'. {hint}{remark}", ("monitor",))
+        if label == "train" or labels == {"train"}:
+            hint += " Training logs only its loss, and metrics need an evaluator."
+        raise ConfigError(f"{repr(label) if label else 'the run'} logs no '{monitor}'. {hint}", ("monitor",))
     return found[0]

@@ -87,9 +87,8 @@ class BackgroundCourier(Courier):
             if self._thread.is_alive():
                 self.complain(f"It had not finished {self.logger.timeout:g} seconds after the run")
             with self._lock:
-                self.dropped += (
-                    self._waiting + self._unflushed + Counter([self._current.method] if self._current else [])
-                )
+                at_work = Counter([self._current.method] if self._current else [])
+                self.dropped += self._waiting + self._unflushed + at_work
                 self._queue.clear()
                 self._waiting.clear()
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -12,9 +11,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .logger import Masks, Outcome, RunInfo
-from .media import safe_name
+from .media import digest, safe_name
 from .pictures import as_png, pictures
-from .tracker import Tracker, git_remote_has_login, overhear
+from .tracker import Tracker, as_parameters, files_in, git_remote_has_login, overhear
 
 __all__ = ["CometMLLogger"]
 
@@ -92,8 +91,7 @@ class CometMLLogger(Tracker):
             run.note(f"Comet: {self._experiment.url}")
 
     def log_hyperparameters(self, hyperparameters: Mapping[str, Any]) -> None:
-        values = {key: x if isinstance(x, str | int | float) else json.dumps(x) for key, x in hyperparameters.items()}
-        self._experiment.log_parameters(_with_short_keys(values))
+        self._experiment.log_parameters(_with_short_keys(as_parameters(hyperparameters)))
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         self._experiment.log_metrics(_with_short_keys(metrics), step=step)
@@ -114,9 +112,9 @@ class CometMLLogger(Tracker):
 
     def log_checkpoint(self, folder: Path, step: int) -> None:
         self._experiment.set_step(step)
-        for path in (path for path in sorted(folder.rglob("*")) if path.is_file()):
+        for name, path in files_in(folder).items():
             with path.open("rb") as file:
-                self._experiment.log_model(f"checkpoint-{step}", file, path.relative_to(folder).as_posix())
+                self._experiment.log_model(f"checkpoint-{step}", file, name)
         self._experiment.flush()
 
     def end(self, outcome: Outcome) -> None:
@@ -127,9 +125,4 @@ class CometMLLogger(Tracker):
 
 def _with_short_keys(values: Mapping[str, Any]) -> dict[str, Any]:
     """The client would cut a long key's end off, and so merge those that differ only there."""
-
-    def short(key: str) -> str:
-        digest = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:8]
-        return f"{key[:45]}~{digest}~{key[-45:]}"
-
-    return {short(key) if len(key) > _LONGEST_KEY else key: value for key, value in values.items()}
+    return {f"{key[:45]}~{digest(key)}~{key[-45:]}" if len(key) > _LONGEST_KEY else key: x for key, x in values.items()}

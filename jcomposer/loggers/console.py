@@ -8,6 +8,7 @@ from ..callbacks import Run
 from ..utils.keys import is_evaluated
 from ..utils.time import Time
 from .logger import Logger
+from .media import as_records
 from .sampling import Sampler, position
 from .terminal import Stream, say, shown
 
@@ -39,11 +40,12 @@ class ConsoleLogger(Logger):
             self._print(step, *lines)
 
     def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], step: int) -> None:
-        self._print(step, f"{name}:", *(f"  {_text(dict(zip(columns, row, strict=True)))}" for row in rows))
+        self._print(step, f"{name}:", *(f"  {_text(record)}" for record in as_records(columns, rows)))
 
     def _print(self, step: int, *lines: str) -> None:
         heading = f"{position(step, self._last_step)}:"
-        say(self._stream, *[heading] * (heading != self._heading), *(f"  {line}" for line in lines))
+        new_heading = [heading] if heading != self._heading else []
+        say(self._stream, *new_heading, *(f"  {line}" for line in lines))
         self._heading = heading
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from .. import __version__
+from ..utils.validation import by_name
 
 __all__ = ["hyperparameters"]
 
@@ -40,11 +41,7 @@ def hyperparameters(config: Mapping[str, Any], methods: Sequence[object], mesh: 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """`methods/ema/half_life`. An entry of a list has its index in the key, unless its name tells it apart."""
     if isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
-        names = [next(iter(entry)) if isinstance(entry, dict) and len(entry) == 1 else None for entry in value]
-        by_name = all(names) and len(set(names)) == len(names)
-        value = (
-            {name: entry[name] for name, entry in zip(names, value, strict=True)} if by_name else dict(enumerate(value))
-        )
+        value = by_name(value)
     if isinstance(value, dict) and value:
         for name, inner in value.items():
             yield from _flat(inner, f"{key}/{name}" if key else name)

@@ -17,7 +17,7 @@ from ..storage.urls import is_url
 from ..utils.errors import at, require
 from ..utils.validation import expand_path
 from .logger import Logger, Outcome, RunInfo
-from .media import safe_name
+from .media import as_records, safe_name
 from .terminal import Stream, one_line, shown, tapped
 
 __all__ = ["FileLogger"]
@@ -50,7 +50,8 @@ class FileLogger(Logger):
         overwrite: bool = False,
     ) -> None:
         expand_path(filename, "filename", run_dir="run", run_name="run", rank="0")
-        require(not is_url(remote_file_name), "remote_file_name", "is a name. For a URL, add run_directory_uploader.")
+        problem = "must be a file name. To upload the file to a URL, add the callback run_directory_uploader."
+        require(not is_url(remote_file_name), "remote_file_name", problem)
         require(buffer_size, "buffer_size", "must be 1 or more, or -1 for the system's choice.")
         require(flush_interval >= 1, "flush_interval", "must be 1 or more.")
         self._filename, self._remote_name, self._overwrite = str(filename), remote_file_name, overwrite
@@ -89,8 +90,7 @@ class FileLogger(Logger):
         self._write(*(f"[metric][batch={step}]: {key}: {shown(value)}" for key, value in metrics.items()))
 
     def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], step: int) -> None:
-        table = [dict(zip(columns, row, strict=True)) for row in rows]
-        self._write(f"[table][batch={step}]: {name}: {json.dumps(table, ensure_ascii=False)}")
+        self._write(f"[table][batch={step}]: {name}: {json.dumps(as_records(columns, rows), ensure_ascii=False)}")
 
     def flush(self) -> None:
         try:

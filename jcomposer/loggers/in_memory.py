@@ -8,6 +8,7 @@ import numpy as np
 from ..core.timeline.clock import Clock
 from ..utils.errors import JComposerError, suggest
 from .logger import Logger, Masks
+from .media import as_records
 
 __all__ = ["InMemoryLogger"]
 
@@ -40,7 +41,7 @@ class InMemoryLogger(Logger):
             self.most_recent_values[key], self.most_recent_timestamps[key] = value, self.stamp.clock
 
     def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], step: int) -> None:
-        self.tables[name] = [dict(zip(columns, row, strict=True)) for row in rows]
+        self.tables[name] = as_records(columns, rows)
 
     def log_images(self, name: str, images: np.ndarray, step: int, masks: Masks | None = None) -> None:
         self.images[name] = (images, masks)

@@ -21,7 +21,7 @@ from ..utils.run_files import MEDIA
 from .logger import Masks
 from .pictures import as_png, pictures
 
-__all__ = ["Media", "as_rows", "read_lines", "safe_name"]
+__all__ = ["Media", "as_records", "as_rows", "digest", "read_lines", "safe_name"]
 
 
 class Media:
@@ -32,7 +32,7 @@ class Media:
         self._names: dict[str, str] = {}  # by the folder's name
 
     def add_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], step: int) -> None:
-        lines = "".join(json.dumps(dict(zip(columns, row, strict=True))) + "\n" for row in rows)
+        lines = "".join(json.dumps(record) + "\n" for record in as_records(columns, rows))
         self._add(name, step, {f"{self._home('tables', name)}/{step}.jsonl": lines.encode()})
 
     def add_images(self, name: str, images: np.ndarray, masks: Masks | None, step: int) -> None:
@@ -67,7 +67,7 @@ class Media:
     def _home(self, kind: str, name: str) -> str:
         home = f"{kind}/{safe_name(name)}"
         if self._names.setdefault(home.casefold(), name) != name:
-            home = f"{home}-{_digest(name)}"
+            home = f"{home}-{digest(name)}"
         return home
 
     def _add(self, name: str, step: int, files: dict[str, bytes]) -> None:
@@ -88,7 +88,7 @@ class Media:
 def safe_name(name: str) -> str:
     """One part of a path, whatever `name` holds."""
     safe = as_file_name(name).replace("..", "__")
-    return safe if safe.strip(". ") and len(safe.encode()) <= 160 else f"{safe[:40].strip('. ')}_{_digest(name)}"
+    return safe if safe.strip(". ") and len(safe.encode()) <= 160 else f"{safe[:40].strip('. ')}_{digest(name)}"
 
 
 def as_rows(name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[list[Any]]:
@@ -99,6 +99,10 @@ def as_rows(name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) ->
             f"Cannot log the table {name!r}: it takes distinct columns, and a value for each in a row."
         )
     return cells
+
+
+def as_records(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, row, strict=True)) for row in rows]
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -123,5 +127,5 @@ def _cell(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def _digest(name: str) -> str:
+def digest(name: str) -> str:
     return hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:8]

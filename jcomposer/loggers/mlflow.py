@@ -1,12 +1,10 @@
 """MLflow, on a server of one's own or on Databricks."""
 
-import importlib.util
 import json
 import logging
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,6 +16,7 @@ from ..utils.errors import require
 from .logger import Masks, Outcome, RunInfo
 from .mlflow_runs import RUN_ID, STEP, MLFlowModels, find_or_create_run
 from .pictures import pictures
+from .sampling import matches_any
 from .tracker import Tracker, overhear
 
 __all__ = ["MLFlowLogger"]
@@ -94,7 +93,7 @@ class MLFlowLogger(MLFlowModels, Tracker):
         self._latest: dict[str, tuple[int, float]] = {}
         self._buffer: list[Any] = []
         self._monitor = None
-        if self._log_system_metrics and importlib.util.find_spec("psutil"):
+        if self._log_system_metrics:
             from mlflow.system_metrics.system_metrics_monitor import SystemMetricsMonitor
 
             self._monitor = SystemMetricsMonitor(
@@ -110,7 +109,7 @@ class MLFlowLogger(MLFlowModels, Tracker):
         values = {
             _key(key): (value if isinstance(value, str) else json.dumps(value))[:6000]
             for key, value in hyperparameters.items()
-            if not _matches(key, self._ignored_parameters)
+            if not matches_any(key, self._ignored_parameters)
         }
         new = [self._entities.Param(key, value) for key, value in values.items() if key not in self._parameters]
         changed = [self._entities.RunTag(key, x) for key, x in values.items() if self._parameters.get(key, x) != x]
@@ -120,7 +119,7 @@ class MLFlowLogger(MLFlowModels, Tracker):
         for key, value in metrics.items():
             since, old = self._latest.get(key, (0, None))
             is_news = value != old or step - since >= self._every or step == self._info.last_step
-            if is_news and not _matches(key, self._ignored_metrics):
+            if is_news and not matches_any(key, self._ignored_metrics):
                 self._latest[key] = (step, value)
                 name = _key(self._renamed.get(key, key))
                 self._buffer.append(self._entities.Metric(name, float(value), int(1000 * self.stamp.time), step))
@@ -131,8 +130,9 @@ class MLFlowLogger(MLFlowModels, Tracker):
         """Each step's rows are added to one table."""
         import pandas
 
-        steps = [] if "step" in columns else [step]
-        frame = pandas.DataFrame([[*steps, *row] for row in rows], columns=[*["step"] * len(steps), *columns])
+        frame = pandas.DataFrame(rows, columns=columns)
+        if "step" not in columns:
+            frame.insert(0, "step", step)
         self._client.log_table(self._mlflow_id, frame, f"{_file_key(name)}.json")
 
     def log_images(self, name: str, images: np.ndarray, step: int, masks: Masks | None = None) -> None:
@@ -175,16 +175,10 @@ class MLFlowLogger(MLFlowModels, Tracker):
         if metric.step > self._held:
             return False
         if metric.key not in self._histories:
-            history, since = (
-                self._client.get_metric_history(self._mlflow_id, metric.key),
-                min(self._held, self._info.step),
-            )
+            history = self._client.get_metric_history(self._mlflow_id, metric.key)
+            since = min(self._held, self._info.step)
             self._histories[metric.key] = {(old.step, old.value) for old in history if old.step >= since}
         return (metric.step, metric.value) in self._histories[metric.key]
-
-
-def _matches(key: str, globs: Sequence[str]) -> bool:
-    return any(fnmatchcase(key, glob) for glob in globs)
 
 
 def _key(key: str) -> str:

@@ -10,8 +10,9 @@ import numpy as np
 
 from ..utils.errors import require
 from .logger import Masks, Outcome, RunInfo
+from .media import as_records
 from .pictures import as_png, pictures
-from .tracker import Tracker, overhear
+from .tracker import Tracker, files_in, overhear
 
 __all__ = ["NeptuneLogger"]
 
@@ -83,7 +84,7 @@ class NeptuneLogger(Tracker):
                 self._append(f"metrics/{key}", float(value), step)
 
     def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], step: int) -> None:
-        table = json.dumps([dict(zip(columns, row, strict=True)) for row in rows])
+        table = json.dumps(as_records(columns, rows))
         self._base[f"tables/{name}/{step}"].upload(self._file.from_content(table, extension="json"))
 
     def log_images(self, name: str, images: np.ndarray, step: int, masks: Masks | None = None) -> None:
@@ -95,8 +96,8 @@ class NeptuneLogger(Tracker):
         self._upload(f"files/{name}", path)
 
     def log_checkpoint(self, folder: Path, step: int) -> None:
-        for path in (path for path in sorted(folder.rglob("*")) if path.is_file()):
-            self._upload(f"checkpoints/{step}/{path.relative_to(folder).as_posix()}", path)
+        for name, path in files_in(folder).items():
+            self._upload(f"checkpoints/{step}/{name}", path)
 
     def flush(self) -> None:
         """A field at a time, since the client's work is for each call."""

@@ -11,7 +11,7 @@ import numpy as np
 from ..utils.errors import JComposerError
 from .logger import Masks
 
-__all__ = ["as_images", "as_masks", "as_png", "pictures"]
+__all__ = ["as_images", "as_masks", "as_pillow", "as_png", "pictures"]
 
 # Steps of the golden ratio keep the hues of neighbouring classes apart.
 _COLOURS = np.array([colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.9, 255) for index in range(256)], np.uint16)
@@ -59,9 +59,12 @@ def pictures(images: np.ndarray, masks: Masks | None) -> Iterator[tuple[int, str
             yield index, name, np.where(classes[..., None] > 0, tinted, colours).astype(np.uint8)
 
 
-def as_png(image: np.ndarray) -> bytes:
+def as_pillow(image: np.ndarray) -> Any:
     from PIL import Image
 
-    buffer = io.BytesIO()
-    Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image).save(buffer, "PNG", compress_level=1)
+    return Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
+
+
+def as_png(image: np.ndarray) -> bytes:
+    as_pillow(image).save(buffer := io.BytesIO(), "PNG", compress_level=1)
     return buffer.getvalue()

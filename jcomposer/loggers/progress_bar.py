@@ -108,7 +108,7 @@ class _Line:
             text = f"{full * round(done * size):{empty}<{size}} {text}"
         with self._lock:
             if not self._is_taken:
-                self._write(_ERASE + set_cell_size(text, width).rstrip() + "\n" * keep)
+                self._write(_ERASE + set_cell_size(text, width).rstrip() + ("\n" if keep else ""))
                 self._is_drawn = not keep
 
     def close(self) -> None:

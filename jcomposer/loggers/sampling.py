@@ -1,6 +1,7 @@
 """Thins out what a run logs, for those who read along."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 
 from ..core.timeline.clock import Clock, Interval
 from ..core.timeline.timeline import Timeline
@@ -8,7 +9,7 @@ from ..utils.errors import at
 from ..utils.keys import is_evaluated
 from ..utils.time import Time
 
-__all__ = ["Sampler", "position"]
+__all__ = ["Sampler", "matches_any", "position"]
 
 
 class Sampler:
@@ -33,6 +34,10 @@ class Sampler:
         if is_due and "time/batch" in metrics:  # a callback's values between must not use up the loss's turn
             self._admitted = clock
         return {key: value for key, value in metrics.items() if is_due or is_evaluated(key)}
+
+
+def matches_any(key: str, globs: Sequence[str]) -> bool:
+    return any(fnmatchcase(key, glob) for glob in globs)
 
 
 def position(step: int, last_step: int | None) -> str:

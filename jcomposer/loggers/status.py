@@ -10,7 +10,6 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,8 @@ from ..utils.errors import at, require
 from ..utils.keys import is_evaluated
 from .logger import Logger, Outcome, RunInfo
 from .media import safe_name
-from .sampling import position
+from .metrics_log import finite_or_none
+from .sampling import matches_any, position
 
 __all__ = ["StatusLogger"]
 
@@ -91,7 +91,7 @@ class StatusLogger(Logger):
 
     def _send(self, state: str) -> None:
         run, clock = self._run, self.stamp.clock
-        kept = (key for key in self._metrics if not any(fnmatchcase(key, glob) for glob in self._ignored))
+        kept = {key: value for key, value in self._metrics.items() if not matches_any(key, self._ignored)}
         status = {
             "run_name": run.name,
             "run_id": run.id,
@@ -102,10 +102,13 @@ class StatusLogger(Logger):
             "training_sub_progress": f"[epoch={clock.epoch}][batch={clock.batch_in_epoch}]",
             **self._times,
             "updated_time": time.time(),
-            "metrics": {key: self._metrics[key] if math.isfinite(self._metrics[key]) else None for key in kept},
+            "metrics": finite_or_none(kept),
         }
         body = json.dumps(status, indent=1).encode()
-        self._post(self._url, body) if self._url else self._file.write(body)
+        if self._url:
+            self._post(self._url, body)
+        else:
+            self._file.write(body)
 
     def _post(self, url: str, body: bytes) -> None:
         parts, headers = urllib.parse.urlsplit(url), {"Content-Type": "application/json", "User-Agent": "jcomposer"}

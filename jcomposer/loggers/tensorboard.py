@@ -1,7 +1,6 @@
 """TensorBoard's event files."""
 
 import html
-import json
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from ..utils.validation import expand_path
 from .logger import Masks, Outcome, RunInfo
 from .media import safe_name
 from .pictures import as_png, pictures
-from .tracker import Tracker
+from .tracker import Tracker, as_parameters
 
 __all__ = ["TensorboardLogger"]
 
@@ -59,8 +58,7 @@ class TensorboardLogger(Tracker):
     def log_hyperparameters(self, hyperparameters: Mapping[str, Any]) -> None:
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-        values = {key: x if isinstance(x, str | int | float) else json.dumps(x) for key, x in hyperparameters.items()}
-        self._write(self.stamp.clock.batch, summary=hparams_pb(values))
+        self._write(self.stamp.clock.batch, summary=hparams_pb(as_parameters(hyperparameters)))
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         summary = self._summary()

@@ -1,12 +1,14 @@
 """What the loggers that talk to a service have in common."""
 
 import importlib
+import json
 import logging
 import os
 import re
 import subprocess
 from collections.abc import Callable, Mapping
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
 
 from ..callbacks import Run
 from ..storage.credentials import redact
@@ -14,7 +16,7 @@ from ..utils.errors import ConfigError, require
 from .background import THREAD
 from .logger import Logger, RunInfo
 
-__all__ = ["Tracker", "git_remote_has_login", "overhear"]
+__all__ = ["Tracker", "as_parameters", "files_in", "git_remote_has_login", "overhear"]
 
 
 class Tracker(Logger):
@@ -58,6 +60,15 @@ class Tracker(Logger):
 
     def run_id(self, run: RunInfo) -> str:
         return f"{run.id}-rank{run.rank}" if run.rank else run.id
+
+
+def as_parameters(hyperparameters: Mapping[str, Any]) -> dict[str, str | float]:
+    """For a client that takes only text and numbers."""
+    return {key: x if isinstance(x, str | int | float) else json.dumps(x) for key, x in hyperparameters.items()}
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
 def git_remote_has_login() -> bool:

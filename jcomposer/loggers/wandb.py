@@ -11,6 +11,7 @@ import numpy as np
 from ..utils.errors import JComposerError
 from .logger import Masks, Outcome, RunInfo
 from .media import safe_name
+from .pictures import as_pillow
 from .tracker import Tracker, git_remote_has_login
 
 __all__ = ["WandBLogger"]
@@ -83,7 +84,7 @@ class WandBLogger(Tracker):
         if self._is_online:
             run.note(f"Weights & Biases: {self._run.url}")
         if self._held > run.step:
-            run.note(f"It keeps the values that it has for the steps up to {self._held}, since it cannot replace any.")
+            run.note(f"Weights & Biases cannot replace values, so it keeps its own up to step {self._held}.")
         return self._held if self._is_online else None
 
     def log_hyperparameters(self, hyperparameters: Mapping[str, Any]) -> None:
@@ -99,11 +100,9 @@ class WandBLogger(Tracker):
         self._log({_media_key(name): table}, step)
 
     def log_images(self, name: str, images: np.ndarray, step: int, masks: Masks | None = None) -> None:
-        from PIL import Image
-
         def picture(index: int, image: np.ndarray) -> Any:
             own = {safe_name(key): {"mask_data": _as_bytes(mask[index])} for key, mask in (masks or {}).items()}
-            return self._wandb.Image(Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image), masks=own)
+            return self._wandb.Image(as_pillow(image), masks=own)
 
         self._log({_media_key(name): [picture(*pair) for pair in enumerate(images)]}, step)
 
@@ -134,7 +133,7 @@ class WandBLogger(Tracker):
             except self._wandb.errors.CommError as error:
                 if not (is_our_id and "previously created and deleted" in str(error)):
                     raise
-        raise JComposerError(f"Its run was deleted {_MOST_IDS - 1} times. Set WANDB_RUN_ID.")
+        raise JComposerError(f"This run was deleted on the site {_MOST_IDS - 1} times. Set WANDB_RUN_ID to a new id.")
 
     def _log(self, values: Mapping[str, Any], step: int) -> None:
         if step > self._held:

@@ -57,7 +57,7 @@ class EMA(Method):
     stage = Stage.AVERAGE
 
     def __post_init__(self) -> None:
-        require(None in (self.half_life, self.smoothing), "smoothing", "and half_life say the same. Give one.")
+        require(None in (self.half_life, self.smoothing), "smoothing", "and half_life set the same thing. Give one.")
 
     def plan(self, timeline: Timeline) -> tuple[int, int, float]:
         """The step at which the average starts, the steps between its updates, and its smoothing."""

@@ -11,7 +11,7 @@ from ..core.step.state import TrainState
 from ..core.step.step import Step
 from ..core.task.task import Task
 from ..core.timeline.timeline import Timeline
-from ..utils.errors import at
+from ..utils.errors import at, require
 from ..utils.time import Time
 from . import METHODS
 
@@ -44,6 +44,7 @@ def make_step(
         seed: The source of all randomness.
         **options: Those of `Step`, such as `microbatches`, `precision` and `layout`.
     """
+    require(isinstance(task, Task), "task", "must be a Task object, such as jcomposer.models.Classification().")
     with at("methods"):
         methods = METHODS.build_all(methods if isinstance(methods, str | Mapping) else list(methods), Method)
     timeline = plan_timeline(Timeline.of(batch_size, batches_per_epoch).lasting(max_duration), methods)

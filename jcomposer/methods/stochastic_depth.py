@@ -155,7 +155,8 @@ class StochasticDepth(Method):
         with at("drop_warmup"):
             warmup = self._warmup
         require(warmup.unit != "dur" or warmup.value <= 1, "drop_warmup", "must not be longer than the run.")
-        require(self.stochastic_method == "block" or not warmup.value, "drop_warmup", "must be 0 for 'sample'.")
+        can_warm_up = self.stochastic_method == "block"
+        require(can_warm_up or not warmup.value, "drop_warmup", "must be 0 when stochastic_method is sample.")
 
     @property
     def _warmup(self) -> Time:

@@ -59,7 +59,7 @@ class WeightStandardization(Method):
         convs = {path: layer for path, layer in layers_by_path(model).items() if isinstance(layer, nnx.Conv)}
         if 0 < len(convs) <= spared:
             warn(
-                f"weight_standardization would spare all {len(convs)} convolutions of this model. "
+                f"weight_standardization would skip all {len(convs)} convolutions of this model. "
                 f"Try n_last_layers_ignore: {len(convs) // 2}."
             )
             return model

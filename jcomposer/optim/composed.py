@@ -131,7 +131,7 @@ class Composed(Scheduler):
         require(names.count("warmup") <= 1, "warmup", "is listed twice. Keep one.")
 
     def curve(self, timeline: Timeline, warmup: int) -> Curve:
-        problem = "count epochs of one length, which batch_size_warmup changes. Use a scheduler with t_warmup."
+        problem = "need epochs of equal length, and batch_size_warmup varies it. Use a scheduler with t_warmup."
         require(not timeline.is_uneven("1ep"), "parts", problem)
         planned = [(part.name, *_plan(part, interval, timeline)) for part, interval in self._parsed()]
         rise, pace = next(((part, period) for name, part, period in planned if name == "warmup"), (None, 1))
@@ -144,9 +144,8 @@ class Composed(Scheduler):
                 return lambda step: curve(step // period)
             past = (end - (period > pace)) // period  # its ticks so far: a batch ends just before its epoch does
             delay = past if name in self.paused else 0
-            erases = (
-                name in ("step", "multistep") and rise and rise.warmup_method == "linear"
-            )  # it wrote over their drops
+            # A linear warm-up overwrote the drops that fell inside it.
+            erases = name in ("step", "multistep") and rise and rise.warmup_method == "linear"
 
             def decay(step: jax.Array) -> jax.Array:
                 factor = curve(step // period - delay) / (curve(jnp.asarray(past)) if erases else 1)

@@ -90,7 +90,8 @@ class Optimizer(metaclass=TakesSettings):
                     raise ConfigError(problem, ("param_groups", index))
             taken = {name: f"group{index}" for name in names if name not in labels and matches(name, globs)}
             if not taken:
-                raise ConfigError("earlier groups take all of its parameters. Move it up.", ("param_groups", index))
+                problem = "all of this group's parameters belong to earlier groups. List it before them."
+                raise ConfigError(problem, ("param_groups", index))
             labels |= taken
         return jax.tree.map_with_path(lambda path, _: labels.get(path_name(path), "rest"), params)
 

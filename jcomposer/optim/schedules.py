@@ -102,7 +102,7 @@ def _check_drop(first: int, timeline: Timeline, key: str) -> None:
 
 
 def _period(timeline: Timeline, key: str, time: Time | str) -> int:
-    problem = f"{time} has no one length in steps under batch_size_warmup. Give it in ba or dur."
+    problem = f"{time} is a varying number of steps under batch_size_warmup. Give it in ba or dur."
     require(not timeline.is_uneven(time), key, problem)
     return _steps(timeline, key, time, positive=True)
 

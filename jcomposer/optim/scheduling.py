@@ -12,34 +12,23 @@ from ..core.timeline.timeline import Timeline
 from ..utils.components import Registry
 from ..utils.errors import at
 from ..utils.time import Time
+from . import schedules
 from .composed import Composed
-from .schedules import (
-    Constant,
-    CosineDecay,
-    CosineWarmRestart,
-    Exponential,
-    Linear,
-    MultiStep,
-    Polynomial,
-    Scheduler,
-    Step,
-    Warmup,
-    WarmupStableDecay,
-)
+from .schedules import Scheduler
 
 __all__ = ["SCHEDULERS", "make_schedule", "plan_schedule"]
 
 _ENTRIES = {
-    "cosine_decay": CosineDecay,
-    "constant": Constant,
-    "step": Step,
-    "multistep": MultiStep,
-    "exponential": Exponential,
-    "linear": Linear,
-    "cosine_warmrestart": CosineWarmRestart,
-    "polynomial": Polynomial,
-    "warmup": Warmup,
-    "warmup_stable_decay": WarmupStableDecay,
+    "cosine_decay": schedules.CosineDecay,
+    "constant": schedules.Constant,
+    "step": schedules.Step,
+    "multistep": schedules.MultiStep,
+    "exponential": schedules.Exponential,
+    "linear": schedules.Linear,
+    "cosine_warmrestart": schedules.CosineWarmRestart,
+    "polynomial": schedules.Polynomial,
+    "warmup": schedules.Warmup,
+    "warmup_stable_decay": schedules.WarmupStableDecay,
     "composed": Composed,
 }
 SCHEDULERS = Registry(

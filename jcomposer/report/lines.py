@@ -40,7 +40,7 @@ def read_objects(path: Path, take: Callable[[dict[str, Any]], object], note: Not
         note(f"cannot read {path.name}: {error.strerror}.")
     if damaged:
         more = f" and {len(damaged) - 1:,} more" if damaged[1:] else ""
-        note(f"left out line {damaged[0]:,}{more} of {path.name}, which a run would not have written.")
+        note(f"left out line {damaged[0]:,}{more} of {path.name}, which is damaged.")
 
 
 def read_series(path: Path, note: Note) -> dict[str, Series]:

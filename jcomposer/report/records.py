@@ -136,7 +136,7 @@ def _read(folder: Path) -> Record:
         except OSError as error:
             notes.append(f"cannot read {name}: {error.strerror}.")
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError, YAMLError):
-            notes.append(f"left out {name}, which a run would not have written.")
+            notes.append(f"left out {name}, which is damaged.")
         return default
 
     config: dict[str, Any] = optional(CONFIG, _config, {})

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..utils.validation import by_name
 from .records import Record
 
 __all__ = ["ABSENT", "compared", "environment", "settings", "shown"]
@@ -42,10 +43,7 @@ def _flat(value: Any, key: str) -> Iterator[tuple[str, str]]:
         names = [next(iter(entry)) for entry in value if isinstance(entry, dict) and len(entry) == 1]
         if len(names) == len(value):
             yield key, ", ".join(names)
-        by_name = len(set(names)) == len(value)
-        value = (
-            {name: entry[name] for name, entry in zip(names, value, strict=True)} if by_name else dict(enumerate(value))
-        )
+        value = by_name(value)
     if isinstance(value, dict) and value:
         for name, inner in value.items():
             yield from _flat(inner, f"{key}.{name}")

@@ -19,6 +19,7 @@ from .time import Time
 __all__ = [
     "PYTHON_OBJECT",
     "arguments_of",
+    "by_name",
     "expand_path",
     "is_own_dataclass",
     "plain",
@@ -165,3 +166,9 @@ def plain_arguments(factory: Any, args: Mapping[str, Any]) -> dict[str, Any]:
     """With each time in one spelling, so that equal settings compare equal."""
     times = {name for name, p in arguments_of(factory).items() if Time in typing.get_args(p.annotation)}
     return {name: plain(Time.parse(x) if name in times and isinstance(x, str | int) else x) for name, x in args.items()}
+
+
+def by_name(entries: list[Any]) -> dict[Any, Any]:
+    """A written list of components, by their names if those tell them apart, and else by their indices."""
+    named = dict(next(iter(entry.items())) for entry in entries if isinstance(entry, dict) and len(entry) == 1)
+    return named if len(named) == len(entries) else dict(enumerate(entries))

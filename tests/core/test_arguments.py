@@ -6,7 +6,7 @@ import optax
 import pytest
 from flax import linen, nnx
 
-from jcomposer import ConfigError, Task, Timeline, functional as CF, methods, optim
+from jcomposer import ConfigError, Task, Timeline, functional as CF, make_step, methods, optim
 from tests.support import ConvNet
 
 IMAGES, LABELS = np.zeros((4, 8, 8, 3), np.float32), np.arange(4)
@@ -21,6 +21,7 @@ IMAGES, LABELS = np.zeros((4, 8, 8, 3), np.float32), np.arange(4)
         (lambda: optim.CosineDecay(optim.AdamW(), T_max=10), "t_max: expected a time"),
         (lambda: optim.MultiStep("30ep"), "milestones: expected a list"),
         (lambda: optim.make_optimizer("adam", optim.CosineDecay()), "make_schedule turns"),
+        (lambda: make_step(ConvNet(), "classification", optax.sgd(1), ["mixup"]), "task: must be a Task object"),
         (lambda: methods.EMA(ConvNet()), "EMA takes only its settings"),
         (lambda: methods.MixUp(alfa=1), "Did you mean 'alpha'"),
         (lambda: CF.apply_blurpool(linen.Dense(2)), "must be an nnx.Module, not a value of type flax.linen"),

@@ -71,5 +71,5 @@ def test_a_last_stretch_has_epochs_of_the_full_size():
 
 @pytest.mark.parametrize("scheduler", [{"step": {"step_size": "30ep"}}, {"exponential": {"gamma": 0.9}}])
 def test_a_period_in_epochs_is_refused(scheduler):
-    with pytest.raises(JComposerError, match="no one length in steps"):
+    with pytest.raises(JComposerError, match="a varying number of steps"):
         plan_schedule(scheduler, ramped())
