@@ -29,6 +29,8 @@ def open_checkpoint(source: Source) -> Checkpoint:
         return Checkpoint.at(place)
     if directory := find_directory(place):
         return directory.open(directory.steps()[-1])
+    if place.name.lower().endswith((".yaml", ".yml")):
+        raise JComposerError(f"{place} is a config. Give the folder of the run that it made, such as runs/NAME.")
     if place.exists():
         return _unpacked(place)
     if place.name == "best" and (directory := find_directory(place.parent)):

@@ -13,7 +13,7 @@ from .verdicts import Comparison, Standing
 
 __all__ = ["describe", "frontier_section", "summary"]
 
-_MEANS = "and time, as mean \N{PLUS-MINUS SIGN} deviation (* is on the frontier)"
+_MEANS = "and time, as mean \N{PLUS-MINUS SIGN} deviation (* if no other is both faster and better)"
 
 
 def describe(comparison: Comparison, metric: str, lengths: Sequence[float]) -> str:

@@ -1,6 +1,7 @@
 """From a config as it was written to checked values and built components. No data is read."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -177,6 +178,12 @@ def _model(spec: Any) -> Any:
     return MODELS.parse(spec)
 
 
+def _task(spec: Any) -> Task | None:
+    if inspect.isfunction(spec):
+        raise ConfigError("is a function. Give your loss as Task(loss=...), or as Task(criterion=...).")
+    return None if spec is None else TASKS.build(spec, Task)
+
+
 def _dataset(spec: Any) -> Dataset:
     if spec is None or isinstance(spec, int | float) or (isinstance(spec, list) and not spec):
         raise ConfigError(f"expected a data set, such as 'digits', not {spec!r}.")
@@ -231,7 +238,7 @@ def _evaluator(spec: Any) -> Evaluator:
 
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "model": _model,
-    "task": lambda value: None if value is None else TASKS.build(value, Task),
+    "task": _task,
     "train_dataset": _dataset,
     "val_dataset": _evaluators,
     "optimizer": lambda value: OPTIMIZERS.build(value, Optimizer | optax.GradientTransformation | optax.MultiSteps),

@@ -11,7 +11,7 @@ import numpy as np
 
 from .paths import path_name
 
-__all__ = ["fingerprint", "fingerprint_program"]
+__all__ = ["fingerprint", "fingerprint_jaxpr", "fingerprint_program"]
 
 _HASHED_BYTES = 2**28  # of a larger array, evenly spaced rows stand for the rest
 
@@ -28,7 +28,10 @@ def fingerprint(tree: Any) -> str:
 
 def fingerprint_program(function: Callable[..., Any], *shapes: Any) -> str:
     """Of what `function` computes, with the constants that it closes over. Other versions of JAX may differ."""
-    program = jax.make_jaxpr(function)(*shapes)
+    return fingerprint_jaxpr(jax.make_jaxpr(function)(*shapes))
+
+
+def fingerprint_jaxpr(program: Any) -> str:
     text = re.sub(r"0x[0-9a-f]+| at [^\s\]]+:\d+", "", str(program))  # addresses and line numbers
     return fingerprint([np.frombuffer(text.encode(), np.uint8), *_constants(program)])
 

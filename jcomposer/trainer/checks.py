@@ -45,7 +45,6 @@ __all__ = [
 
 _LIBRARIES = {"jcomposer", "jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names}
 
-_OTHER_KERNELS = 2e-3  # by how much a GPU's results may differ between two shapes
 _WEIGHT_COLUMNS = re.compile(r"((sample|example|loss)_)?weights?|loss_mask")
 _LABEL_ROWS = 256
 _FEWEST_LABELS = 4  # labels, to tell anything from
@@ -132,7 +131,7 @@ def _is_plain(task: Task) -> bool:
 def couples_rows(step: Step, examples: Batch) -> bool:
     """Whether splitting a batch would change its loss, as it does an in-batch contrastive loss, or a sum.
 
-    If it would not, the losses of two halves add up to the whole's. A loss that draws random numbers draws others for
+    If it would not, the losses of single rows add up to the batch's. A loss that draws random numbers draws others for
     another shape, so for that the test is that swapping halves between two batches keeps the sum of their losses.
     """
     job = dataclasses.replace(step.job, precision="fp32")
@@ -150,15 +149,17 @@ def couples_rows(step: Step, examples: Batch) -> bool:
             return weighted_sums(losses, job.task.loss_weights(batch))["total"], float(rounding)
 
         (ab, cd, ad, cb, redrawn), rounding = jax.lax.map(lambda x: loss(*x), (batches, jnp.array([0, 0, 0, 0, 1])))
-        halves = jax.tree.map(lambda x: x[0].reshape(2, half, *x.shape[2:]), batches)
-        apart = jax.lax.map(lambda batch: loss(batch, jnp.int32(0))[0], halves).sum()
-        size = abs(ab) + abs(cd) + abs(ad) + abs(cb)
-        is_additive = (redrawn != ab) | (abs(ab - apart) <= jnp.maximum(rounding[0] * 32, _OTHER_KERNELS) * size)
-        return ~is_additive | (abs(ab + cd - ad - cb) > 32 * rounding[0] * size)
+        apart = jax.lax.map(lambda row: loss(row, jnp.int32(0))[0], jax.tree.map(lambda x: x[0, :, None], batches))
+        tolerance = 32 * rounding[0] * (abs(ab) + abs(cd) + abs(ad) + abs(cb))
+        is_additive = (redrawn != ab) | (abs(ab - apart.sum()) <= tolerance)
+        return ~is_additive | (abs(ab + cd - ad - cb) > tolerance)
 
-    with jax.transfer_guard("allow"):
+    with jax.transfer_guard("allow"), jax.default_matmul_precision("highest"):
         batches = model.layout.distribute(jax.tree.map(lambda x: np.asarray(x)[rows], examples))
-        return bool(jax.jit(is_coupled, out_shardings=model.layout.replicated)(model.init(0), batches))
+        try:
+            return bool(jax.jit(is_coupled, out_shardings=model.layout.replicated)(model.init(0), batches))
+        except (TypeError, ValueError):  # it cannot even take a row by itself
+            return True
 
 
 def trace_phases(step: Step, loader: Loader, start: int) -> list[str]:

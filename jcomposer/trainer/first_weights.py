@@ -24,7 +24,7 @@ from .weights import WeightSource, load_path_of
 
 __all__ = ["first_weights_record", "first_weights_trace"]
 
-_MODEL_FILES = ("config.json", "*.safetensors", "*.bin")
+_MODEL_FILES = ("config.json", "*.safetensors", "*.bin", "*.distcp")
 
 
 def first_weights_record(config: RunConfig, source: WeightSource, given: Variables | None) -> dict[str, Any]:
@@ -35,6 +35,8 @@ def first_weights_record(config: RunConfig, source: WeightSource, given: Variabl
     if own is None:
         return {"id": secrets.token_hex(6), "weights": weights, "load_path": path, "source": trace}
     saved, changes = own.manifest.start, {}
+    if own.manifest.base and not path:  # reading an adapter's base compares it
+        return saved
     was_reset = not path and (saved["load_path"] or "").startswith(f"{own.folder.parent}/")  # by `reset_time`
     if was_reset or trace == _trace_of_checkpoint(own):  # or load_path names the very place that it goes on from
         return saved
@@ -65,11 +67,13 @@ def first_weights_trace(load_path: Location | str | None, pretrained: Pretrained
 
 
 def _trace_of(load_path: Location) -> str | None:
-    if load_path.local and load_path.local.is_file():
-        return "a file of {} bytes with the checksum {}".format(*describe_file(load_path.local))
-    if load_path.local and (load_path.local / "config.json").is_file():
-        files = sorted(path for pattern in _MODEL_FILES for path in load_path.local.glob(pattern))
-        return f"files with the sizes and checksums {list(map(describe_file, files))}"
+    path = load_path.local
+    if path and path.is_file() and not path.name.endswith(".index.json"):
+        return "a file of {} bytes with the checksum {}".format(*describe_file(path))
+    if path and formats.recognizes(load_path):  # a model's folder, or the index of its shards
+        folder = path if path.is_dir() else path.parent
+        files = sorted(file for pattern in _MODEL_FILES for file in folder.glob(pattern))
+        return f"files with the sizes and checksums {list(map(describe_file, files))}" if files else None
     if load_path.exists():
         return load_path.version()
     return None if formats.recognizes(load_path) else _trace_of_checkpoint(open_checkpoint(load_path))

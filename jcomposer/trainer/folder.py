@@ -22,7 +22,7 @@ from ..loggers.media import Media
 from ..parallel import World
 from ..storage import Location, StorageError, locate
 from ..storage.disk import replacing
-from ..storage.ownership import Ledger
+from ..storage.ownership import Ledger, set_aside
 from ..storage.urls import is_url, local
 from ..utils.errors import ConfigError, JComposerError, require
 from ..utils.run_files import (
@@ -146,6 +146,8 @@ class RunFolder:
             aside = self._set_aside() if not resuming and is_in_the_way else None
             for folder in filter(None, (self.path / "logs", self.directory.folder.local)):
                 folder.mkdir(parents=True, exist_ok=True)
+            if not aside and re.search(r"(?m)(^|\s)# ", (old or "").removeprefix(CONFIG_HEADER)) and old != text:
+                set_aside(local(file))  # for the user's comments in it
             with replacing(file) as out:
                 out.write(text.encode())
             if old != text:

@@ -14,15 +14,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..core.fingerprint import fingerprint_program
+from ..core.fingerprint import fingerprint_jaxpr, fingerprint_program
 from ..core.model.abstract_model import shapes_of
 from ..core.model.blocks import Blocks
 from ..core.model.job import Job
 from ..core.model.layout import Layout
 from ..core.model.modes import pass_mode, set_mode
+from ..core.model.variables import Variables
 from ..core.step.step import Step
 from ..core.step.update import update_with_extras
 from ..core.task.batch import Batch
+from ..core.task.task import weighted_sums
 from ..utils.validation import PYTHON_OBJECT
 
 __all__ = ["code_fingerprints", "has_own_code"]
@@ -42,6 +44,9 @@ def code_fingerprints(step: Step, optimizer: Any, identity: Mapping[str, Any], s
         pass_mode(model, train=True)
         return job.task.losses(model, batch, key), job.task.loss_weights(batch)
 
+    def total(params: Any, buffers: Any, batch: Any, key: jax.Array) -> jax.Array:
+        return weighted_sums(*loss(stock, Variables(params, buffers), batch, key))["total"]
+
     def update(optimizer: Any, params: Any) -> Any:
         def stand_in(params: Any) -> Any:
             return optax.tree.sum(params), params
@@ -49,7 +54,10 @@ def code_fingerprints(step: Step, optimizer: Any, identity: Mapping[str, Any], s
         return update_with_extras(optimizer, optimizer.init(params), params, jnp.int32(0), stand_in(params), stand_in)
 
     stock, job = abstract.stock, step.job
-    digests = {"model or loss": fingerprint_program(functools.partial(loss, stock), stock.variables, job.batch, key)}
+    program = jax.make_jaxpr(functools.partial(loss, stock))(stock.variables, job.batch, key)
+    if "custom_vjp" in str(program):  # its rule shows only in the gradient
+        program = jax.make_jaxpr(jax.value_and_grad(total))(*stock.variables, job.batch, key)
+    digests = {"model or loss": fingerprint_jaxpr(program)}
     if has_own_code(identity["model"]) and not abstract.given:
         digests["first weights"] = fingerprint_program(lambda seed: abstract.make(None, seed, None), jnp.uint32(0))
     if isinstance(optimizer, optax.GradientTransformation):

@@ -134,6 +134,8 @@ def plan_run(
     identity = _whole_identity(config, model.identity, step, loader, eval_runners)
     start = _check_continuity(config, source, resume, identity, step, world)
     written = config.written | {"run_name": name, "load_path": start["load_path"]}
+    if resumed:  # `load` gives a run's folder as its run_dir, which must not follow the config to another run
+        written["run_dir"] = resumed.manifest.config["run_dir"]
     written["keep_best"] = best and dataclasses.asdict(best)
     manifest = _manifest(config, written, identity, start, model, step)
     source.check(config, manifest)

@@ -73,8 +73,11 @@ def _checksum(batch: Batch) -> int:
 def _refuse_unless_random(loader: Loader, what: str) -> None:
     """Data that draws from a generator of its own differs from itself, so a difference says nothing."""
     source, rows = loader.source, np.arange(min(loader.source.size or 0, loader.plan.size))
-    first, second = (source.take(rows, 0) if isinstance(source, IndexedSource) else source.known() for _ in range(2))
-    if _checksum(first) != _checksum(second):
+
+    def read() -> Batch:
+        return next(source.batches([rows], slice, 0)) if isinstance(source, IndexedSource) else source.known()
+
+    if _checksum(read()) != _checksum(read()):
         return
     raise JComposerError(
         f"{what} of train_dataset is not as this run read it before. Choose another run_name or run_dir, or pass "

@@ -192,7 +192,7 @@ def _continued_timeline(checkpoint: Checkpoint, planned: Timeline, config: RunCo
     if new <= old or abs(at_end) < 1e-7:
         raise ConfigError(
             f"is {new} steps, but the saved run's schedule ends at step {old}, at {at_end:.3g} of the rate. "
-            f"Set replan: true to go on along a new schedule, from {replanned:.3g} of the rate.",
+            f"Set replan: true to make a schedule for the new length, and resume at {replanned:.3g} of the rate.",
             ("max_duration",),
         )
     return saved, planned

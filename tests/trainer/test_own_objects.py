@@ -162,7 +162,15 @@ def test_automatic_microbatches_split_only_a_loss_whose_rows_are_independent():
 
     config = tiny(model=linear(), train_dataset=points(1024), batch_size=1024, memory_limit="1MiB")
     assert jcomposer.Trainer(config, task=Task(denoising)).fit().train_step.job.microbatches > 1
-    for loss in (contrastive, lambda model, batch, key: jnp.cos(jnp.tile(model(batch["x"]), 400)).cumsum(-1).sum()):
+
+    def root_mean(model, batch, key):
+        return jnp.sqrt(jnp.mean(jnp.cos(jnp.tile(model(batch["x"]), 400)).cumsum(-1) ** 2))
+
+    for loss in (
+        contrastive,
+        root_mean,
+        lambda model, batch, key: jnp.cos(jnp.tile(model(batch["x"]), 400)).cumsum(-1).sum(),
+    ):
         with pytest.raises(ConfigError, match="this loss relates the rows"):
             jcomposer.Trainer(config, task=Task(loss))
 

@@ -38,6 +38,12 @@ def scaling(factor):
     return Scaling()
 
 
+def with_gradient_times(factor):
+    scaled = jax.custom_vjp(lambda x: x)
+    scaled.defvjp(lambda x: (x, None), lambda _, slope: (factor * slope,))
+    return Classification(predict=lambda model, batch: scaled(model(batch["x"])))
+
+
 def starting_at(value):
     return lambda rngs: nnx.Linear(6, 3, bias_init=nnx.initializers.constant(value), rngs=rngs)
 
@@ -50,8 +56,9 @@ def starting_at(value):
         lambda n: {"model": nnx.Linear(6, 3, rngs=nnx.Rngs(n))},
         lambda n: {"methods": [scaling(n)]},
         long(lambda n: {"model": starting_at(n)}),
+        long(lambda n: {"task": with_gradient_times(n)}),
     ],
-    ids=["constants", "weights", "initial weights", "method", "initialiser"],
+    ids=["constants", "weights", "initial weights", "method", "initialiser", "gradient"],
 )
 def test_a_finished_run_knows_changed_python_objects_from_equal_ones(settings):
     first = jcomposer.train(saving(**settings(1)))
@@ -116,8 +123,9 @@ def test_examples_beyond_the_first_are_compared(callbacks, changed):
 
 
 @pytest.mark.long
-def test_examples_that_draw_from_their_own_generator_resume():
-    class Noisy(Rows):
+@pytest.mark.parametrize("is_torch", [False, True])
+def test_examples_that_draw_from_their_own_generator_resume(is_torch):
+    class Noisy(Rows, pytest.importorskip("torch").utils.data.Dataset if is_torch else object):
         def __init__(self):
             super().__init__()
             self.rng = np.random.default_rng(0)
@@ -222,4 +230,18 @@ def test_a_runs_config_gives_the_model_that_the_data_sized():
     Path("text.txt").write_text("the cat sat on the mat. " * 20)
     model, text = {"gpt2": {"n_layer": 1, "n_head": 1, "n_embd": 4}}, {"lm": {"files": "text.txt", "seq_len": 8}}
     first = jcomposer.train(saving(model=model, train_dataset=text, max_duration="1ba"))
-    assert jcomposer.train("runs/run").metrics == first.metrics
+    (file := Path("runs/run/config.yaml")).write_text(file.read_text() + "# my notes\n")
+    with pytest.warns(jcomposer.JComposerWarning, match="to make room"):
+        assert jcomposer.train("runs/run").metrics == first.metrics
+    assert Path("runs/run/config.old1.yaml").read_text().endswith("# my notes\n")
+    assert jcomposer.train(file, run_name="other").run_dir.name == "other"
+
+
+@pytest.mark.long
+def test_a_run_notices_other_weights_in_a_folder():
+    def export(seed):
+        jcomposer.interop.export(jcomposer.train(tiny(seed=seed)), "weights/model.safetensors", verify=False)
+
+    export(1), jcomposer.train(saving(load_path="weights")), export(2)
+    with pytest.raises(JComposerError, match="started from other weights"):
+        jcomposer.train(saving(load_path="weights"))

@@ -10,6 +10,7 @@ from flax import linen, nnx, traverse_util
 
 from ...utils.errors import ConfigError
 from ..random import named_key
+from .batch_norms import guard_linen_batch_norm
 from .modes import MODES, mode_arguments
 
 __all__ = ["LinenModel"]
@@ -62,7 +63,8 @@ class LinenModel(Scope):
         module, flags = self._in_mode(len(args), train=not self.deterministic)
         variables = self.variables()
         mutable = [] if self.deterministic else [name for name in variables if name != "params"]
-        outputs, updated = module.apply(variables, *args, rngs=keys, mutable=mutable, **flags | kwargs)
+        with linen.intercept_methods(guard_linen_batch_norm):
+            outputs, updated = module.apply(variables, *args, rngs=keys, mutable=mutable, **flags | kwargs)
         for path, value in traverse_util.flatten_dict(dict(updated)).items():
             if path in (self.linen_paths or ()):
                 self._variable(path).set_value(value)
