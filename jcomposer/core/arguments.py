@@ -28,6 +28,7 @@ __all__ = [
     "Share",
     "Steps",
     "TakesSettings",
+    "TracedShare",
     "UpToOne",
     "are_alike",
     "checked",
@@ -69,6 +70,7 @@ class Range:
 NonNegative = Annotated[float, Range(0)]
 Positive = Annotated[float, Range(0, ends="(]")]
 Share = Annotated[float, Range(0, 1)]
+TracedShare = Annotated[jax.typing.ArrayLike, Range(0, 1)]
 BelowOne = Annotated[float, Range(0, 1, "[)")]
 UpToOne = Annotated[float, Range(0, 1, "(]")]
 NonNegativeInt = Annotated[int, Range(0)]

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arguments import NonNegative, checked
+from ..core.arguments import NonNegative, TracedShare, checked
 from ..core.model.job import Job
 from ..core.random import needs_key
 from ..core.step.method import Context, Method, Stage
 from ..core.task.batch import Batch, Key, with_entry
-from ..utils.errors import ConfigError, require, require_within
+from ..utils.errors import ConfigError, require
 from .boxes import Size, box_around, box_mask, draw_centers, paste
 from .image_batches import check_images, image_key, is_map
 from .keys import input_key_of, target_key_of
@@ -26,7 +26,7 @@ __all__ = ["CutMix", "cutmix_batch"]
 def cutmix_batch(
     input: jax.Array,
     target: Any,
-    length: jax.typing.ArrayLike | None = None,
+    length: TracedShare | None = None,
     alpha: NonNegative = 1.0,
     bbox: Any = None,
     indices: jax.Array | None = None,
@@ -40,7 +40,6 @@ def cutmix_batch(
     (top, left, bottom, right); or else has sides that are `length` of the image's; or else is drawn.
     """
     require(length is None or bbox is None, "length", "and bbox both set the box. Give one.")
-    require_within(length, "length", 0, 1)
     check_images(input)
     length_key, center_key, partner_key = (None,) * 3 if key is None else jax.random.split(key, 3)
     size = input.shape[1:3]

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..core.arguments import BelowOne, are_alike, checked, countable
+from ..core.arguments import BelowOne, TracedShare, are_alike, checked, countable
 from ..core.model.job import Job
 from ..core.model.variables import Variables, copy_of
 from ..core.step.method import Context, Method, Stage
 from ..core.step.state import TrainState
 from ..core.timeline.timeline import Timeline
-from ..utils.errors import at, require, require_within, warn
+from ..utils.errors import at, require, warn
 from ..utils.time import Time
 
 __all__ = ["EMA", "compute_ema"]
@@ -21,15 +21,13 @@ _RAMP = 20  # the default half-life is at most the steps averaged so far, over t
 
 
 @checked
-def compute_ema(weights: Any, average: Any, smoothing: jax.typing.ArrayLike = 0.99) -> Any:
+def compute_ema(weights: Any, average: Any, smoothing: TracedShare = 0.99) -> Any:
     """`average`, moved `1 - smoothing` of the way to `weights`. Both are pytrees of one structure.
 
     The result is in float32 at least, since a 16-bit average stops moving. Integers are copied.
     """
-    require_within(smoothing, "smoothing", 0, 1)
-    require(
-        are_alike(weights, average), "average", "must have the structure of the weights. Start it as a copy of them."
-    )
+    problem = "must have the structure of the weights. Start it as a copy of them."
+    require(are_alike(weights, average), "average", problem)
 
     def move(weight: jax.Array, old: jax.Array) -> jax.Array:
         if not jnp.issubdtype(weight.dtype, jnp.inexact):

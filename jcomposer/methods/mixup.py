@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..core.arguments import NonNegative, checked
+from ..core.arguments import NonNegative, TracedShare, checked
 from ..core.model.job import Job
 from ..core.random import needs_key
 from ..core.step.method import Context, Method, Stage
 from ..core.task.batch import Batch, Key, with_entry
-from ..utils.errors import ConfigError, require_within
+from ..utils.errors import ConfigError
 from .keys import input_key_of, target_key_of
 from .mixing import check_mixable_targets, mix_targets, partners, with_weights
 
@@ -22,7 +22,7 @@ __all__ = ["MixUp", "mixup_batch"]
 def mixup_batch(
     input: Any,
     target: Any,
-    mixing: jax.typing.ArrayLike | None = None,
+    mixing: TracedShare | None = None,
     alpha: NonNegative = 0.2,
     indices: jax.Array | None = None,
     *,
@@ -32,7 +32,6 @@ def mixup_batch(
 
     Train on `(1 - mixing) * loss(target) + mixing * loss(partners' targets)`.
     """
-    require_within(mixing, "mixing", 0, 1)
     mixing_key, partner_key = (None, None) if key is None else jax.random.split(key)
     if mixing is None:
         drawn = jax.random.beta(needs_key(mixing_key), alpha, alpha) if alpha else 0.0

@@ -30,6 +30,7 @@ IMAGES, LABELS = np.zeros((4, 8, 8, 3), np.float32), np.arange(4)
         (lambda: CF.compute_ema(ConvNet(), nnx.state(ConvNet())), "must have the structure of the weights"),
         (lambda: CF.mixup_batch(jax.random.key(0), IMAGES, LABELS), "Pass that as key="),
         (lambda: CF.mixup_batch(IMAGES, LABELS, key=nnx.Rngs(0)), r"or rngs\(\)"),
+        (lambda: CF.mixup_batch(IMAGES, LABELS, 1.5), "mixing: must lie between 0 and 1"),
         (lambda: CF.mixup_batch(IMAGES, LABELS[:2], 0.5, indices=LABELS), "one target for each of 4"),
         (lambda: CF.smooth_labels(LABELS, 0.1), "The arguments of smooth_labels are logits, target"),
         (lambda: CF.cutout_batch(np.zeros((4, 3, 8, 8)), centers=[[1, 1]]), "channels last"),
