@@ -1,7 +1,6 @@
 """Errors that a user can cause, and the helpers that word them."""
 
 import difflib
-import math
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -19,7 +18,6 @@ __all__ = [
     "printable",
     "require",
     "require_choice",
-    "require_within",
     "suggest",
     "warn",
 ]
@@ -78,12 +76,6 @@ def require(condition: object, key: str, problem: str) -> None:
 def require_choice(value: object, key: str, choices: Collection[str]) -> None:
     if value not in choices:
         raise ConfigError(f"{value!r} is unknown. {suggest(value, choices)}", (key,))
-
-
-def require_within(value: object, key: str, low: float, high: float = math.inf) -> None:
-    """Only a plain number is checked, since an array may be traced."""
-    problem = f"must be {low} or more." if high == math.inf else f"must lie between {low} and {high}."
-    require(not isinstance(value, int | float) or low <= value <= high, key, problem)
 
 
 def warn(message: str) -> None:
