@@ -69,7 +69,7 @@ def test_groups_take_their_own_settings_and_the_first_match_wins():
     ("groups", "message"),
     [
         ([{"params": "haed.kernel"}], "matches no parameter. Did you mean 'head.kernel'"),
-        ([{"params": "*"}, {"params": "head"}], "earlier groups take all"),
+        ([{"params": "*"}, {"params": "head"}], "belong to earlier groups"),
         ([{"lr": 1}], "must name the group's parameters"),
         ([{"params": "head", "weight_deacy": 0}], "Did you mean 'weight_decay'"),
     ],

@@ -182,5 +182,5 @@ def test_grouped_convolutions_match_one_device_beside_a_tensor_axis(rows):
 def test_a_convolution_that_cannot_be_guarded_is_refused():
     model = linen.Sequential([linen.Conv(8, (3,)), linen.Dense(4), lambda x: x.mean(1)])
     layout = make_layout(sequence=2, tensor=2, layer_plan={"layers_0": "colwise"})
-    with pytest.raises(jcomposer.ConfigError, match="parallelism.sequence: is unsafe"):
+    with pytest.raises(jcomposer.ConfigError, match="parallelism.sequence: cannot be used"):
         make_step(model, Classification(), optax.sgd(1.0), layout=layout, sample=JOBS["own"][2])

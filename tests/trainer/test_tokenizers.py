@@ -99,7 +99,7 @@ def test_a_trainer_without_data_takes_questions(trainer):
 
 def test_a_run_has_one_and_never_guesses_it():
     other = tokenizer_folder("gpt2")
-    with pytest.raises(JComposerError, match="tokenizer: is not the one that train_dataset names"):
+    with pytest.raises(JComposerError, match="tokenizer: differs from the one that train_dataset names"):
         planned(text("bytes"), tokenizer=other)
     with pytest.raises(JComposerError, match=OTHER):
         planned(text(), val_dataset=text(other, seed=1))
