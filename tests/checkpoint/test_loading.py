@@ -161,7 +161,7 @@ def test_an_allowed_batch_size_or_data_set_needs_a_duration_in_batches():
     seen, order = [], {"shuffle": False}
     job = config(train_dataset=points() | order, max_duration="6ba", allow_changes=True)
     jcomposer.train(job, callbacks=[Rows(2)])
-    with pytest.raises(JComposerError, match="max_duration: must be in batches.*6ba"):
+    with pytest.raises(JComposerError, match="max_duration: must be given in batches.*6ba"):
         jcomposer.train(job, batch_size=4, max_duration="2ep")
     jcomposer.train(job, batch_size=4, callbacks=[Rows(3)])
     jcomposer.train(job, batch_size=4, callbacks=[Rows(4)], allow_changes=False)

@@ -70,7 +70,7 @@ def test_losses_and_metrics_in_chunks_equal_those_of_all_logits():
         task = LanguageModeling(chunks=chunks)
         step, state = make_step(model, task, optax.sgd(0.1))
         uneven = nnx.jit(nnx.grad(lambda model: (task.losses(model, batch, None) * IDS).mean()))(model)
-        return Evaluation(step.program, "eval", task.metrics)(state.variables, state.seed, [batch]), uneven
+        return Evaluation(step.abstract_model, "eval", task.metrics)(state.variables, state.seed, [batch]), uneven
 
     assert_close(results(3), results(1), 1e-4)
 

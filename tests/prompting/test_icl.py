@@ -137,7 +137,7 @@ def test_a_sharded_run_gives_what_one_device_does_at_another_batch_size(trainer,
     assert (alone["metrics/code/pass@1"], alone["metrics/code/pass@4"]) == (passed.mean(), passed.any(1).mean())
     assert 0 < passed.mean() < passed.any(1).mean()
 
-    with pytest.raises(JComposerError, match="is_even, and a checkpoint imports no code unasked"):
+    with pytest.raises(JComposerError, match="is_even, and loading a checkpoint imports no code"):
         jcomposer.trainer.evaluate(result.run_dir)
     capsys.readouterr()
     with pytest.raises(SystemExit):

@@ -199,7 +199,7 @@ def test_a_longer_run_keeps_its_timeline_unless_the_rate_is_spent():
 
     spent = saving(schedulers="linear", run_name="spent")
     jcomposer.train(spent)
-    with pytest.raises(JComposerError, match=r"at 0 of the rate.*replan: true.*from 0\.5"):
+    with pytest.raises(JComposerError, match=r"at 0 of the rate.*replan: true.*resume at 0\.5"):
         jcomposer.train(spent, max_duration="4ep")
     assert_close(jcomposer.train(spent, max_duration="4ep", replan=True).history["lr"][10], (11, 0.05))
 
