@@ -1,6 +1,7 @@
 """The plan of a run, which turns every duration into steps before anything compiles."""
 
 import bisect
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -80,7 +81,7 @@ class Timeline:
             )
         return self.planned_steps
 
-    @property
+    @functools.cached_property  # the loop asks at every step
     def last_token(self) -> int | None:
         """The count of tokens that ends the run, if one does. `planned_steps` may then be an estimate."""
         duration = Time.parse(self.max_duration or 0)
