@@ -9,7 +9,7 @@ from typing import Any
 
 from jcomposer.storage import Location
 from jcomposer.storage.compression import unpacked_head
-from jcomposer.storage.ownership import Ledger, check_replaceable, in_the_way, set_aside, stamp, unused_name
+from jcomposer.storage.ownership import Ledger, check_replaceable, has_mark, in_the_way, set_aside, stamp, unused_name
 from jcomposer.storage.urls import local
 from jcomposer.utils.errors import JComposerError
 
@@ -45,7 +45,7 @@ def make_room(target: Location, format: str | None, *, keeps_exports: bool) -> N
         aside = unused_name(target)
         for file in [*_others(target), *(exported_files(target, format) if keeps_exports else ())]:
             set_aside(file, aside / file.name)
-    elif keeps_exports or (target.exists() and MARK.encode() not in unpacked_head(target, 2**15)):
+    elif keeps_exports or (target.exists() and not has_mark(target, MARK, unpacked_head)):
         aside = unused_name(target)
         set_aside(target.parent / f"{target.name}.data", aside.parent / f"{aside.name}.data")
         set_aside(target, aside)
@@ -73,7 +73,10 @@ def drafting(target: Location, format: str | None) -> Iterator[Path]:
                 raise in_the_way(taken[0])
             stamps = {file.name: stamp(local(file)) for file in files if format in _FOLDERS}
             for file in files:
-                file.replace(home / file.name) if home else (folder / file.name).upload(file)
+                if home:
+                    file.replace(home / file.name)
+                else:
+                    (folder / file.name).upload(file)
                 if stamps:
                     Ledger(folder).add({file.name: stamps[file.name]})
             for stale in (file for file in own if stamps and file.name not in stamps):

@@ -11,9 +11,9 @@ import numpy as np
 
 from .paths import path_name
 
-__all__ = ["fingerprint", "fingerprint_jaxpr", "fingerprint_program"]
+__all__ = ["HASHED_BYTES", "fingerprint", "fingerprint_jaxpr", "fingerprint_program"]
 
-_HASHED_BYTES = 2**28  # of a larger array, evenly spaced rows stand for the rest
+HASHED_BYTES = 2**28  # of a larger array, evenly spaced rows stand for the rest
 
 
 def fingerprint(tree: Any) -> str:
@@ -22,7 +22,7 @@ def fingerprint(tree: Any) -> str:
         is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         array = np.atleast_1d(jax.device_get(jax.random.key_data(leaf) if is_key else leaf))
         digest.update(f"{path_name(path)} {array.dtype} {array.shape}".encode())
-        digest.update(np.ascontiguousarray(array[:: 1 + array.nbytes // _HASHED_BYTES]).view(np.uint8).data)
+        digest.update(np.ascontiguousarray(array[:: 1 + array.nbytes // HASHED_BYTES]).view(np.uint8).data)
     return digest.hexdigest()[:12]
 
 

@@ -16,15 +16,21 @@ from pathlib import Path
 from ..utils.errors import JComposerError, printable, warn
 from .location import Location
 
-__all__ = ["Ledger", "check_replaceable", "in_the_way", "set_aside", "stamp", "unused_name"]
+__all__ = ["Ledger", "check_replaceable", "has_mark", "in_the_way", "set_aside", "stamp", "unused_name"]
+
+Head = Callable[[Location, int], bytes]
 
 _MARKED_BYTES = 2**15
 _STAMPED_BYTES = 2**20
 
 
-def check_replaceable(file: Location, mark: str, head: Callable[[Location, int], bytes] = Location.head) -> None:
+def has_mark(file: Location, mark: str, head: Head = Location.head) -> bool:
+    return mark.encode() in head(file, _MARKED_BYTES)
+
+
+def check_replaceable(file: Location, mark: str, head: Head = Location.head) -> None:
     """Refuses a file that lacks the `mark` of its kind. An empty one, as `mktemp` leaves, has nothing to lose."""
-    if file.exists() and file.size() and mark.encode() not in head(file, _MARKED_BYTES):
+    if file.exists() and file.size() and not has_mark(file, mark, head):
         raise in_the_way(file)
 
 
@@ -45,8 +51,7 @@ class Ledger:
         return {}
 
     def add(self, files: Mapping[str, str]) -> None:
-        if (listed := self.read()) != (more := listed | dict(files)):
-            (self.folder / self.name).write(json.dumps(more, indent=0).encode())
+        (self.folder / self.name).write(json.dumps(self.read() | dict(files), indent=0).encode())
 
 
 def stamp(file: Location) -> str:

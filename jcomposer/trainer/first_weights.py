@@ -30,13 +30,13 @@ _MODEL_FILES = ("config.json", "*.safetensors", "*.bin", "*.distcp")
 def first_weights_record(config: RunConfig, source: WeightSource, given: Variables | None) -> dict[str, Any]:
     """The manifest's `start`. A run that has begun keeps its own, and is refused if it would now start from others."""
     load_path, pretrained, own = load_path_of(config), source.hub, source.resumed
+    if own and own.manifest.base and not load_path:  # reading an adapter's base compares it
+        return own.manifest.start
     trace, path = first_weights_trace(load_path, pretrained), str(load_path) if load_path else None
     weights = fingerprint(given) if given and not load_path else None
     if own is None:
         return {"id": secrets.token_hex(6), "weights": weights, "load_path": path, "source": trace}
     saved, changes = own.manifest.start, {}
-    if own.manifest.base and not path:  # reading an adapter's base compares it
-        return saved
     was_reset = not path and (saved["load_path"] or "").startswith(f"{own.folder.parent}/")  # by `reset_time`
     if was_reset or trace == _trace_of_checkpoint(own):  # or load_path names the very place that it goes on from
         return saved

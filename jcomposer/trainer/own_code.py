@@ -22,7 +22,7 @@ from ..core.model.layout import Layout
 from ..core.model.modes import pass_mode, set_mode
 from ..core.model.variables import Variables
 from ..core.step.step import Step
-from ..core.step.update import update_with_extras
+from ..core.step.update import first_update
 from ..core.task.batch import Batch
 from ..core.task.task import weighted_sums
 from ..utils.validation import PYTHON_OBJECT
@@ -47,11 +47,8 @@ def code_fingerprints(step: Step, optimizer: Any, identity: Mapping[str, Any], s
     def total(params: Any, buffers: Any, batch: Any, key: jax.Array) -> jax.Array:
         return weighted_sums(*loss(stock, Variables(params, buffers), batch, key))["total"]
 
-    def update(optimizer: Any, params: Any) -> Any:
-        def stand_in(params: Any) -> Any:
-            return optax.tree.sum(params), params
-
-        return update_with_extras(optimizer, optimizer.init(params), params, jnp.int32(0), stand_in(params), stand_in)
+    def update(optimizer: Any) -> str:
+        return fingerprint_program(functools.partial(first_update, optimizer), *[job.variables.params] * 2)
 
     stock, job = abstract.stock, step.job
     program = jax.make_jaxpr(functools.partial(loss, stock))(stock.variables, job.batch, key)
@@ -61,8 +58,8 @@ def code_fingerprints(step: Step, optimizer: Any, identity: Mapping[str, Any], s
     if has_own_code(identity["model"]) and not abstract.given:
         digests["first weights"] = fingerprint_program(lambda seed: abstract.make(None, seed, None), jnp.uint32(0))
     if isinstance(optimizer, optax.GradientTransformation):
-        digests["optimizer"] = fingerprint_program(functools.partial(update, optimizer), job.variables.params)
-    digests["schedule"] = fingerprint_program(functools.partial(update, step.program.optimizer), job.variables.params)
+        digests["optimizer"] = update(optimizer)
+    digests["schedule"] = update(step.program.optimizer)
     if has_own_code(identity["methods"]):
         digests["method"] = _fingerprint_step(step, sample)
     return {f"{part}; {_versions()}": digest for part, digest in digests.items()}

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import gc
-import json
 import os
 import signal
 import sys
@@ -33,7 +32,7 @@ from ..utils.errors import ConfigError, JComposerError, RunError, warn
 from ..utils.keys import is_evaluated
 from .evaluators import EvalRunner, eval_runner_for
 from .folder import RunFolder
-from .identity import has_other_held_out
+from .identity import has_other_held_out, through_json
 from .loop import Loop
 from .naming import default_name, is_random
 from .own_code import has_own_code
@@ -332,7 +331,7 @@ class Session:
             "Pass --restart (restart=True in Python) to train afresh."
         )
         identity, saved = plan.manifest.identity, plan.resume.saved
-        evaluators = json.loads(json.dumps(identity["val_dataset"][0]))
+        evaluators = through_json(identity["val_dataset"][0])
         unchanged = saved and saved.identity["val_dataset"][0] == evaluators and not has_other_held_out(saved, identity)
         # Such code and data can change unseen.
         is_opaque = has_own_code([identity["model"], identity["task"], [each.get("metrics") for each in evaluators]])

@@ -15,10 +15,10 @@ from .state import TrainState
 __all__ = [
     "apply_gradients",
     "averaged_params",
+    "first_update",
     "is_schedule_free",
     "never_updated",
     "taking_any_extras",
-    "update_with_extras",
 ]
 
 Differentiate = Callable[[Arrays], tuple[jax.Array, Arrays]]  # the loss and its gradient
@@ -45,7 +45,7 @@ def apply_gradients(
         require(not _states(state, kind), "optimizer", problem)
     frozen = state.params.keys() - grads.keys()
     found = loss, grads
-    updates, opt_state = update_with_extras(optimizer, state.opt_state, state.params, state.step, found, differentiate)
+    updates, opt_state = _update_with_extras(optimizer, state.opt_state, state.params, state.step, found, differentiate)
     params = optax.apply_updates(state.params, updates)
 
     def choose(path: jax.tree_util.KeyPath[Any], old: jax.Array, new: jax.Array) -> jax.Array:
@@ -68,7 +68,7 @@ def taking_any_extras(optimizer: optax.GradientTransformation) -> optax.Gradient
     return optax.GradientTransformationExtraArgs(optimizer.init, update)
 
 
-def update_with_extras(
+def _update_with_extras(
     optimizer: optax.GradientTransformation,
     opt_state: optax.OptState,
     params: Arrays,
@@ -101,14 +101,16 @@ def update_with_extras(
     )
 
 
+def first_update(optimizer: optax.GradientTransformation, grads: Arrays, params: Arrays) -> tuple[Any, optax.OptState]:
+    """With no model behind the loss, to trace what the optimizer alone computes."""
+    found = jnp.float32(0), grads
+    return _update_with_extras(optimizer, optimizer.init(params), params, jnp.int32(0), found, lambda _: found)
+
+
 def never_updated(optimizer: optax.GradientTransformation, params: Arrays) -> set[str]:
     """The parameters whose update does not depend on any gradient, as under `optax.set_to_zero`."""
 
-    def update(grads: Arrays, params: Arrays) -> Any:
-        found = jnp.float32(0), grads
-        return update_with_extras(optimizer, optimizer.init(params), params, jnp.int32(0), found, lambda _: found)[0]
-
-    jaxpr = jax.make_jaxpr(update)(params, params).jaxpr
+    jaxpr = jax.make_jaxpr(lambda grads, params: first_update(optimizer, grads, params)[0])(params, params).jaxpr
     reached = set(map(id, jaxpr.invars[: len(params)]))
     for equation in jaxpr.eqns:
         if not reached.isdisjoint(map(id, equation.invars)):

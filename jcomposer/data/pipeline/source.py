@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
-from ...core.fingerprint import fingerprint
+from ...core.fingerprint import HASHED_BYTES, fingerprint
 from ...core.model.abstract_model import Prepare
 from ...core.paths import path_name
 from ...core.task.batch import Batch, count_rows
@@ -33,7 +33,6 @@ __all__ = [
 
 _ENDLESS = 2**40  # Grain gives what repeats for ever the length sys.maxsize, and a shard of it a share of that
 _PROBED_EXAMPLES = 8
-_HASHED_BYTES = 2**28  # a fingerprint covers only some rows of a larger array
 
 
 class Extreme(NamedTuple):
@@ -157,7 +156,7 @@ class ArraySource(IndexedSource):
 
     @property
     def is_sampled(self) -> bool:
-        return any(array.nbytes >= _HASHED_BYTES for array in jax.tree.leaves(self.data))
+        return any(array.nbytes >= HASHED_BYTES for array in jax.tree.leaves(self.data))
 
     def extremes(self) -> Sequence[Extreme]:
         if self.origin is None:  # a user's own arrays, which are all known
