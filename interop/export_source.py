@@ -24,6 +24,7 @@ from jcomposer.storage import Location
 from jcomposer.utils.errors import JComposerError
 
 from .bases import with_base
+from .families.preprocessing import exact_share
 from .hazards import check_hazards, input_of
 from .mapping import Layers, Rules
 
@@ -68,10 +69,17 @@ class ExportSource:
 
     @property
     def served(self) -> Conventions:
-        """Its conventions, with the size that its images had even where its data set did not crop them."""
-        sides = list(self.inputs.shape[1:-1] if self.inputs else ())
-        is_other = len(sides) == 2 and sides[0] == sides[1] != self.conventions.get("crop_size")
-        return {**self.conventions, "crop_size": sides[0], "crop_pct": 1} if is_other else self.conventions
+        """Its conventions, with the size of its images, and the share of each that its run's evaluation kept."""
+        sides, size = list(self.inputs.shape[1:-1] if self.inputs else ()), self.conventions.get("crop_size")
+        if len(sides) == 2 and sides[0] == sides[1] != size:
+            return {**self.conventions, "crop_size": sides[0], "crop_pct": 1}
+        evaluators = self.config().get("val_dataset") if size else None
+        dataset = evaluators[0]["dataset"] if evaluators else None
+        settings = next(iter(dataset.values())) if isinstance(dataset, Mapping) else {}
+        if (shorter_side := settings.get("resize_size") or 0) > 0:
+            share = exact_share(settings.get("crop_size") or size, shorter_side)
+            return {**self.conventions, "crop_pct": share, "crop_mode": settings.get("crop_mode") or "center"}
+        return {**self.conventions, **{key: settings[key] for key in ("crop_pct", "crop_mode") if settings.get(key)}}
 
     def check_hazards(self, rules: Rules) -> None:
         check_hazards(self.layers, self.shapes, rules, self.inputs.shape if self.inputs else ())

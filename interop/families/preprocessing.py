@@ -6,7 +6,7 @@ from typing import Any
 
 from jcomposer.data.conventions import Conventions
 
-__all__ = ["of_timm", "of_transformers", "to_timm", "to_transformers"]
+__all__ = ["exact_share", "of_timm", "of_transformers", "to_timm", "to_transformers"]
 
 Settings = dict[str, Any]
 
@@ -78,16 +78,16 @@ def _crop(said: Mapping[str, Any]) -> Settings:
     squashes = "shortest_edge" not in size or (kind.startswith("ViT") and not isinstance(said["size"], dict))
     crop = said.get("crop_size", 224) if said.get("do_center_crop", not kind.startswith("ViT")) else side
     crop = _side(crop["height"], crop["width"]) if isinstance(crop, dict) else crop
-    share = {"crop_pct": _exact_share(crop, side)} if isinstance(crop, int) and isinstance(side, int) else {}
+    share = {"crop_pct": exact_share(crop, side)} if isinstance(crop, int) and isinstance(side, int) else {}
     return share | {"crop_size": crop, "crop_mode": "squash" if squashes else "center"}
 
 
 def _share(trained: Conventions) -> float:
     size = trained["crop_size"]
-    return trained.get("crop_pct") or _exact_share(size, round(size / _USUAL_SHARE))
+    return trained.get("crop_pct") or exact_share(size, round(size / _USUAL_SHARE))
 
 
-def _exact_share(crop: int, side: int) -> float:
+def exact_share(crop: int, side: int) -> float:
     """One that gives `side` again, when `crop` is divided by it and rounded down."""
     shares = (_USUAL_SHARE, crop / side, crop / (side + 0.5))
     return next(share for share in shares if math.floor(crop / share) == side)

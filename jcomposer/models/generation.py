@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ..core.model.modes import set_mode
 from ..layers import Attention, Stack
 from ..layers.attention import KeyValueCache
 from ..layers.positions import holds_positions
@@ -109,7 +110,7 @@ def _generate(
     graphdef: Any, variables: Any, input_ids: jax.Array, attended: jax.Array, key: Any, sampler: _Sampler
 ) -> jax.Array:
     model = nnx.merge(graphdef, variables, copy=True)
-    model.eval()
+    set_mode(model, train=False)
     logits, state, advance = (_cached if _can_cache(model) else _uncached)(model, input_ids, attended, sampler.count)
 
     def more(carry: Any) -> Any:

@@ -3,7 +3,6 @@
 The public names load on first use, so that the launcher can count GPUs without JAX.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,7 +15,9 @@ __all__ = ["Checkpointing", "Layout", "Parallelism", "World", "initialize", "mak
 
 
 def __getattr__(name: str) -> Any:
-    for home in (".world", ".mesh", "..core.model.blocks") if name in __all__ else ():
-        if hasattr(module := importlib.import_module(home, __name__), name):
-            return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ..core.model import blocks
+    from . import mesh, world
+
+    return next(getattr(module, name) for module in (world, mesh, blocks) if hasattr(module, name))

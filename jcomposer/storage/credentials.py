@@ -33,6 +33,8 @@ _RANDOM = re.compile(r"(?=.*[A-Za-z])(?=.*\d|.*[a-z][A-Z])(\w+ )?[^\s/~.]\S{11,}
 _SECRET_VALUE = re.compile(
     r"^(hf_|sk-|xox[a-z]-|gh[a-z]_|github_pat_|glpat-)(?=.*[A-Z])[\w-]{20,}$|^A[KS]IA[A-Z0-9]{16}$|^Bearer \S{8,}$"
     r"|PRIVATE KEY-----|(?i:\b(password|pwd|accountkey)=[^\s;])"
+    r"|\bcurl\b.*\s(-[A-Za-z]*[uU]\s*|--(proxy-)?user[\s=]+)['\"]?[^\s:]*:[^\s$'\"]"
+    r"|\s--(\w+-)?password\s+['\"]?[^\s$'\"-]|(?i:\bauthorization:\s*(basic|bearer|token)\s+[^\s$<])"
     r"|^https://(hooks\.slack\.com/|discord(app)?\.com/api/webhooks/|api\.telegram\.org/bot|\S*webhook\.office)[^$]*$"
 )
 

@@ -38,6 +38,7 @@ __all__ = [
     "checked",
     "couples_rows",
     "explaining_mismatches",
+    "explaining_splits",
     "refuse_pairs",
     "refuse_table",
     "trace_phases",
@@ -91,16 +92,38 @@ def explaining_mismatches(key: str, batch: Batch) -> Iterator[None]:
         raise
     except (TypeError, ValueError, AttributeError, IndexError, KeyError) as error:
         held = ", ".join(f"{path_name(path)}: {signature(x)}" for path, x in jax.tree.leaves_with_path(batch))
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        if any(frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES for frame in frames):
+        if _came_through_user_code(error):
             error.add_note(f"This came from tracing a batch of {key}, which holds {held}.")
             raise
-        cause = str(error).partition("\n")[0].rstrip(".")[:200]
         raise ConfigError(
-            f"does not fit the model, task, metrics or optimizer: {cause}. A batch holds {held}. "
+            f"does not fit the model, task, metrics or optimizer: {_cause(error)}. A batch holds {held}. "
             "Check the model's sizes; a Task's predict= says how to call it.",
             (key,),
         ) from error
+
+
+@contextlib.contextmanager
+def explaining_splits() -> Iterator[None]:
+    """For the search for a microbatch size, once the user's code is known to take a whole batch."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if isinstance(error, JComposerError) or not _came_through_user_code(error):
+            raise
+        raise ConfigError(
+            "would split a batch that does not fit in memory, but your model or loss fails on a part of a batch: "
+            f"{_cause(error)}. Lower batch_size, or set microbatches to a number whose parts it can take.",
+            ("microbatch_size",),
+        ) from error
+
+
+def _came_through_user_code(error: Exception) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES for frame in frames)
+
+
+def _cause(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".")[:200]
 
 
 def refuse_table(key: str, source: Source, task: Task) -> None:
@@ -177,9 +200,8 @@ def trace_phases(step: Step, loader: Loader, start: int) -> list[str]:
             name, value = next(
                 (m.name, own) for m, own, end in zip(step.program.methods, phase, last, strict=True) if own != end
             )
-            cause = str(error).partition("\n")[0].rstrip(".")[:200]
-            problem = f"comes to {value} at step {done}, which the model or its loss does not take: {cause}."
-            raise ConfigError(f"{problem} Choose sizes or increments that it does.", ("methods", name)) from error
+            problem = f"comes to {value} at step {done}, which the model or its loss does not take: {_cause(error)}."
+            raise ConfigError(f"{problem} Choose sizes or increments that it takes.", ("methods", name)) from error
     return list(dict.fromkeys(keys))
 
 

@@ -30,6 +30,7 @@ from ..parallel.memory import describe_out_of_memory, is_out_of_memory
 from ..storage import Location, StorageError
 from ..utils.errors import ConfigError, JComposerError, RunError, warn
 from ..utils.keys import is_evaluated
+from .checks import explaining_splits
 from .evaluators import EvalRunner, eval_runner_for
 from .folder import RunFolder
 from .identity import has_other_held_out, through_json
@@ -201,7 +202,8 @@ class Session:
 
         if plan.resume.is_finished:
             return plan
-        return fit_to_memory(plan, memory_budget(plan, self._world), self._world, self._world.first(ran_out))
+        with explaining_splits():
+            return fit_to_memory(plan, memory_budget(plan, self._world), self._world, self._world.first(ran_out))
 
     @property
     def _out_of_memory(self) -> Location:

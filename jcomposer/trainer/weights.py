@@ -28,6 +28,7 @@ from ..interop import formats
 from ..interop.bases import with_base
 from ..interop.composer import ComposerRun
 from ..interop.donors import find_donor
+from ..interop.families import FAMILIES
 from ..interop.importing import read_content
 from ..interop.pretrained import Pretrained
 from ..interop.weights import Weights
@@ -134,7 +135,9 @@ class FromCheckpoint(WeightSource):
         return self._saved if self.resumed or not config.load_weights_only else None
 
     def is_masked(self, config: RunConfig) -> bool:
-        return "bert" in self._saved.model if self.hub and not config.task else super().is_masked(config)
+        if config.task or not self.hub:
+            return super().is_masked(config)
+        return any(family.is_masked and family.model in self._saved.model for family in FAMILIES.values())
 
     def architecture(self, model: Any, config: RunConfig, data: Source, *, trains: bool) -> Any:
         saved = self._saved.model

@@ -162,6 +162,19 @@ def test_a_resnet_from_scratch_goes_into_timm_s_folder_with_what_it_was_trained_
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("resizing", [{"resize_size": 41}, {"crop_pct": 0.5}], ids=str)
+def test_an_export_resizes_images_as_its_run_s_evaluation_did(resizing):
+    photos = {"datadir": str(write_set(Path("set"))), "crop_size": 20}
+    data = {"train_dataset": ImageFolder(**photos), "val_dataset": ImageFolder(**photos, **resizing)}
+    run = jcomposer.train(tiny(model="resnet18", **data, batch_size=6, max_duration="1ba", save_interval="1dur"))
+    for source in (run, run.run_dir):
+        interop.export(source, "out", format="hf", verify=False)
+        assert int(20 / Pretrained("out").told["crop_pct"]) == resizing.get("resize_size", 40)
+    scores = jcomposer.evaluate("out", val_dataset=ImageFolder(photos["datadir"]))
+    assert scores["loss/eval/total"] == pytest.approx(run.metrics["loss/eval/total"], rel=1e-4)
+
+
+@pytest.mark.long
 def test_a_torch_data_set_gets_a_head_for_its_classes_or_is_asked_for_their_number(resnet):
     def planned(dataset):
         return jcomposer.Trainer(tiny(model={"pretrained": {"name": resnet}}, train_dataset=dataset))

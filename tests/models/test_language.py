@@ -206,6 +206,18 @@ def test_draws_follow_the_distribution_that_transformers_makes():
     np.testing.assert_allclose(shares, expected, atol=0.025)
 
 
+def test_generation_puts_a_model_s_own_mode_in_eval():
+    class Repeats(nnx.Module):
+        def __init__(self):
+            self.training = True
+
+        def __call__(self, input_ids):
+            return jax.nn.one_hot(input_ids + self.training, 8)
+
+    assert generate(model := Repeats(), [[3]], max_new_tokens=2).tolist() == [[3, 3]]
+    assert model.training
+
+
 def test_generation_refuses_what_would_be_wrong():
     with pytest.raises(JComposerError, match="come to 44 tokens, but the model has 32 positions"):
         generate(model_of("gpt2"), IDS, max_new_tokens=30)

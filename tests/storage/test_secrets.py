@@ -33,6 +33,8 @@ class Fetched(nnx.Linear):
         {"auth": ["me", SECRET], "api_keys": [SECRET], "headers": [["Authorization", f"Basic {SECRET}"]]},
         {"note": f"see https://me:{SECRET}@a.org/b"},
         {"key": f"hf_AbCd{SECRET}"},
+        *({"command": f"curl {login}me:{SECRET} https://a.org"} for login in ("-u ", "-sSu", "--user '")),
+        {"command": f"wget --password {SECRET} a.org", "other": f"curl -H 'Authorization: Bearer {SECRET}' a.org"},
         {"database": f"host=db password={SECRET}"},
         {"urls": [f"postgres://me:{SECRET}@db/rows", f"https://hooks.slack.com/services/{SECRET}"]},
         {"anything": f"{SECRET}-from-the-environment"},
@@ -49,6 +51,7 @@ def test_settings_that_only_resemble_secrets_stay():
     settings |= {
         "pool_token": "cls",
         "n_pass": 1,
+        "commands": ["curl -u me:$PASSWORD a.org", "docker run -u 1000:1000 image"],
         "class_index": {"pass": 0, "secret": 1},
         "target_key": "labels_2024_a",
     }

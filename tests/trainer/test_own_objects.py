@@ -174,6 +174,13 @@ def test_automatic_microbatches_split_only_a_loss_whose_rows_are_independent():
         with pytest.raises(ConfigError, match="this loss relates the rows"):
             jcomposer.Trainer(config, task=Task(loss))
 
+    def paired(model, batch, key):
+        outputs = jnp.cos(jnp.tile(model(batch["x"]), 400)).cumsum(-1)
+        return jnp.square(outputs[:512] - outputs[512:]).mean()
+
+    with pytest.raises(ConfigError, match=r"microbatch_size: .* fails on a part of a batch: .*shapes"):
+        jcomposer.Trainer(config, task=Task(paired))
+
 
 @pytest.mark.parametrize("interval", [None, "1ba"])
 def test_weights_that_a_finite_gradient_spoils_are_neither_returned_nor_saved(interval):
