@@ -22,6 +22,7 @@ from jcomposer.data.conventions import Conventions, heritage_of
 from jcomposer.layers.description import describe_layers
 from jcomposer.storage import Location
 from jcomposer.utils.errors import JComposerError
+from jcomposer.utils.validation import written_arguments
 
 from .bases import with_base
 from .families.preprocessing import exact_share
@@ -73,9 +74,9 @@ class ExportSource:
         sides, size = list(self.inputs.shape[1:-1] if self.inputs else ()), self.conventions.get("crop_size")
         if len(sides) == 2 and sides[0] == sides[1] != size:
             return {**self.conventions, "crop_size": sides[0], "crop_pct": 1}
-        evaluators = self.config().get("val_dataset") if size else None
-        dataset = evaluators[0]["dataset"] if evaluators else None
-        settings = next(iter(dataset.values())) if isinstance(dataset, Mapping) else {}
+        if not size or not (evaluators := self.config().get("val_dataset")):
+            return self.conventions
+        settings = written_arguments(evaluators[0]["dataset"])
         if (shorter_side := settings.get("resize_size") or 0) > 0:
             share = exact_share(settings.get("crop_size") or size, shorter_side)
             return {**self.conventions, "crop_pct": share, "crop_mode": settings.get("crop_mode") or "center"}
@@ -147,9 +148,7 @@ def saved_export_source(
         return job.skeleton, job.variables
 
     like = {name: checkpoint.shape_of(array) for name, array in stored.items()}
-    task = manifest.config["task"]
-    settings = next(iter(task.values())) if isinstance(task, dict) else {}
-    inputs = input_of(manifest.sample_shapes(), settings.get("input_key"))
+    inputs = input_of(manifest.sample_shapes(), written_arguments(manifest.config["task"]).get("input_key"))
     return ExportSource(
         manifest.layers,
         like,

@@ -47,7 +47,7 @@ class Export(NamedTuple):
     def __str__(self) -> str:
         if self.difference is None:
             return f"Wrote {self.path}. It is not verified: {self.unverified}"
-        figures = f"differ by at most {self.difference:.1e}, where the largest is {self.largest_output:.3g}"
+        figures = f"differ by at most {self.difference:.1e}, in values of up to {self.largest_output:.3g}"
         return f"Wrote {self.path}. Verified in float32: the outputs {figures}."
 
 

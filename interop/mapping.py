@@ -153,7 +153,7 @@ def _entries(layer: Layer, rules: Rules, fold: bool) -> dict[str, Link]:
     left = [own for own, (stored, _) in layer.variables.items() if stored not in covered]
     entries |= {own: layer.link(own) for own in left if matches(_prefix(layer.path) + own, rules.keep)}
     if (left := [own for own in left if own not in entries]) and kind not in _UNUSED_IN_EVALUATION:
-        advice = f"If PyTorch stores it alike, pass keep=['{_prefix(layer.path)}{left[0]}'] (--keep)."
+        advice = f"If PyTorch stores it in the same layout, pass keep=['{_prefix(layer.path)}{left[0]}'] (--keep)."
         advice = "Pass the Linen module as model=, and an input as sample=." if kind == "Scope" else advice
         problem = f"No rule converts {', '.join(left)} of the layer '{name}' ({layer.settings['class']}) to PyTorch."
         raise JComposerError(f"{problem} {advice}")

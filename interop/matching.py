@@ -43,7 +43,7 @@ def weights_in(content: Any, source: object) -> dict[str, Any]:
         elif weights := {name: x for name, x in content.items() if isinstance(name, str) and is_tensor(x)}:
             if unread := next((name for name, x in content.items() if _is_unread_tensor(x)), None):
                 raise JComposerError(
-                    f"{unread} in {source} is no plain tensor. Convert it to a dense, unquantized one."
+                    f"{unread} in {source} is not a plain tensor. Convert it to a dense, unquantized one."
                 )
             return with_stacked_experts(weights, _array)
         else:

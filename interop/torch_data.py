@@ -165,7 +165,7 @@ def _first_batch(loader: Any, batches: Callable[[int], Iterator[Batch]]) -> Batc
         held = [loader.dataset, *(value for _, value in inspect.getmembers_static(loader.dataset))]
         if again is None or (is_stream and any(isinstance(value, Iterator) for value in held)):
             raise JComposerError(
-                f"This {type(loader.dataset).__name__} goes on where it was left when it is iterated again, so "
+                f"This {type(loader.dataset).__name__} continues where it left off when iterated again, so "
                 "examples would be lost. "
                 "Make its generator, or open its file, inside its __iter__."
             )

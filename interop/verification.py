@@ -11,7 +11,7 @@ import numpy as np
 from flax import linen, nnx
 
 from jcomposer.core.model.modules import extend, layers_by_path
-from jcomposer.utils.errors import JComposerError, RunError
+from jcomposer.utils.errors import JComposerError, RunError, first_line
 
 from .export_source import ExportSource
 from .families import FAMILIES, FAMILY_OF_CLASS
@@ -65,7 +65,7 @@ class Trial:
         try:
             self._expected = jax.tree.leaves(self._run_flax(keep_layers=False)[0])
         except (TypeError, ValueError) as error:
-            shapes, cause = [x.shape for x in self._inputs], str(error).partition("\n")[0][:200]
+            shapes, cause = [x.shape for x in self._inputs], first_line(error)
             advice = "Pass an input that it accepts as sample=, with the channels last."
             raise JComposerError(f"The Flax model fails on inputs of the shapes {shapes}: {cause}. {advice}") from error
 
@@ -92,7 +92,7 @@ class Trial:
             with import_torch().no_grad():
                 actual = _arrays(module(*self.torch_inputs))
         except RuntimeError as error:
-            cause = str(error).partition("\n")[0][:200].rstrip(".")
+            cause = first_line(error)
             raise MismatchError(f"{what} fails on the Flax model's input: {cause}. {self._locate(module)}") from error
         pairs = list(zip(self._expected, actual, strict=False))
         differences = [_difference(*pair) for pair in pairs]

@@ -26,7 +26,9 @@ def load(name: str) -> Method:
     """A method with Composer's preset, which suits ImageNet. `scale_schedule/0.50` gives that one its ratio."""
     name, slash, variant = name.partition("/")
     if slash and name != "scale_schedule":
-        raise ConfigError(f"has no variant {variant}. Only scale_schedule has, such as scale_schedule/0.50.", (name,))
+        raise ConfigError(
+            f"has no variant {variant}. Only scale_schedule has variants, such as scale_schedule/0.50.", (name,)
+        )
     return METHODS.build({name: {"ratio": variant} if slash else _PRESETS.get(name)}, Method)
 
 

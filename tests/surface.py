@@ -17,15 +17,16 @@ from jcomposer.config.kinds import KINDS, registry_of
 from jcomposer.config.schema import KEYS
 from jcomposer.core.timeline.clock import Clock
 from jcomposer.data.language.tokenizer import Tokenizer
+from jcomposer.data.pipeline.source import Source
 from jcomposer.utils.validation import arguments_of
 
 RECORD = Path(__file__).with_name("surface.txt")
 # Users are handed these objects, and neither build them nor call the rest of their methods.
 TRAINER_S_OWN = (
     r"jcomposer\.(callbacks\.Run(\.(adopt|requests))?|methods\.Job(\.skeleton)?|parallel\.Layout(\.(?!put$|share$)\w+)?"
-    r"|Step(\.(has_reading|reading|try_out|phase_at|phases))?|storage\.Location|data\.Dataset\.\w+|interop\.Rules\.renamed"
-    r"|loggers\.\w+\.(ranked|run_id)|callbacks\.\w+Stopper\.check|parallel\.World(\.failing_together)?"
-    r"|(Config|trainer\.TrainerHparams)\.locating_errors)"
+    r"|Step(\.(has_reading|reading|try_out|phase_at|phases))?|storage\.Location|data\.Dataset\.(?!read$)\w+"
+    r"|interop\.Rules\.renamed|loggers\.\w+\.(ranked|run_id)|callbacks\.\w+Stopper\.check"
+    r"|parallel\.World(\.failing_together)?|(Config|trainer\.TrainerHparams)\.locating_errors)"
     r"|a Clock\.after_\w+|a Tokenizer\.(encode_pairs|fingerprint|offsets|signature)"
 )
 
@@ -48,6 +49,7 @@ def surface():
             found |= members(f"{module.__name__}.{name}", getattr(module, name))
     for handed in (Clock, Tokenizer):
         found |= {key: words for key, words in members(f"a {handed.__name__}", handed).items() if "." in key}
+    found["a Source.known"] = arguments(Source.known)
     return {name: words for name, words in found.items() if not re.fullmatch(TRAINER_S_OWN, name)}
 
 

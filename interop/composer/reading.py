@@ -118,7 +118,7 @@ class ComposerRun(Weights):
                 name.split(".", 3)[3]: name for name in arrays if name.count(".") > 2 and f"methods.{method}." in name
             }
             if average and not places:
-                warn(f"{self.source} has an average by {method}, which is dropped. Add that method to keep it.")
+                warn(f"{self.source} has {method}'s averaged weights, which are dropped. Add that method to keep it.")
             fill(places, average or {})
             if average and places and method == "swa":
                 replace("methods.swa.snapshots", average["n_averaged"])
@@ -131,7 +131,7 @@ class ComposerRun(Weights):
         ours, saved = type(optimizer).__name__, self.state.get("optimizers") or {}
         kinds = set(moments_among(arrays))
         if not saved or "SAMOptimizer" in saved:  # under SAM, Composer saves none of the optimizer that it wraps
-            warn(f"{self.source} has no moments of its optimizer, so they start at zero.")
+            warn(f"{self.source} holds no optimizer state, so the moments start at zero.")
             return {}, 0
         if ours not in saved or ours not in SHARED_OPTIMIZERS:
             problem = f"is {ours}, but {self.source} has the state of {', '.join(saved)}. Use that optimizer."

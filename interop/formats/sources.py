@@ -109,7 +109,9 @@ def _read_shards(place: Location, index: Span) -> dict[str, Any]:
     shards = {name: _read_file(open_span(place.parent / name)) for name in names}
     for tensor, name in files.items():
         if not isinstance(shards[name], dict) or tensor not in shards[name]:
-            raise refusal(place, f"expects '{tensor[:200]}' in {name}, which lacks it. Use the files of one save.")
+            raise refusal(
+                place, f"expects '{tensor[:200]}' in {name}, which lacks it. Take all the shards from one checkpoint."
+            )
     return {tensor: shards[name][tensor] for tensor, name in files.items()}
 
 

@@ -127,4 +127,11 @@ def _report(run: Run, timings: Sequence[_Timing]) -> None:
     for first, steps, rows, seconds, compile_seconds in timings:
         lines.append(f"{first:>10}{steps:>10.0f}{rows:>8}{1000 * seconds:>12.2f}{compile_seconds:>9.1f}s")
     lines.append(f"The run would take {total:,.1f}s ({total / 3600:.2f}h), with {before:.1f}s to start and compile.")
-    run.note("\n".join([*lines, "Data, evaluation and saves come on top. The weights are now meaningless."]))
+    run.note(
+        "\n".join(
+            [
+                *lines,
+                "That excludes loading data, evaluating and saving. Do not use this run's weights.",
+            ]
+        )
+    )

@@ -39,7 +39,11 @@ class ExportForInferenceCallback(Callback):
         into: Any = None,
         flatten: Mapping[str, int] | None = None,
     ) -> None:
-        require(save_format != "torchscript", "save_format", "torchscript is retired. Use a .pt2 file, or onnx.")
+        require(
+            save_format != "torchscript",
+            "save_format",
+            "torchscript is not supported, since PyTorch has deprecated it. Use a .pt2 file, or onnx.",
+        )
         require(save_format != "composer", "save_format", "composer is written only by the command jcomposer export.")
         self._path, self._format, self._sample, self._into = save_path, save_format, sample_input, into
         self._flatten = dict(flatten or {})

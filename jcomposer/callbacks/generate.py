@@ -55,7 +55,9 @@ class Generate(Callback):
                 spec["generate"] for spec in run.config["callbacks"] if "generate" in spec and isinstance(spec, dict)
             )
             is_alone = [args["name"] for args in listed].count(self._name) <= 1
-            require(is_alone, "name", f"{self._name!r} is taken by another generate. Give each a name of its own.")
+            require(
+                is_alone, "name", f"{self._name!r} is taken by another generate callback. Give each a name of its own."
+            )
             if tokenizer is None:
                 raise ConfigError("is required, since the run has none. For example, bytes.", ("tokenizer",))
             with at("interval"):

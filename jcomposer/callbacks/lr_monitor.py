@@ -32,7 +32,7 @@ class LRMonitor(Callback):
         elif "lr" in run.keys:
             self._base, self._rates = 1.0, {"lr-Optax/group0": 1.0}
         else:
-            warn("lr_monitor cannot see this optimizer's rate. Make it with optax.inject_hyperparams.")
+            warn("lr_monitor cannot see this optimizer's learning rate. Make it with optax.inject_hyperparams.")
 
     def batch_end(self, run: Run) -> None:
         if self._rates and run.has_logged:

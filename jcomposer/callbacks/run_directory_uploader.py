@@ -70,7 +70,7 @@ class RunDirectoryUploader(Callback):
         # Warned of here, since the worker would die of a warning that is set to raise.
         if self._mirror and (failure := self._mirror.failure) and not self._warned:
             self._warned = True
-            warn(f"The copy of the run folder is behind, and training goes on. {failure}")
+            warn(f"The copy of the run folder is out of date, but training continues. {failure}")
 
     def close(self, run: Run) -> None:
         if not self._mirror:

@@ -69,7 +69,7 @@ class SpeedMonitor(Callback):
         device, precision = program.layout.device, program.job.precision
         self._peak = self._given_peak or peak_flops(device.device_kind, precision)
         if not self._peak and device.platform != "cpu":
-            warn(f"speed_monitor knows no {precision} peak of {device.device_kind}. For MFU, set gpu_flops_available.")
+            warn(f"The peak {precision} FLOPS of {device.device_kind} is not known. For MFU, set gpu_flops_available.")
         self._evaluating, self._counts_flops = 0.0, True
 
     def after_load(self, run: Run) -> None:

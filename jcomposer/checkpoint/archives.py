@@ -107,13 +107,13 @@ def _write_tar(stream: Stream, files: Iterable[tuple[str, Path]], sizes: Mapping
     awaited = dict(sizes)
     for name, path in files:
         if name not in awaited:
-            raise _Refused(f"{name!r} came twice, or was not declared")
+            raise _Refused(f"{name!r} appears twice, or is not in its list of contents")
         with path.open("rb") as file:
             tars.write_member(stream, name, awaited.pop(name), file)
             if file.tell() != sizes[name]:
                 raise _Refused(f"{name!r} does not have the declared {sizes[name]:,} bytes")
     if awaited:
-        raise _Refused(f"{min(awaited)!r} was declared, but never came")
+        raise _Refused(f"{min(awaited)!r} is in its list of contents, but is missing")
     stream.write(tars.END)
 
 

@@ -39,7 +39,7 @@ def open_checkpoint(source: Source) -> Checkpoint:
         return Checkpoint.at(place)
     problem = "does not exist" if place.local and not place.local.exists() else "holds no checkpoint"
     run = "" if str(place).startswith(("http:", "https:")) else "a run's folder, "  # the web lists no folder
-    problem += f", and nor does the place in its {POINTER}" * (POINTER in place.names())
+    problem += f", and nor does the place in its {POINTER}" if POINTER in place.names() else ""
     raise JComposerError(f"{place} {problem}. Give {run}a checkpoint's folder, or an archive of one.")
 
 

@@ -36,14 +36,14 @@ class Selection:
         saved = {name: like for name, like in saved.items() if name not in ignored}
         needed = {name: signature(like) for name, like in wanted.items() if name not in ignored}
         different = {
-            n: f"{n} ({saved[n]} there, {like} here)"
+            n: f"{n} (found {saved[n]}, expected {like})"
             for n, like in needed.items()
             if not _fits(saved.get(n, like), like)
         }
         problems = {
-            "Missing from it": {name: name for name in needed if name not in saved},
-            "Only in it": {name: name for name in saved if name not in needed},
-            "Different": different,
+            "Missing": {name: name for name in needed if name not in saved},
+            "Unexpected": {name: name for name in saved if name not in needed},
+            "Wrong shape or type": different,
         }
         refused = {
             kind: [text for name, text in found.items() if not matches(name, self.optional)]
@@ -55,8 +55,8 @@ class Selection:
         chosen = [name for name in needed if name in saved and name not in different]
         if lines := _listed({kind: found.values() for kind, found in problems.items()}):
             if not chosen:
-                raise JComposerError("\n".join([f"{source} has no weight of this model.", *lines]))
-            warn("\n".join([f"{source} is loaded in part. What it lacks starts afresh.", *lines]))
+                raise JComposerError("\n".join([f"{source} has none of this model's weights.", *lines]))
+            warn("\n".join([f"{source} is loaded in part. Anything that it lacks is newly initialised.", *lines]))
         return chosen
 
     def _ignored(self, names: Collection[str]) -> set[str]:

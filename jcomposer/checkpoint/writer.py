@@ -120,7 +120,7 @@ class Writer:
                     if self._world.rank == 0 and self._directory.folder.local:
                         self._check_lease()
                         self._directory.clear_unfinished()
-                last = "There is no checkpoint" if self.committed is None else f"Step {self.committed} is safe"
+                last = "There is no checkpoint" if self.committed is None else f"Step {self.committed} is safely saved"
                 failure = RunError(
                     f"{what} in {self._directory.folder} failed. {str(error)[:400].rstrip('.')}. {last}."
                 )

@@ -22,7 +22,7 @@ def compare(
         list[str] | None, typer.Option(metavar="NAME...", help="The methods to try. By default, the config's own.")
     ] = None,
     each: Annotated[bool, typer.Option("--each", help="Also try each of them alone.")] = False,
-    leave_out: Annotated[bool, typer.Option("--leave-out", help="Also try all but one, for each.")] = False,
+    leave_out: Annotated[bool, typer.Option("--leave-out", help="Also try leaving out each one.")] = False,
     variant: Annotated[
         list[str] | None, typer.Option(metavar="'NAME KEY=VALUE ...'", help="Methods and overrides to try together.")
     ] = None,
@@ -30,11 +30,17 @@ def compare(
         list[str] | None, typer.Option(metavar="KEY=A,B", help="Values to try, in all combinations.")
     ] = None,
     against: Annotated[list[str] | None, typer.Option(metavar="CONFIG", help="Another config to try.")] = None,
-    seeds: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="How many seeds each gets.")] = 3,
-    lengths: Annotated[str, typer.Option(metavar="A,B", help="Shares of the schedule to train for.")] = "0.5,0.75,1",
-    metric: Annotated[str | None, typer.Option(metavar="KEY", help="By default accuracy, or else the loss.")] = None,
+    seeds: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Seeds for each variant.")] = 3,
+    lengths: Annotated[
+        str, typer.Option(metavar="A,B", help="Run lengths, as fractions of the full run.")
+    ] = "0.5,0.75,1",
+    metric: Annotated[
+        str | None, typer.Option(metavar="KEY", help="The measure of quality. By default accuracy, or else the loss.")
+    ] = None,
     target: Annotated[float | None, typer.Option(help="The quality to reach, in place of the baseline's.")] = None,
-    out: Annotated[str | None, typer.Option(metavar="DIR", help="By default runs/compare-<config>.")] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The folder for the results. By default runs/compare-<config>.")
+    ] = None,
     index: Annotated[int | None, typer.Option(min=0, metavar="I", help="Run only this trial, for a job array.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the trials by index, and run none.")] = False,
     restart: Annotated[bool, typer.Option("--restart", help="Run finished trials again.")] = False,
@@ -42,14 +48,16 @@ def compare(
     as_json: AsJson = False,
     flags: Flags = None,
 ) -> None:
-    """Find which methods and settings reach this job's quality sooner. The same command goes on where it stopped."""
+    """Find which methods and settings reach a config's quality sooner. Repeat the command to resume it."""
     import jax
 
     from ..compare import Study, Variant, describe, plan_trials, plan_variants, quality_key, summary
     from ..compare.study import check_metric
     from ..compare.variants import keys_of, shown
     from ..config import parse_override
+    from ..config.kinds import name_of
     from ..report.page import check_page
+    from ..storage.credentials import redact
     from ..utils.validation import expand_path
 
     if target is not None and not math.isfinite(target):
@@ -75,18 +83,22 @@ def compare(
     if dry_run:
         if metric:
             check_metric(variants[0].config, metric)
-        print(
-            printable("\n".join(f"{at}  {trial}{' (done)' * bool(trial.outcome())}" for at, trial in enumerate(trials)))
-        )
+        kept = " and ".join(str(name_of(method)) for method in variants[0].config.methods) or "no methods"
+        print(printable(f"The baseline is {redact(config)} with {kept}."), file=sys.stderr)
+        print("A trial's length is its fraction of the full run. The trials, by index, are:", file=sys.stderr)
+        for at, trial in enumerate(trials):
+            print(printable(f"{at}  {trial}{' (done)' if trial.outcome() else ''}"))
         return
 
     chosen, outcomes = list(enumerate(trials)) if index is None else [(index, trials[index])], []
     for _, trial in chosen if restart else ():
         trial.forget()
     if overrides:  # a --variant without its quotes ends up here
-        print(printable(f"For the baseline and every variant: {shown(overrides)}"), file=sys.stderr)
+        print(
+            printable(f"These overrides apply to the baseline and every variant: {shown(overrides)}"), file=sys.stderr
+        )
     if variants[0].overridden & {"run_name", "run_dir"}:
-        print("Each trial keeps a run_name and a run_dir of its own, under --out.", file=sys.stderr)
+        print("run_name and run_dir are ignored, since each trial has its own folder under --out.", file=sys.stderr)
     for at, trial in chosen:
         if not (outcome := trial.outcome()):
             print(printable(f"[{at + 1}/{len(trials)}] {trial}"), end="", file=sys.stderr, flush=True)
@@ -111,8 +123,11 @@ def compare(
         winner = study.comparison.winner
         lead = "No variant is clearly faster. Keep the baseline" if winner == "baseline" else f"The winner is {winner}"
         own, usual = (study.comparison.standings[name].runs.quality.mean(1) for name in (winner, "baseline"))
-        scores = f"It scores {own[study.lengths.index(length)]:.4f}, and the full baseline {usual[-1]:.4f}."
-        ending = f"{lead}, at length {length:g}.\n{scores}\nSee winner.yaml and report.html in {folder}"
+        scores = (
+            f"It scores {own[study.lengths.index(length)]:.4f}, and the full-length baseline scores {usual[-1]:.4f}."
+        )
+        scores = "" if winner == "baseline" and length == study.lengths[-1] else f"{scores}\n"
+        ending = f"{lead}, at length {length:g}.\n{scores}See winner.yaml and report.html in {folder}"
         print(printable(f"{describe(*results)}\n\n{ending}"))
 
 

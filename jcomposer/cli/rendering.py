@@ -33,15 +33,15 @@ def render_forecast(forecast: Mapping[str, Any]) -> str:
         [
             f"{forecast['parameters']:,} parameters on {_mesh(forecast['mesh'])}, in {forecast['precision']}.\n"
             f"A step takes {forecast['microbatches']} microbatch(es) "
-            f"of {forecast['microbatch_size']} example(s) a device.",
+            f"of {forecast['microbatch_size']} example(s) per device.",
             _table("Memory on each device", memory),
             _table("Collectives in a step, with their results' size on each device (estimate)", traffic),
             _table("Parameters (exact)", layouts),
             f"Compiles: {sum(compiles.values())} ({compiles['training']} for training, "
-            f"{compiles['evaluation']} for evaluation, 1 for the first state).",
+            f"{compiles['evaluation']} for evaluation, 1 for initialisation).",
             textwrap.fill(
                 "Estimates are from XLA's CPU compiler, for the largest phase. A GPU has fused attention, "
-                "saves memory in 16 bits, and turns many an all-reduce into a reduce-scatter.",
+                "saves memory in 16 bits, and often replaces an all-reduce with a reduce-scatter.",
                 80,
             ),
         ]
@@ -50,8 +50,8 @@ def render_forecast(forecast: Mapping[str, Any]) -> str:
 
 def render_summary(summary: Mapping[str, Any]) -> str:
     def state(entry: Mapping[str, Any]) -> tuple[str, ...]:
-        remarks = [f"score {entry['score']:.4g}" if entry["score"] is not None else "", "kept for good" * entry["kept"]]
-        verdict = entry["problem"] or ("sound" if entry["sound"] else "not checked")
+        remarks = [f"score {entry['score']:.4g}" if entry["score"] is not None else "", "never deleted" * entry["kept"]]
+        verdict = entry["problem"] or ("intact" if entry["sound"] else "not checked")
         return f"step {entry['step']}" if entry["step"] is not None else "", ", ".join(
             filter(None, [verdict, *remarks])
         )

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..utils.errors import JComposerError, printable, warn
+from ..utils.errors import JComposerError, one_line, warn
 
 __all__ = ["report"]
 
@@ -17,17 +17,14 @@ def report(
 ) -> None:
     """Write one HTML page about finished or running runs."""
     if not out.lower().endswith((".html", ".htm")):  # so that a slip cannot overwrite a file of the run's
-        raise JComposerError(f"The page's name must end in .html, unlike {out!r}.")
+        raise JComposerError(f"The report's file name must end in .html, and {out!r} does not.")
     from ..report import read_runs, sections, write_page
 
     records = read_runs(runs)
     for record in records:
         for note in record.notes:
-            warn(_one_line(f"{record.folder}: {note}"))
+            warn(one_line(f"{record.folder}: {note}"))
     title = records[0].name if len(records) == 1 else f"{len(records)} runs"
     write_page(Path(os.path.expanduser(out)), title, sections(records))  # noqa: PTH111  (pathlib's may raise)
-    print(_one_line(f"The report on {title} is in {out}"))
-
-
-def _one_line(text: str) -> str:
-    return printable(text).replace("\n", r"\n")
+    subject = f"the run {title}" if len(records) == 1 else title
+    print(one_line(f"Wrote {out}, which shows {subject}. Open it in a browser."))

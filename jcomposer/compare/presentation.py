@@ -13,7 +13,7 @@ from .verdicts import Comparison, Standing
 
 __all__ = ["describe", "frontier_section", "summary"]
 
-_MEANS = "and time, as mean \N{PLUS-MINUS SIGN} deviation (* if no other is both faster and better)"
+_MEANS = "and time, as mean \N{PLUS-MINUS SIGN} standard deviation (*: no other row is both faster and better)"
 
 
 def describe(comparison: Comparison, metric: str, lengths: Sequence[float]) -> str:
@@ -80,7 +80,7 @@ def _qualities(comparison: Comparison, lengths: Sequence[float]) -> Table:
     front, rows = comparison.frontier(), []
     for name, standing in comparison.standings.items():
         for length, seconds, quality in zip(lengths, *standing.runs, strict=True):
-            mark = " *" * ((seconds.mean(), quality.mean()) in front)
+            mark = " *" if (seconds.mean(), quality.mean()) in front else ""
             score = "diverged" if np.isnan(quality).any() else _spread(quality, ".4f") + mark
             rows.append([name * (length == lengths[0]), f"{length:g}", _spread(seconds, ",.1f"), score])
     return Table(["Variant", "Length", "Seconds", "Quality"], rows)
@@ -92,7 +92,7 @@ def _verdicts(comparison: Comparison) -> Table:
         low, high = (f"{x:,.1f}" if math.isfinite(x) else "never" for x in each.seconds_range)
         seconds = f"{'<' * (each.length == 0)}{each.seconds:,.1f}" if each.length is not None else "not reached"
         speedup = f"{each.speedup:.2f}" + " ({:.2f} to {:.2f})".format(*each.speedup_range) * is_noisy
-        seconds += f" ({low} to {high})" * (is_noisy and each.length is not None)
+        seconds += f" ({low} to {high})" if is_noisy and each.length is not None else ""
         return [name, seconds, "" if is_baseline or each.length is None else speedup, each.verdict * (not is_baseline)]
 
     rows = [row(*pair) for pair in comparison.standings.items()]
@@ -102,8 +102,11 @@ def _verdicts(comparison: Comparison) -> Table:
 def _notes(comparison: Comparison) -> list[str]:
     standings = comparison.standings.values()
     notes = {
-        "With one seed no difference can be told from noise.": next(iter(standings)).runs.seconds.shape[1] == 1,
-        "< marks a time that shorter lengths might lower.": any(each.length == 0 for each in standings),
+        "With one seed, a difference may be only noise. Raise --seeds.": next(iter(standings)).runs.seconds.shape[1]
+        == 1,
+        "A time after < is an upper bound. Add shorter --lengths to find it.": any(
+            each.length == 0 for each in standings
+        ),
         "No run reaches the target. Is it in the metric's unit?": all(each.length is None for each in standings),
         "More seeds, or a length above 1, would tell whether a variant reaches the target.": any(
             each.verdict in ("may fall short", "faster, if as good") for each in standings

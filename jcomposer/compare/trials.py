@@ -112,7 +112,7 @@ class Trial:
             log.seek(0)
             said = log.read()
         if status in (128 + signal.SIGINT, 128 + signal.SIGTERM, -signal.SIGINT, -signal.SIGTERM):
-            print(": stopped. The same command goes on, without --restart.", end="", file=sys.stderr)
+            print(": stopped. To resume, run the same command again, without --restart.", end="", file=sys.stderr)
             raise SystemExit(status if status > 0 else 128 - status)
         if status == 2:
             raise JComposerError(f"{self}: {said.rpartition('Error: ')[2].strip()}")
@@ -147,7 +147,7 @@ def _check_apart(variants: Sequence[Variant]) -> None:
         if {*changed} <= {*_SETTINGS, "seed", "run_name", "run_dir"}:
             raise JComposerError(f"'{variant.name}' changes only {', '.join(changed)}, which every trial sets itself.")
         if "val_dataset" in changed:
-            warn(f"'{variant.name}' has another val_dataset than the baseline, so their qualities may not compare.")
+            warn(f"'{variant.name}' has another val_dataset than the baseline, so their scores may not be comparable.")
 
 
 def _wait(command: Sequence[str], job: str, log: Any) -> int:

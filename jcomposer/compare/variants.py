@@ -112,7 +112,7 @@ def _distinct(variants: Sequence[Variant]) -> list[Variant]:
     for variant in variants:
         written = resolve(variant.config).settings
         if not written["val_dataset"]:
-            raise JComposerError(f"{variant.name} has no val_dataset, so its quality cannot be told. Add one.")
+            raise JComposerError(f"{variant.name} has no val_dataset, so its quality cannot be measured. Add one.")
         if twin := next((earlier for earlier, settings in seen if settings == written), None):
             if twin.name != variant.name:
                 warn(f"'{variant.name}' is the same as '{twin.name}', and runs once.")

@@ -60,7 +60,7 @@ def _read(name: str, folder: Path) -> Document:
     except OSError as error:
         raise JComposerError(f"{path} cannot be read: {error.strerror}.") from None
     if len(raw) > _MAX_BYTES or raw.startswith(b"\x1f\x8b"):
-        raise JComposerError(f"{path} is compressed or over 1 MiB, so it is hardly a config. Check the path.")
+        raise JComposerError(f"{path} is compressed or over 1 MiB, so it is unlikely to be a config. Check the path.")
     content, places = parse_yaml("".join(decode(io.BytesIO(raw).read, str(path))), str(path))
     if not isinstance(content, Mapping):
         raise ConfigError("expected keys and values, such as 'model: mlp'.", origin=str(path))

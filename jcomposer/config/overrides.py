@@ -64,6 +64,7 @@ def full_path(config: Config, path: str) -> str:
         raise ConfigError(f"may mean {' or '.join(found)}. Spell it out.")
     if not found:
         hint = suggest_key(path, [*known, *(each.rpartition(".")[2] for each in paths), "restart"])
+        hint = "To check a run without training it, use jcomposer plan." if path == "dry_run" else hint
         raise ConfigError(f"is neither a flag nor a key. {hint}")
     return found[0]
 
@@ -74,7 +75,7 @@ def with_overrides(config: Config, overrides: Mapping[str, Any] | Iterable[tuple
     spellings: dict[str, str] = {}
     for key in overrides if isinstance(overrides, Mapping) else ():
         first = spellings.setdefault(RENAMED.get(key, key), key)
-        require(first == key, key, f"and {first} say the same. Give one.")
+        require(first == key, key, f"and {first} set the same thing. Give one.")
     for dotted, value in sorted(pairs, key=lambda pair: turn_of(pair[0].partition(".")[0])):
         config = _with_path(config, dotted, value, place=None)
     return config
@@ -108,7 +109,7 @@ def with_datadir(config: Config, datadir: str | os.PathLike[str]) -> Config:
     role, lead = ("train_dataset", config.train_dataset) if trains else ("val_dataset", held_out[0])
     key, name = "files" if _takes(lead, "files") else "datadir", name_of(lead) or ""
     has_files = _takes(lead, key) or ":" in name or (name and not registry_of("train_dataset").built_in(name))
-    require(has_files, "datadir", f"has no use, since {role} reads no folder.")
+    require(has_files, "datadir", f"has no effect, since {role} reads no folder.")
     folders = {str(folder) for spec in held_out if (folder := _argument(spec, "datadir"))}
 
     def pointed(spec: Any) -> Any:

@@ -83,7 +83,7 @@ def _check(root: Node | None, text: str, name: str) -> None:
         if isinstance(node, ScalarNode):
             characters += len(node.value)
             if re.fullmatch(r"\d,0\d\d", text[max(node.start_mark.index - 2, 0) : node.end_mark.index]):
-                problem = f"a comma before {node.value} makes two numbers of one. Remove it."
+                problem = f"a comma before {node.value} splits one number into two. Remove it."
                 raise ConfigError(problem, origin=f"{name}:{node.start_mark.line + 1}")
         else:
             values += len(node.value)

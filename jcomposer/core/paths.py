@@ -9,11 +9,11 @@ import jax
 __all__ = ["as_file_name", "matches", "path_name"]
 
 
-def path_name(path: jax.tree_util.KeyPath[Any], separator: str = ".") -> str:
+def path_name(path: jax.tree_util.KeyPath[Any]) -> str:
     """`blocks.0.conv1.kernel`, for a flat dict, a Linen tree and an `nnx.State` alike."""
     if path and path[-1] == jax.tree_util.GetAttrKey("value"):
         path = path[:-1]
-    return jax.tree_util.keystr(path, simple=True, separator=separator)
+    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def matches(name: str, globs: Iterable[str]) -> bool:

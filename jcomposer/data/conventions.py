@@ -86,7 +86,7 @@ def check_targets(trained: Conventions, other: Conventions, *, is_numbered: bool
         fix = "Rename or remove it, or give a class_index with the model's number for it."
         raise ConfigError(printable(f"has the class {new[0]!r}, which the model lacks. {fix} {hint}"), ("val_dataset",))
     if name := _renumbered(own, theirs):
-        problem = f"numbers the class {name!r} {theirs[name]}, but the model was trained with {own[name]}."
+        problem = f"numbers the class {name!r} as {theirs[name]}, but the model was trained with it as {own[name]}."
         raise ConfigError(printable(f"{problem} Give it the class_index {index}."), ("val_dataset",))
 
 
@@ -104,14 +104,14 @@ def check_fine_tuning(trained: Conventions, other: Conventions) -> None:
     if has_other_tokenizer(trained, other):
         warn(
             "train_dataset has another tokenizer than the loaded weights had. "
-            "Unless the embedding starts afresh, some ids mean something else."
+            "Unless the embedding is newly initialised, some ids mean something else."
         )
     if _has_other_scale(trained, other, _SOON_LEARNT):
         warn(f"The loaded weights were trained on images with {_scale(trained)}, but these have {_scale(other)}.")
     own, theirs = trained.get("classes", {}), other.get("classes", {})
     if name := _renumbered(own, theirs):
         warn(
-            f"train_dataset numbers the class {name!r} {theirs[name]}, and the loaded weights {own[name]}. "
+            f"train_dataset numbers the class {name!r} as {theirs[name]}, but the loaded weights as {own[name]}. "
             "They will score badly until they have learnt the new numbers. Set class_index to keep the old ones."
         )
 

@@ -74,7 +74,7 @@ class Dataset:
         try:
             return dataclasses.replace(self, **validate_arguments(type(self), settings)) if settings else self
         except ConfigError as error:
-            error.problem += " The value is the model's own. Set another one on the data set."
+            error.problem += " This value came with the model. Set another one on the data set."
             raise
 
     def setting(self, key: str) -> Any:

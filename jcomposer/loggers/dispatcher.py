@@ -149,5 +149,5 @@ class Dispatcher:
         for courier in self._couriers:
             if courier not in self._warned and (fault := courier.check()):
                 self._warned.add(courier)
-                name, then = type(courier.logger).__name__, ", and training goes on" if running else ""
+                name, then = type(courier.logger).__name__, ", but training continues" if running else ""
                 warn(printable(f"{name} has a problem{then}. {fault.rstrip('.:')}."))

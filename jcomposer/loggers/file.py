@@ -14,11 +14,11 @@ import jax
 from ..callbacks import Run
 from ..storage.credentials import scrub
 from ..storage.urls import is_url
-from ..utils.errors import at, require
+from ..utils.errors import at, one_line, require
 from ..utils.validation import expand_path
 from .logger import Logger, Outcome, RunInfo
 from .media import as_records, safe_name
-from .terminal import Stream, one_line, shown, tapped
+from .terminal import Stream, shown, tapped
 
 __all__ = ["FileLogger"]
 

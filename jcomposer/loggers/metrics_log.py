@@ -147,5 +147,7 @@ def _with_nans(values: Mapping[str, float | None]) -> dict[str, float]:
 
 def _number(key: str, value: Any) -> float:
     if key == "step" or np.size(value) != 1 or not isinstance(number := np.asarray(value).item(), int | float):
-        raise JComposerError(f"Cannot log {key!r}: a key other than 'step' takes one number, not {value!r:.60}.")
+        raise JComposerError(
+            f"Cannot log {key!r}: a key must not be 'step', and its value must be one number. It is {value!r:.60}."
+        )
     return number

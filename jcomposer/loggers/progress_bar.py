@@ -12,9 +12,10 @@ from rich.console import Console
 
 from ..callbacks import Run
 from ..core.timeline.clock import Clock
+from ..utils.errors import one_line
 from ..utils.keys import is_evaluated
 from .logger import Logger
-from .terminal import Stream, one_line, say, tapped, untapped
+from .terminal import Stream, say, tapped, untapped
 
 __all__ = ["ProgressBarLogger"]
 

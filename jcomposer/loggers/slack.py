@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..callbacks import Run
-from ..utils.errors import ConfigError, at, require
+from ..utils.errors import ConfigError, at, one_line, require
 from ..utils.time import Time
 from .logger import Outcome, RunInfo
 from .sampling import Sampler, position
-from .terminal import one_line, shown
+from .terminal import shown
 from .tracker import Tracker
 
 __all__ = ["SlackLogger"]
@@ -53,7 +53,7 @@ class SlackLogger(Tracker):
         try:
             self._include = [re.compile(pattern) for pattern in include_keys]
         except re.error as error:
-            raise ConfigError(f"{error.pattern!r} is no regular expression: {error}.", ("include_keys",)) from None
+            raise ConfigError(f"{error.pattern!r} is not a regular expression: {error}.", ("include_keys",)) from None
         self._format, self._sampler, self._size = formatter_func or _blocks, Sampler(log_interval), max_logs_per_message
         self._token = slack_logging_api_key or os.environ.get("SLACK_LOGGING_API_KEY")
         self._channel, self._base_url = channel_id or os.environ.get("SLACK_LOGGING_CHANNEL_ID", ""), base_url

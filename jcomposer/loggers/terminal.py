@@ -5,15 +5,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TextIO
 
-from ..utils.errors import printable
+from ..utils.errors import one_line
 
-__all__ = ["Stream", "one_line", "say", "shown", "tapped", "untapped"]
+__all__ = ["Stream", "say", "shown", "tapped", "untapped"]
 
 Stream = Literal["stderr", "stdout"]
-
-
-def one_line(text: object) -> str:
-    return printable(text).replace("\n", r"\n")
 
 
 def shown(value: float) -> str:

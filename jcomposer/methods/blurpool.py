@@ -87,7 +87,7 @@ def apply_blurpool(
         return None
 
     wanted = f"a strided 2-D nnx.Conv with at least {min_channels} input channels, or a jcomposer.layers.MaxPool"
-    wanted += " (a call of nnx.max_pool is no layer, and cannot be replaced)"
+    wanted += " (a call of nnx.max_pool is not a layer, and cannot be replaced)"
     return replace_layers(model, blurred, looking_for=wanted, skip=(BlurConv, BlurMaxPool))
 
 

@@ -59,7 +59,7 @@ def colout_batch(
     if resize_target and not per_pixel and is_map(targets, images):
         raise ConfigError(
             f"cannot drop the same rows and columns from images of shape {images.shape} and masks of shape "
-            f"{sample[1].shape}. Give both one size, or set resize_target: false if these are no masks."
+            f"{sample[1].shape}. Give both one size, or set resize_target: false if these are not masks."
         )
     return cut(images, kept), cut(targets, kept) if resize_target and per_pixel else targets
 

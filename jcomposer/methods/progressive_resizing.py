@@ -38,7 +38,11 @@ def resize_batch(
     `resize` takes nearest neighbours. `bilinear` averages the images' pixels, and takes the nearest of the targets'.
     `crop` takes one window, at `offset` (top, left) or drawn from `key`.
     """
-    require(not isinstance(scale_factor, jax.Array), "scale_factor", "sets shapes. Pass a float, static under jit.")
+    require(
+        not isinstance(scale_factor, jax.Array),
+        "scale_factor",
+        "decides the images' shape, so it cannot be traced. Pass a Python float.",
+    )
     check_images(input)
     scale = Fraction(scale_factor).limit_denominator(10_000)  # in floats, 176 * (120 / 176) falls short of 120
     if scale >= 1:

@@ -54,7 +54,7 @@ def select_using_loss(
     inputs shrunk by `scale_factor`.
     """
     losses = loss_fun(model(_shrink(input, scale_factor)), target)
-    require(jnp.ndim(losses), "loss_fun", "must return one loss an example, not a scalar.")
+    require(jnp.ndim(losses), "loss_fun", "must return one loss per example, not a scalar.")
     losses = losses.reshape(len(losses), -1).mean(-1)
     if ranks is not None:
         return jax.tree.map(lambda x: jnp.asarray(x)[jnp.argsort(losses)[ranks]], (input, target))
@@ -91,7 +91,7 @@ def _shrink(input: Any, scale_factor: float) -> Any:
     if scale_factor == 1:
         return input
     is_spatial = getattr(input, "ndim", 0) >= 3
-    require(is_spatial, "scale_factor", "must be 1, since the input is no array with spatial axes to shrink.")
+    require(is_spatial, "scale_factor", "must be 1, since the input is not an array with spatial axes to shrink.")
     sides = (max(1, int(side * scale_factor)) for side in input.shape[1:-1])
     shape = (len(input), *sides, input.shape[-1])
     return jax.image.resize(input, shape, "linear", antialias=False).astype(input.dtype)
@@ -119,7 +119,7 @@ class SelectiveBackprop(Method):
             return
         require_task_target(job, self.target_key)
         if not all(part.ndim for part in jax.tree.leaves(loss_shapes(job, job.batch))):
-            raise ConfigError("ranks examples by their loss. Return one loss an example, not a scalar.")
+            raise ConfigError("ranks examples by their loss. Return one loss per example, not a scalar.")
         if self.scale_factor < 1:
             smaller = jax.eval_shape(lambda batch: self._for_scoring(job, batch), job.batch)
             check_smaller_images(job, smaller, input_key_of(job, self.input_key))

@@ -187,7 +187,7 @@ class StochasticDepth(Method):
         if self._warmup_steps(job) > (job.timeline.planned_steps or math.inf):
             warn(f"The run ends before stochastic_depth's drop_warmup of {self._warmup} does. Try 0.1dur.")
         if not self.use_same_gpu_seed and self.stochastic_method == "block":
-            warn("use_same_gpu_seed: false is ignored. Devices drop the same blocks, or none would save time.")
+            warn("use_same_gpu_seed: false is ignored. All devices must drop the same blocks to save time.")
 
     def update(self, context: Context, state: TrainState) -> TrainState:
         rate = _warmed_up(self.drop_rate, context.step, self._warmup_steps(context.job))

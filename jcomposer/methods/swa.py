@@ -67,7 +67,7 @@ class SWA(Method):
         if self.schedule_swa_lr is None:
             object.__setattr__(self, "schedule_swa_lr", self.swa_lr is not None)
         if not self.schedule_swa_lr and (self.swa_lr, self.anneal_strategy, self.anneal_steps) != (None, "linear", 10):
-            warn("swa leaves the rate alone, so swa_lr and the anneal settings do nothing. Set schedule_swa_lr: true.")
+            warn("swa leaves lr alone, so swa_lr and the anneal settings do nothing. Set schedule_swa_lr: true.")
 
     def window(self, timeline: Timeline) -> Window:
         with at("update_interval"):
@@ -102,7 +102,8 @@ class SWA(Method):
         schedule, initial = getattr(optimizer, "schedule", None), getattr(optimizer, "learning_rate", None)
         if schedule is None or not initial:
             raise ConfigError(
-                "cannot set this optimizer's rate. Turn it off, or use sgd, adamw or the like.", ("schedule_swa_lr",)
+                "cannot set this optimizer's learning rate. Turn it off, or use sgd, adamw or the like.",
+                ("schedule_swa_lr",),
             )
 
         def annealed(step: jax.Array) -> jax.Array:

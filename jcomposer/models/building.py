@@ -9,7 +9,7 @@ from ..core.model.abstract_model import ModelSource
 from ..core.model.job import Job
 from ..core.task.task import Task
 from ..utils.components import Component
-from ..utils.validation import arguments_of, plain, validate_arguments
+from ..utils.validation import arguments_of, plain, validate_arguments, written_arguments
 from . import TASKS
 
 __all__ = ["from_class", "model_source", "task_for", "vocabulary_of"]
@@ -19,7 +19,7 @@ def from_class(model: Any, saved: Any = None) -> Any:
     """A class that takes `rngs` is built as if by name, with the arguments that a run has `saved` for it."""
     if not (inspect.isclass(model) and "rngs" in arguments_of(model)):
         return model
-    arguments = next(iter(saved.values())) if isinstance(saved, dict) else {}
+    arguments = written_arguments(saved)
     return Component(plain(model), model, validate_arguments(model, arguments))
 
 

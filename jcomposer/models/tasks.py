@@ -57,7 +57,7 @@ class Classification(Task):
                 f"{(len(targets), *outputs.shape[1:-1])}, or float probabilities over {classes} classes. {advice}"
             )
         elif (wrong := (targets < 0).any(-1) | (abs(targets.sum(-1) - 1) > 1e-2) & targets.any(-1)).any():
-            problem = "is no distribution: its values must be 0 or more, and add up to 1."
+            problem = "is not a probability distribution: its values must be 0 or more, and add up to 1."
             raise JComposerError(f"Row {rows[np.argwhere(wrong)[0, 0]]} of {name!r} {problem} {advice}")
 
 

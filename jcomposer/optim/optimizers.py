@@ -115,7 +115,7 @@ class Optimizer(metaclass=TakesSettings):
 
     def _decay_advice(self) -> str:
         return (
-            f"{self.weight_decay:g} takes that share off every weight at every step, whatever lr is. If it is a value "
+            f"{self.weight_decay:g} takes that fraction off every weight each step, whatever lr is. If it is a value "
             f"for adamw or sgd, use that optimizer, or multiply it by lr: {self.weight_decay * self.lr:g}."
         )
 

@@ -84,7 +84,7 @@ def check_warmup(steps: int, timeline: Timeline, key: str) -> None:
     """No refusal, since a trial of a recipe is meant to take the first steps of the whole run."""
     if countable(steps, key) and (total := timeline.planned_steps) and steps >= total:
         warn(
-            f"The warm-up takes {steps} steps and this run has {total}, so the rate never reaches lr. "
+            f"The warm-up takes {steps} steps and this run has {total}, so the learning rate never reaches lr. "
             f"Unless the run is a trial, shorten {key}."
         )
 
@@ -98,7 +98,7 @@ def _steps(timeline: Timeline, key: str, time: Time | str, *, positive: bool = F
 
 def _check_drop(first: int, timeline: Timeline, key: str) -> None:
     if (total := timeline.planned_steps) and first >= total:
-        warn(f"The rate would first drop at step {first}, and this run has {total}. Give {key} in dur to follow it.")
+        warn(f"The learning rate would first drop at step {first}, and this run has {total}. Give {key} in dur.")
 
 
 def _period(timeline: Timeline, key: str, time: Time | str) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..utils.errors import printable
+from ..utils.errors import one_line
 
 __all__ = ["Curves", "Figure", "Gallery", "Part", "Section", "Table", "colour", "plotly_text"]
 
@@ -63,4 +63,4 @@ def colour(run: int) -> str:
 
 def plotly_text(text: object) -> str:
     """Plotly reads tags, entities, `%{templates}` and `$TeX$` in what it shows."""
-    return re.sub(r"[&<>%$]", lambda match: f"&#{ord(match[0])};", printable(text).replace("\n", r"\n"))
+    return re.sub(r"[&<>%$]", lambda match: f"&#{ord(match[0])};", one_line(text))

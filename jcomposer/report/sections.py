@@ -58,8 +58,8 @@ def _summary(records: Sequence[Record]) -> Table:
             "Tokens": last(record, "tokens", _count),
             "Training time": last(record, "training time", _duration),
             "Wall time": last(record, "wall time", _duration),
-            "Samples a second": _rate(record, "samples"),
-            "Tokens a second": _rate(record, "tokens"),
+            "Samples per second": _rate(record, "samples"),
+            "Tokens per second": _rate(record, "tokens"),
             "Devices": _devices(record.environment),
         }
         for record in records

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..utils.errors import JComposerError, printable
+from ..utils.errors import JComposerError, first_line, printable
 from .credentials import redact
 from .faults import http_status
 
@@ -105,5 +105,5 @@ def _explain(error: Exception, repo: str, revision: str) -> str:
         return "the hub's cache lacks it. Check the spelling, or unset HF_HUB_OFFLINE."
     if status:
         return f"the hub answered HTTP {status}. Try again later."
-    cause = redact(str(error.__cause__ or error)).partition("\n")[0][:150].rstrip(".")
+    cause = first_line(redact(str(error.__cause__ or error)))
     return f"the download from the hub failed: {cause}. Check the spelling, the connection and the disk."

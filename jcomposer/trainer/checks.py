@@ -30,7 +30,7 @@ from ..methods import Alibi, SeqLengthWarmup
 from ..models import LanguageModeling, MaskedLanguageModeling
 from ..models.building import vocabulary_of
 from ..models.language import context_length
-from ..utils.errors import ConfigError, JComposerError, warn
+from ..utils.errors import ConfigError, JComposerError, first_line, warn
 
 __all__ = [
     "check_job",
@@ -96,7 +96,7 @@ def explaining_mismatches(key: str, batch: Batch) -> Iterator[None]:
             error.add_note(f"This came from tracing a batch of {key}, which holds {held}.")
             raise
         raise ConfigError(
-            f"does not fit the model, task, metrics or optimizer: {_cause(error)}. A batch holds {held}. "
+            f"does not fit the model, task, metrics or optimizer: {first_line(error)}. A batch holds {held}. "
             "Check the model's sizes; a Task's predict= says how to call it.",
             (key,),
         ) from error
@@ -112,7 +112,7 @@ def explaining_splits() -> Iterator[None]:
             raise
         raise ConfigError(
             "would split a batch that does not fit in memory, but your model or loss fails on a part of a batch: "
-            f"{_cause(error)}. Lower batch_size, or set microbatches to a number whose parts it can take.",
+            f"{first_line(error)}. Lower batch_size, or set microbatches to a number whose parts it can take.",
             ("microbatch_size",),
         ) from error
 
@@ -120,10 +120,6 @@ def explaining_splits() -> Iterator[None]:
 def _came_through_user_code(error: Exception) -> bool:
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES for frame in frames)
-
-
-def _cause(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".")[:200]
 
 
 def refuse_table(key: str, source: Source, task: Task) -> None:
@@ -200,8 +196,12 @@ def trace_phases(step: Step, loader: Loader, start: int) -> list[str]:
             name, value = next(
                 (m.name, own) for m, own, end in zip(step.program.methods, phase, last, strict=True) if own != end
             )
-            problem = f"comes to {value} at step {done}, which the model or its loss does not take: {_cause(error)}."
-            raise ConfigError(f"{problem} Choose sizes or increments that it takes.", ("methods", name)) from error
+            problem = (
+                f"comes to {value} at step {done}, which the model or its loss does not take: {first_line(error)}."
+            )
+            raise ConfigError(
+                f"{problem} Choose sizes or increments that the model accepts.", ("methods", name)
+            ) from error
     return list(dict.fromkeys(keys))
 
 
@@ -238,7 +238,7 @@ def refuse_pairs(name: str, function: Callable[[Any, Batch, jax.Array], Any], jo
     if any(rows in shape[1:] for shape in shapes(rows)) and any(2 * rows in shape[1:] for shape in shapes(2 * rows)):
         raise JComposerError(
             f"{name} has a value for every pair of rows, as when outputs of shape (N, 1) meet targets of shape (N,). "
-            "Give both one shape; or, if pairs are meant, reduce them to one value a row."
+            "Give both one shape; or, if pairs are meant, reduce them to one value per row."
         )
 
 

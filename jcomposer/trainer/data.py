@@ -113,7 +113,7 @@ def check_tokenizer(given: RunConfig, source: WeightSource, data: Data, job: Job
     if is_loaded or (size > _MOST_TOKENS_FOR_BYTES and isinstance(given.model, nnx.Module)):
         raise ConfigError(f"{problem} Name the one that its weights were trained with, or bytes.", ("tokenizer",))
     if size > _MOST_TOKENS_FOR_BYTES:
-        warn(f"{problem.replace('would be', 'is')} Name its own.")
+        warn(f"{problem.replace('would be', 'is')} Set tokenizer to the model's own.")
 
 
 def _inherited(source: WeightSource) -> Conventions:

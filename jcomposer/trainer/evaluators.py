@@ -181,7 +181,7 @@ def _check_numbering(learnt: Conventions, dataset: Dataset, source: Source, job:
     if not is_guessed or learnt.get("classes") or job.task.loss:
         return
     if (count := source.facts["num_classes"]) < (outputs := getattr(job.outputs, "shape", (0,))[-1]):
-        problem = f"has {count} classes, and the model {outputs}, whose names are not known."
+        problem = f"has {count} classes, but the model has {outputs}, and their names are not known."
         raise ConfigError(f"{problem} Give the model's numbers for them as the class_index.", ("val_dataset",))
 
 

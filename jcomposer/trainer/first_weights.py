@@ -43,10 +43,10 @@ def first_weights_record(config: RunConfig, source: WeightSource, given: Variabl
     if (trace != saved["source"]) if trace and saved["source"] else _expanded(path) != _expanded(saved["load_path"]):
         key, then = "load_path" if path or saved["load_path"] else "model", saved["load_path"]
         now = path or (pretrained.address if pretrained else "the model")
-        changes[key] = f"{key}: it started from other weights than {now} holds now"
+        changes[key] = f"{key}: the run started from other weights than {now} now holds"
         changes[key] += f", from {then}" if then and then != path else ""
     elif weights and saved["weights"] not in (None, weights):
-        changes["model"] = "model: it started from other weights than the model holds now"
+        changes["model"] = "model: the run started from other weights than the model now holds"
     elif path:
         changes = dict(
             line

@@ -112,7 +112,7 @@ class RunFolder:
             found = "which is no longer there" if is_noted else f"but save_folder is now {self.directory.folder}"
             raise JComposerError(
                 f"{self.path} last saved step {noted['step']} in {where}, {found}. Put its checkpoints in "
-                "save_folder, or pass --restart (restart=True in Python) to train afresh."
+                "save_folder, or pass --restart (restart=True in Python) to start over."
             )
         for step in (step for step in reversed(steps) if step not in damaged):
             try:
@@ -127,12 +127,14 @@ class RunFolder:
             problem = f"holds the checkpoints of the run {owner}. Add /{{run_name}} to it, or choose another folder."
             require(self._holds_checkpoints or is_ours, "save_folder", problem)
         if steps and not resuming:
-            problem = "holds an earlier run, which a store cannot set aside. Delete it, or choose another run_name."
+            problem = (
+                "holds an earlier run, which an object store cannot move aside. Delete it, or choose another run_name."
+            )
             require(self.directory.folder.local, "save_folder", problem)
         if steps and resuming and not newest:
             lines = [f"  {error.summary}" for error in damaged.values()]
-            advice = "Restore one from a backup, or pass --restart (restart=True in Python) to train afresh."
-            raise JComposerError("\n".join(["No checkpoint of this run is sound.", *lines[:8], advice]))
+            advice = "Restore one from a backup, or pass --restart (restart=True in Python) to start over."
+            raise JComposerError("\n".join(["Every checkpoint of this run is damaged.", *lines[:8], advice]))
         return newest if resuming else None
 
     def create(self, written: Mapping[str, Any], *, resuming: bool) -> Path | None:
@@ -222,7 +224,7 @@ class RunFolder:
         self.world.exchange()
         unseen = self.world.first(lambda: [rank for rank, probe in enumerate(probes) if not probe.exists()])
         probes[self.world.rank].delete()
-        problem = f"{self.directory.folder} is another folder for the processes {unseen}."
+        problem = f"{self.directory.folder} is not the same folder for the processes {unseen} as for process 0."
         require(not unseen, "save_folder", f"{problem} Choose one on a shared file system, or in an object store.")
 
     def _set_aside(self) -> Path:

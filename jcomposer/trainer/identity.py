@@ -12,6 +12,7 @@ from ..core.paths import matches
 from ..data.pipeline.loader import Loader
 from ..parallel import World
 from ..utils.errors import JComposerError
+from ..utils.validation import written_arguments
 
 __all__ = [
     "ADVICE",
@@ -69,10 +70,10 @@ def check_same_everywhere(world: World, identity: Mapping[str, Any], start: dict
     """Processes that were given different jobs would mix them without an error. Returns the first one's `start`."""
     own = {key: identity[key] for key in identity if key != "code"} | {"model weights": start["weights"]}
     first, start = world.first(lambda: [own, start])
-    if world.rank and (
-        lines := [f"  {line}" for key in own for _, line in differences(key, first[key], through_json(own[key]))]
-    ):
-        problem = f"Process {world.rank} has another job than process 0."
+    form = "  {}: {} in process 0, {} in this one"
+    lines = [line for key in own for _, line in differences(key, first[key], through_json(own[key]), form)]
+    if world.rank and lines:
+        problem = f"Process {world.rank} has other settings than process 0."
         problem += " Give every process the same config, and seed your model."
         raise JComposerError("\n".join([problem, *lines[:_MOST_LINES]]))
     return start
@@ -86,15 +87,15 @@ def stored_identity(manifest: Manifest) -> dict[str, Any]:
 
 
 def _data_settings(dataset: Any) -> dict[str, Any]:
-    settings = next(iter(dataset.values())) if isinstance(dataset, dict) else {}
+    settings = written_arguments(dataset)
     return {key: value for key, value in settings.items() if key not in (*_LOCATIONS, *_TUNING, "per_process")}
 
 
-def refuse_changes(source: object, changes: Mapping[str, str], config: RunConfig) -> None:
+def refuse_changes(source: object, changes: Mapping[str, str], config: RunConfig, advice: str = ADVICE) -> None:
     if refused := {path: line for path, line in changes.items() if not _is_allowed(path, config.allow_changes)}:
         keys = ", ".join(dict.fromkeys(path.partition(".")[0] for path in refused))
         lines = [f"  {line}" for line in refused.values()][:_MOST_LINES]
-        advice = f"{ADVICE} To go on with the change, set allow_changes: [{keys}]."
+        advice += f" To resume with the change, set allow_changes: [{keys}]."
         raise JComposerError("\n".join([f"{source} is from a run with other settings.", *lines, advice]))
 
 
@@ -104,20 +105,21 @@ def _is_allowed(path: str, globs: list[str]) -> bool:
     return matches(path, globs) or ("." in rest and matches(f"{key}.{rest.partition('.')[2]}", globs))
 
 
-def differences(path: str, saved: Any, current: Any) -> Iterator[tuple[str, str]]:
+def differences(path: str, saved: Any, current: Any, form: str = "{}: was {}, is now {}") -> Iterator[tuple[str, str]]:
+    """Each path that differs, and a line in the `form` with the path and both values."""
     if isinstance(saved, dict) and isinstance(current, dict) and (saved.keys() == current.keys() or path == "methods"):
         for key in saved | current:
-            yield from differences(f"{path}.{key}", saved.get(key, "absent"), current.get(key, "absent"))
+            yield from differences(f"{path}.{key}", saved.get(key, "absent"), current.get(key, "absent"), form)
     elif isinstance(saved, list) and isinstance(current, list) and len(saved) == len(current) > 1:
-        for index, pair in enumerate(zip(saved, current, strict=True)):
-            yield from differences(f"{path}.{index}", *pair)
+        for index, (old, new) in enumerate(zip(saved, current, strict=True)):
+            yield from differences(f"{path}.{index}", old, new, form)
     elif isinstance(saved, list) and isinstance(current, list) and len(saved) == len(current) == 1:
-        yield from differences(path, saved[0], current[0])
+        yield from differences(path, saved[0], current[0], form)
     elif saved != current:
         if "absent" in (saved, current):
             saved, current = (value if value == "absent" else "listed" for value in (saved, current))
         saved, current = (list(value) if isinstance(value, dict) else value for value in (saved, current))
-        yield path, f"{path}: {saved} there, {current} here"
+        yield path, form.format(path, saved, current)
 
 
 def through_json(value: Any) -> Any:

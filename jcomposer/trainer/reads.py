@@ -80,6 +80,6 @@ def _refuse_unless_random(loader: Loader, what: str) -> None:
     if _checksum(read()) != _checksum(read()):
         return
     raise JComposerError(
-        f"{what} of train_dataset is not as this run read it before. Choose another run_name or run_dir, or pass "
-        "--restart (restart=True in Python). To go on with the change, set allow_changes: [train_dataset]."
+        f"{what} of train_dataset differs from what this run read before. Choose another run_name or run_dir, or pass "
+        "--restart (restart=True in Python). To resume with the change, set allow_changes: [train_dataset]."
     )

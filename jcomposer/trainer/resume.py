@@ -39,6 +39,7 @@ _CODE = {
 }
 # The arrays that may come, go or change shape with a setting.
 _ARRAYS = {"optimizer": ["opt_state"], "schedulers": ["opt_state"], "methods": ["methods"], "precision": ["loss_scale"]}
+_LOADING_ADVICE = "To start a new run from only its weights, set load_weights_only: true."
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class ResumePlan:
         changes = {
             path: line for key in identity if key in keys for path, line in differences(key, earlier[key], current[key])
         }
-        refuse_changes(checkpoint.source, changes, config)
+        refuse_changes(checkpoint.source, changes, config, ADVICE if is_own else _LOADING_ADVICE)
 
         clock, cursor = Clock(**manifest.clock), manifest.cursor
         if any(path.startswith("train_dataset") for path in changes) and clock.batch_in_epoch:
@@ -104,7 +105,7 @@ class ResumePlan:
         resumed = cls(timeline, ending, batches, clock, cursor, stopped, changes, manifest)
         if is_own and manifest.weights_only and not resumed.is_finished:
             raise ConfigError(
-                f"left no optimizer state in {checkpoint.source}, so the run cannot go on. Pass --restart, "
+                f"left no optimizer state in {checkpoint.source}, so the run cannot resume. Pass --restart, "
                 "or start a new run from that with load_path and load_weights_only.",
                 ("save_weights_only",),
             )
@@ -138,7 +139,7 @@ class ResumePlan:
         for name, digest in code.items():
             part = name.partition(";")[0]
             if is_comparable.get(part, is_unchanged) and manifest.identity["code"].get(name, digest) != digest:
-                key, line = _CODE[part][0], f"code: the {part} from Python now computes something else"
+                key, line = _CODE[part][0], f"code: your {part} now computes something else"
                 if not any(matches(other, config.allow_changes) for other in _CODE[part]):
                     refuse_changes(checkpoint.source, {key: line}, config)
                 self.changes[key], is_unchanged = line, False
@@ -152,7 +153,7 @@ class ResumePlan:
         )
         harmless = [line for key in keys for _, line in differences(key, earlier[key], current[key])]
         if has_other_held_out(saved, now.identity):
-            harmless.append("val_dataset: other examples, so keep_best compares only the scores from here on")
+            harmless.append("val_dataset: the examples have changed, so keep_best compares only the scores from now on")
         return [*self.changes.values(), *harmless, *(line for _, line in differences("devices", saved.mesh, now.mesh))]
 
 
@@ -191,8 +192,9 @@ def _continued_timeline(checkpoint: Checkpoint, planned: Timeline, config: RunCo
     )
     if new <= old or abs(at_end) < 1e-7:
         raise ConfigError(
-            f"is {new} steps, but the saved run's schedule ends at step {old}, at {at_end:.3g} of the rate. "
-            f"Set replan: true to make a schedule for the new length, and resume at {replanned:.3g} of the rate.",
+            f"is {new} steps, but the saved run's schedule ends at step {old}, with {100 * at_end:.3g}% of the base "
+            "learning rate. Set replan: true to make a schedule for the new length, and resume with "
+            f"{100 * replanned:.3g}% of it.",
             ("max_duration",),
         )
     return saved, planned

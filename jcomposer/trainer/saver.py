@@ -128,7 +128,11 @@ class Saver:
         fields = placeholders(self._folder.file_name, self._run.clock, world.size)
         target = locate(name, "name", **{key: str(value) for key, value in fields.items()})
         check_packable(target.name)
-        require(str(target) != self._plan.manifest.start["load_path"], "name", "is load_path. Choose another.")
+        require(
+            str(target) != self._plan.manifest.start["load_path"],
+            "name",
+            "is the same file as load_path. Choose another.",
+        )
         world.first(lambda: check_replaceable(target, DECLARATION, unpacked_head))
         self.wait()
         writer = Writer(directory, Retention(None, None), world, self._scratch, self._check_leases, lambda step: None)
@@ -151,7 +155,9 @@ class Saver:
                 lease.check()
 
     def describe_committed(self) -> str:
-        return "No step is committed." if self.committed is None else f"The last committed step is {self.committed}."
+        return (
+            "No checkpoint has been saved." if self.committed is None else f"The last saved step is {self.committed}."
+        )
 
     def _write(self, writer: Writer, **details: Any) -> None:
         run, metrics_log = self._run, self._metrics_log

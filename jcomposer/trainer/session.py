@@ -231,11 +231,11 @@ class Session:
         plan, state, history = self._restore(plan)  # before the folder changes, since load_path may lie in it
         resume, resumed, resuming = plan.resume, plan.source.resumed, self._resuming
         for step, error in self._damaged.items() if resuming else ():
-            warn(f"{error.summary} It is set aside, and the run goes on from step {resume.clock.batch}.")
+            warn(f"{error.summary} It is set aside, and the run resumes from step {resume.clock.batch}.")
             self._world.first(functools.partial(folder.directory.set_aside, step))
         self._damaged, self._resuming = {}, True
         if resume.saved and (before := resume.saved.microbatches) != (now := plan.manifest.microbatches):
-            warn(f"The run had {before} microbatches, and now {now}. Batch norm and dropout will differ.")
+            warn(f"The run had {before} microbatches, and now has {now}. Batch norm and dropout will differ.")
         run.train_step, run.last_step = plan.step, plan.last_step
         run.adopt(state)
         if self._world.rank == 0 and (aside := folder.create(plan.manifest.config, resuming=bool(resumed))):
@@ -262,8 +262,13 @@ class Session:
             if (number := self._loop.stop_signal) and not self._loop.is_over:
                 saver = self._loop.saver
                 is_found = self.config.run_dir or self.config.run_name or not is_random(run.name)
-                way = "the same command goes on" if is_found else f"to go on, pass run_name={run.name!r}"
-                self._stop(number, f"Saved it; {way}." if saver.committed == run.step else saver.describe_committed())
+                way = "run the same command again" if is_found else f"pass run_name={run.name!r}"
+                self._stop(
+                    number,
+                    f"Saved a checkpoint. To resume, {way}."
+                    if saver.committed == run.step
+                    else saver.describe_committed(),
+                )
             if not run.is_rehearsal:
                 fire("fit_end")
         except StorageError as error:
@@ -311,10 +316,10 @@ class Session:
         if not is_automatic(self._plan.config):
             raise RunError(f"{problem} Make the microbatches smaller, or set microbatch_size: auto.")
         if microbatch_size(self._plan) == 1:
-            raise RunError(f"{problem} It had one example at a time. Try activation_checkpointing, or more devices.")
+            raise RunError(f"{problem} Each microbatch was one example. Try activation_checkpointing, or more devices.")
         note_out_of_memory(self._plan, self._out_of_memory)
         if self._world.size > 1:  # its peers may be waiting inside the step, where nothing reaches them
-            raise RunError(f"{problem} The same command goes on from the last checkpoint, with more microbatches.")
+            raise RunError(f"{problem} Run the same command again to resume, with more microbatches.")
         warn(f"{problem} Going back to step {self._loop.saver.committed or 0}, with more microbatches.")
         self.run.adopt(None)
         self.run.batch = None
@@ -330,7 +335,7 @@ class Session:
         plan, metrics_log = self._plan, self._metrics_log
         metrics_log.note(
             f"{self.run.folder} has already ended, at step {self.run.step}, so this trained nothing. "
-            "Pass --restart (restart=True in Python) to train afresh."
+            "Pass --restart (restart=True in Python) to start over."
         )
         identity, saved = plan.manifest.identity, plan.resume.saved
         evaluators = through_json(identity["val_dataset"][0])
@@ -357,9 +362,11 @@ def _opening_notes(plan: Plan) -> list[str]:
     notes += filter(None, [plan.source.describe(plan.resume, plan.manifest)])
     if parts := plan.step.job.eval_parts:
         named = ", ".join(parts[:3]) + (f" and {len(parts) - 3} more" if len(parts) > 3 else "")
-        notes.append(f"{named} came in eval mode, and will stay so. To train all of a model, call its train() first.")
+        notes.append(
+            f"{named} came in eval mode, and will stay in it. To train the whole model, call its train() first."
+        )
     if is_automatic(plan.config) and (count := plan.manifest.microbatches) > 1:
-        notes.append(f"A step takes {count} microbatches, of {microbatch_size(plan)} example(s) a device.")
+        notes.append(f"A step takes {count} microbatches, of {microbatch_size(plan)} example(s) per device.")
     return notes
 
 

@@ -1,4 +1,7 @@
-"""A run that never trains, for a `Trainer` that was given too little to train."""
+"""A session that never trains, for a `Trainer` without training data or a duration.
+
+It is a whole `Session`, and not an `EvalModel`, since callbacks and `Trainer.state` see a step and a training state.
+"""
 
 import dataclasses
 import tempfile
@@ -30,11 +33,12 @@ def stand_in(config: Config, data: Any = None) -> Session:
     world, changes = set_up_process(config), dict[str, Any]()
     scratch = tempfile.TemporaryDirectory(prefix="jcomposer-")
     with config.locating_errors():
-        if config.train_dataset is None and config.val_dataset is None and hasattr(data, "__array__"):
+        is_inputs = hasattr(data, "__array__")
+        if config.train_dataset is None and config.val_dataset is None and is_inputs:
             changes |= {"train_dataset": {"x": data, "drop_last": False}, "task": _ONLY_INPUTS}
             changes |= {"batch_size": config.eval_batch_size or config.batch_size or _BATCH_SIZE}
         elif config.train_dataset is None:
-            held_out = config if data is None else with_overrides(config, {"eval_dataloader": data})
+            held_out = config if data is None or is_inputs else with_overrides(config, {"eval_dataloader": data})
             evaluators = resolve(held_out, ("val_dataset",)).val_dataset
             require(evaluators, "val_dataset", "or train_dataset is needed, to learn the shapes of the inputs.")
             size = evaluators[0].eval_batch_size or held_out.eval_batch_size or config.batch_size or _BATCH_SIZE

@@ -16,7 +16,7 @@ KINDS = ("starting", "compiling", "steps", "waiting for data", "evaluating", "sa
 _WORTH_A_HINT = 5.0  # seconds
 _HINTS = {
     "compiling": (0.3, "The compiled programs are cached, so the next run starts faster."),
-    "waiting for data": (0.1, "If it reads files, raise its num_workers or move them to a local disk."),
+    "waiting for data": (0.1, "If the data set reads files, raise its num_workers or move them to a local disk."),
     "evaluating": (0.25, "Raise eval_interval, or give val_dataset a limit."),
     "saving": (0.1, "Raise save_interval, or save to a faster disk."),
     "callbacks": (0.15, "Run them on fewer steps, and avoid reading device arrays on the other steps."),

@@ -29,7 +29,7 @@ _COUNTERS = {"ep": "epoch", "ba": "batch", "sp": "sample", "tok": "token"}
 
 
 def train(config: ConfigLike | None = None, *, restart: bool = False, **overrides: Any) -> Result:
-    """Trains, or goes on with a run that was cut short.
+    """Trains a model, or resumes a run that was interrupted.
 
     Args:
         config: A recipe's name, a path, a dict or a `Config`.
@@ -105,7 +105,11 @@ class Trainer:
 
     def save_checkpoint(self, name: str | os.PathLike[str] | None = None, *, weights_only: bool = False) -> str:
         """Saves now, and says where: among the run's checkpoints, or as the one file `name`, for `load_path`."""
-        require(name or not weights_only, "weights_only", "needs a name, since the run could not go on from it.")
+        require(
+            name or not weights_only,
+            "weights_only",
+            "needs a file name, since the run cannot resume from weights alone.",
+        )
         session = self._session()
         require(name or session is self._own, "name", "is needed, since this Trainer has no run folder to save in.")
         return str(session.save(name, weights_only=weights_only))

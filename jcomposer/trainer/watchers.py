@@ -71,15 +71,16 @@ class Recompiles:
         program = self._plan.step.phase_at(step - 1), (shapes := _described(batch))
         is_ragged_end = ends_epoch and loader.source.size is None
         if program in self._seen:
-            self._tell(f"Step {step} compiled again for {shapes}, which now lies on other devices, or the state does.")
+            self._tell(f"Step {step} compiled again for {shapes}, since the batch or the state moved to other devices.")
         elif not is_ragged_end and shapes not in map(_described, loader.shapes()):
-            self._tell(f"Step {step} compiled anew, for {shapes}. The plan had {_described(loader.sample(step - 1))}.")
+            self._tell(f"Step {step} compiled again, for {shapes}. Expected {_described(loader.sample(step - 1))}.")
         self._seen.append(program)
 
     def _tell(self, problem: str) -> None:
         self._told += 1
         if self._told <= _MOST_RECOMPILES_TOLD:
-            self._note(f"{problem} Keep batches alike." + " No more are told." * (self._told == _MOST_RECOMPILES_TOLD))
+            last = " Later recompilations are not logged." if self._told == _MOST_RECOMPILES_TOLD else ""
+            self._note(f"{problem} Keep the batches' shapes and types the same.{last}")
 
 
 def _described(batch: Batch) -> str:
@@ -115,7 +116,7 @@ class BadSteps:
                 "Raise max_skips if that is safe" if self._may_skip else "To skip it, add the method skip_bad_steps"
             )
             raise DivergenceError(
-                f"At step {end}, {faults.get(end, 'a value was not finite')}. The weights were left as before it. "
+                f"At step {end}, {faults.get(end, 'a value was not finite')}. That step did not change the weights. "
                 f"Look for NaN in the data, or lower the learning rate. {advice}."
             )
 

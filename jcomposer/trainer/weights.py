@@ -38,6 +38,7 @@ from ..models.building import task_for
 from ..storage import Location, locate
 from ..utils.components import Component
 from ..utils.errors import ConfigError, JComposerError, at, require, warn
+from ..utils.validation import written_arguments
 from .resume import ResumePlan
 
 __all__ = ["WeightSource", "check_head", "load_path_of", "may_replace_head", "open_source"]
@@ -61,7 +62,7 @@ def open_source(config: RunConfig, resumed: Checkpoint | None = None) -> "Weight
     if isinstance(load_path, Location) and not formats.recognizes(load_path):
         return FromCheckpoint(hub, with_base(open_checkpoint(load_path)), is_own=False)
     if load_path:
-        require(not hub, "load_path", "and model: pretrained both give the first weights. Keep one.")
+        require(not hub, "load_path", "and model: pretrained both give the initial weights. Keep one.")
         weights = ComposerRun.of(str(load_path), read_content(load_path), weights_only=config.load_weights_only)
         name = load_path if isinstance(load_path, str) else load_path.local
         return FromStateDict(weights, find_donor(name) if name else None)
@@ -141,7 +142,7 @@ class FromCheckpoint(WeightSource):
 
     def architecture(self, model: Any, config: RunConfig, data: Source, *, trains: bool) -> Any:
         saved = self._saved.model
-        arguments = next(iter(saved.values())) if isinstance(saved, dict) else {}
+        arguments = written_arguments(saved)
         if not self.hub:
             _check_settings(model, {} if self.resumed else arguments)
             return model
@@ -163,15 +164,13 @@ class FromCheckpoint(WeightSource):
             return
         saved, own = ({*map(name_of, each.rewrites)} for each in (self._saved, manifest))
         if (missing := sorted(map(str, saved - own - _OPTIONAL_REWRITES))) and config.load_strict_model_weights:
-            problem = f"has weights for a model that {' and '.join(missing)} rewrote. Add that to methods."
+            problem = f"has weights for a model that {' and '.join(missing)} rewrote. List that under methods too."
             fix = "To load what fits without it, set load_strict_model_weights: false."
             raise ConfigError(f"{problem} {fix}", ("load_path",))
         for path, layer in manifest.layers.items():
             old, new = self._saved.layers.get(path, {}).get("lora_scale"), layer.get("lora_scale")
             if old and new and old != new:
-                warn(
-                    f"The adapter in load_path had lora_alpha / r = {old:g}, and now {new:g}, which changes its model."
-                )
+                warn(f"The adapter in load_path had lora_alpha / r = {old:g}, and now has {new:g}. Its outputs change.")
                 break
 
     def adapter_base(self, step: Step) -> dict[str, Any] | None:
@@ -296,7 +295,9 @@ def _restored(checkpoint: Checkpoint, step: Step, seed: int, selection: Selectio
     saved = {name: signature for name, signature in checkpoint.manifest.arrays.items() if not name.startswith("eval.")}
     chosen = {name: wanted[name] for name in selection.choose(saved, wanted, checkpoint.source)}
     if "step" not in chosen:
-        raise JComposerError("load_ignore_keys leaves out the step. To start a new clock, set load_weights_only: true.")
+        raise JComposerError(
+            "load_ignore_keys leaves out the step. To start again from step 0, set load_weights_only: true."
+        )
     arrays = {}
     if len(chosen) < len(wanted):  # the rest is made anew around the saved weights, as an average must be
         weights = checkpoint.read({name: x for name, x in chosen.items() if name.startswith(("params.", "buffers."))})

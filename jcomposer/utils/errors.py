@@ -14,7 +14,9 @@ __all__ = [
     "PeerError",
     "RunError",
     "at",
+    "first_line",
     "format_bytes",
+    "one_line",
     "printable",
     "require",
     "require_choice",
@@ -100,3 +102,12 @@ def format_bytes(count: float) -> str:
 def printable(text: object) -> str:
     """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
+def one_line(text: object) -> str:
+    return printable(text).replace("\n", r"\n")
+
+
+def first_line(error: object) -> str:
+    """The start of another library's error, to quote inside a sentence."""
+    return str(error).strip().partition("\n")[0][:200].rstrip(".")

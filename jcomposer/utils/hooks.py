@@ -30,7 +30,9 @@ def check_hooks(owner: object, base: type, hooks: Collection[str], *, strict: bo
         bare = name.removeprefix("on_")
         is_foreign = not overridden and (name != bare or name in _COMPOSER_S)
         if is_foreign or difflib.get_close_matches(bare, unused, cutoff=_ALIKE):
-            problem = f"{kind.__name__}.{name} is no hook of a {base.__name__}, so nothing calls it."
+            problem = f"{kind.__name__}.{name} is not a hook of a {base.__name__}, so nothing calls it."
             if strict:
-                raise ConfigError(f"{problem} {suggest(bare, hooks)} A helper's name may start with an underscore.")
+                raise ConfigError(
+                    f"{problem} {suggest(bare, hooks)} If it is a helper, start its name with an underscore."
+                )
             warn(f"{problem} {suggest(bare, hooks)}")

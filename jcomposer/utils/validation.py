@@ -27,6 +27,7 @@ __all__ = [
     "validate",
     "validate_arguments",
     "without_metadata",
+    "written_arguments",
 ]
 
 PYTHON_OBJECT = "<python "  # starts the stand-in for an object that a file cannot hold
@@ -166,6 +167,11 @@ def plain_arguments(factory: Any, args: Mapping[str, Any]) -> dict[str, Any]:
     """With each time in one spelling, so that equal settings compare equal."""
     times = {name for name, p in arguments_of(factory).items() if Time in typing.get_args(p.annotation)}
     return {name: plain(Time.parse(x) if name in times and isinstance(x, str | int) else x) for name, x in args.items()}
+
+
+def written_arguments(spec: Any) -> Mapping[str, Any]:
+    """Those of a component that is written as `{name: arguments}`. A bare name has none."""
+    return next(iter(spec.values())) if isinstance(spec, Mapping) else {}
 
 
 def by_name(entries: list[Any]) -> dict[Any, Any]:

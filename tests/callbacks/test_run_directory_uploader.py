@@ -76,7 +76,7 @@ def test_failures_warn_once_and_a_last_one_is_reported(run, recovers, monkeypatc
             patch.undo()
         uploader.close(run)
     behind, *last = (str(each.message) for each in caught if each.category is JComposerWarning)
-    assert behind.endswith("training goes on. It is down.")
+    assert behind.endswith("training continues. It is down.")
     assert last == ([] if recovers else [f"{copy} is not a full copy of {run.folder}. It is down."])
     assert (copy / "log").exists() == recovers
 

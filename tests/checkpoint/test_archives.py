@@ -144,8 +144,8 @@ def test_a_missing_compressor_is_named_early(monkeypatch):
     [
         ({"a": 2}, "declared 2 bytes"),
         ({"a": 4}, "declared 4 bytes"),
-        ({}, "not declared"),
-        ({"a": 3, "b": 1}, "'b' .* never came"),
+        ({}, "not in its list of contents"),
+        ({"a": 3, "b": 1}, "'b' .* is missing"),
         ({"../a": 3}, "not a plain path"),
     ],
 )

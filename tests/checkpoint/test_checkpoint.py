@@ -143,7 +143,7 @@ def test_autoresume_warns_and_takes_the_last_sound_one(run, finished, damage, me
     damage(run / "checkpoints/10")
     with pytest.raises(JComposerError, match=message):
         jcomposer.load_model(run)
-    with pytest.warns(JComposerWarning, match=f"10 is damaged: .*{message}.*goes on from step 5"):
+    with pytest.warns(JComposerWarning, match=f"10 is damaged: .*{message}.*resumes from step 5"):
         jcomposer.train(config(keep_last=1, callbacks=[StopAt(7)]))
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["10.damaged", "7"]
     assert_same_bits(jcomposer.train(config()).state, finished.state)
@@ -153,7 +153,9 @@ def test_with_none_sound_it_stops_and_changes_nothing(run, capsys):
     flip(largest_file(run / "checkpoints/10"))
     (run / "checkpoints/5/manifest.json").write_text("{")
     before = sorted(run.rglob("*"))
-    with pytest.raises(JComposerError, match=r"(?s)No checkpoint of this run is sound.*10 is damaged.*5 is damaged"):
+    with pytest.raises(
+        JComposerError, match=r"(?s)Every checkpoint of this run is damaged.*10 is damaged.*5 is damaged"
+    ):
         jcomposer.train(config())
     assert sorted(run.rglob("*")) == before
     status, text = command(capsys, "inspect", run)

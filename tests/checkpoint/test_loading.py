@@ -39,6 +39,11 @@ def served(source):
         server.shutdown()
 
 
+def test_a_load_path_with_other_settings_points_to_loading_only_its_weights(source):
+    with pytest.raises(JComposerError, match=r"batch_size: was 8, is now 4\n.*load_weights_only: true"):
+        jcomposer.Trainer(config(load_path=source.run_dir, batch_size=4))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["5", "a/ep1-ba005-rank0.tar.gz"])
 def test_a_folder_or_an_archive_on_the_web_continues_the_run_and_its_secret_is_not_kept(source, served, name, capsys):
@@ -85,7 +90,7 @@ def test_a_new_head_needs_ignore_keys_and_another_depth_a_load_that_is_not_stric
     tuning = config(model={"mlp": {"hidden": [8], "num_classes": 5}}, load_path=source.run_dir, load_weights_only=True)
     with pytest.raises(
         JComposerError,
-        match=r"(?s)Different: .*fc2.kernel \(float32\[8,3\] there, float32\[8,5\] here\).*load_ignore_keys",
+        match=r"(?s)Wrong shape.*fc2.kernel \(found float32\[8,3\], expected float32\[8,5\]\).*load_ignore_keys",
     ):
         jcomposer.Trainer(tuning, load_strict_model_weights=False)
     with pytest.raises(JComposerError, match="'fc22' matches no array. Did you mean 'fc2'"):
@@ -97,7 +102,7 @@ def test_a_new_head_needs_ignore_keys_and_another_depth_a_load_that_is_not_stric
     )
 
     deeper = tuning | {"model": {"mlp": {"hidden": [8, 3]}}}
-    with pytest.raises(JComposerError, match="Missing from it: fc3.bias, fc3.kernel"):
+    with pytest.raises(JComposerError, match="Missing: fc3.bias, fc3.kernel"):
         jcomposer.Trainer(deeper)
     with pytest.warns(JComposerWarning, match="(?s)loaded in part.*fc3.bias"):
         params = jcomposer.Trainer(deeper, load_strict_model_weights=False).state.params
@@ -136,17 +141,17 @@ def test_harmless_changes_go_on_and_are_shown(source, halfway, capsys):
     result = jcomposer.train(config(log_interval="5ba", keep_last=7))
     assert_same_bits(result.state, source.state)
     said = capsys.readouterr().err
-    assert "log_interval: 1ba there, 5ba here" in said
-    assert "keep_last: 2 there, 7 here" in said
+    assert "log_interval: was 1ba, is now 5ba" in said
+    assert "keep_last: was 2, is now 7" in said
 
 
 def test_an_allowed_rate_and_new_methods_keep_the_moments(source, halfway, capsys):
     job = config(optimizer={"adam": {"lr": 0.01}}, methods=["gradient_clipping", {"ema": {"half_life": "1ba"}}])
-    with pytest.raises(JComposerError, match=r"(?s)methods.ema: absent there.*allow_changes: \[methods\]"):
+    with pytest.raises(JComposerError, match=r"(?s)methods.ema: was absent.*allow_changes: \[methods\]"):
         jcomposer.Trainer(job, allow_changes="optimizer")
-    with pytest.warns(JComposerWarning, match="Missing from it: methods.ema"):
+    with pytest.warns(JComposerWarning, match="Missing: methods.ema"):
         trainer = jcomposer.Trainer(job, allow_changes=["optimizer.*.lr", "methods"])
-    assert "optimizer.adam.lr: 0.1 there, 0.01 here" in capsys.readouterr().err
+    assert "optimizer.adam.lr: was 0.1, is now 0.01" in capsys.readouterr().err
     assert_same_bits(trainer.state.methods["ema"].params, open_checkpoint("run").weights())
     assert all(x.any() for x in jcomposer.checkpoint.pieces.named_leaves(trainer.state.opt_state).values())
     assert_close(trainer.fit().history["lr"][4:6], [(5, 0.1), (6, 0.01)])

@@ -106,13 +106,13 @@ def test_callbacks_see_the_end_once_even_if_it_was_cut_short():
 
 def test_a_changed_optimizer_is_noticed_under_a_new_plan():
     jcomposer.train(config(optimizer=optax.sgd(0.1)))
-    with pytest.raises(JComposerError, match="the optimizer from Python"):
+    with pytest.raises(JComposerError, match="your optimizer now computes"):
         jcomposer.Trainer(config(optimizer=optax.sgd(0.2), max_duration="3ep", replan=True))
 
 
 def test_another_seed_cannot_go_on_in_the_middle_of_an_epoch():
     jcomposer.train(config(seed=1, callbacks=[StopAt(7)]))
-    with pytest.raises(JComposerError, match="seed: 1 there, 17 here"):
+    with pytest.raises(JComposerError, match="seed: was 1, is now 17"):
         jcomposer.Trainer(tiny(load_path="runs/run"))
     assert jcomposer.Trainer(tiny(load_path="runs/run/checkpoints/5")).state.step == 5
 

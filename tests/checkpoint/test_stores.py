@@ -49,7 +49,7 @@ def test_a_store_that_fails_halfway_leaves_the_last_commit_and_an_empty_disk_res
         "metrics.jsonl",
         "save_folder.txt",
     ]
-    with pytest.raises(JComposerError, match="a store cannot set aside"):
+    with pytest.raises(JComposerError, match="store cannot move aside"):
         jcomposer.train(job, restart=True)
 
 
@@ -90,7 +90,9 @@ def test_write_access_is_checked_before_anything_compiles(job):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("stalls", "message"), [(False, "step 7. Saved it"), (True, "The last committed step is 5")])
+@pytest.mark.parametrize(
+    ("stalls", "message"), [(False, "step 7. Saved a checkpoint"), (True, "The last saved step is 5")]
+)
 def test_on_sigterm_the_upload_finishes_or_the_run_names_the_last_committed_step(job, capsys, stalls, message):
     class Preempt(jcomposer.Callback):
         def batch_end(self, run):

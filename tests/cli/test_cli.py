@@ -117,7 +117,7 @@ def test_a_terminal_gets_a_bar(monkeypatch):
         (["--help"], "Usage"),
         (["train", "digts"], "digits"),
         (["train", "digits", "batch_siz=3"], "batch_size"),
-        (["inspect", Path(__file__).parents[1] / "checkpoint/formats/1"], "sound"),
+        (["inspect", Path(__file__).parents[1] / "checkpoint/formats/1"], "intact"),
     ],
 )
 def test_quick_answers_do_not_wait_for_jax(args, answer):

@@ -83,6 +83,7 @@ def test_an_old_command_trains(command, shared_data):
         ("train -f old.yaml --momentun 1", "--momentun: is neither a flag nor a key. Did you mean 'momentum'?"),
         ("train -f old.yaml --limit 1", "may mean train_dataset.mnist.limit or val_dataset.mnist.limit."),
         ("train -f old.yaml --restrat", "Did you mean 'restart'?"),
+        ("train -f old.yaml --dry-run", "use jcomposer plan"),
         ("train -f old.yaml --lr", "optimizer.sgd.lr: expected a number, not True."),
         ("train -f old.yaml --seed 1 2", "seed: expected a valid integer"),
         ("train -f old.yaml -f old.yaml", "Give one file."),

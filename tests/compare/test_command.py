@@ -106,6 +106,10 @@ def test_a_dry_run_knows_the_metrics(command):
     assert [command("--dry-run", "--metric", name)[0] for name in ("accuracy", "acuracy")] == [0, 2]
 
 
+def test_a_dry_run_names_the_baseline(command):
+    assert "is jobs/job.yaml with label_smoothing and sam." in command("--dry-run", "--methods", "mixup")[2]
+
+
 @pytest.mark.long
 def test_a_trial_is_not_kept_once_the_users_code_has_changed(command):
     def is_done():
@@ -145,7 +149,7 @@ def test_a_signal_stops_the_trial_too(command):
     while not list(Path("out").glob("trials/*/metrics.jsonl")) and process.poll() is None:
         time.sleep(0.1)
     process.send_signal(signal.SIGTERM)
-    assert "The same command goes on" in process.communicate(timeout=120)[1]
+    assert "run the same command again" in process.communicate(timeout=120)[1]
     assert process.returncode == 143
     assert not list(Path("out").glob("trials/*/outcome.json"))
 

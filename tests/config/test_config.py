@@ -91,7 +91,7 @@ def overridden(*texts):
         ("digits", "my.data.Photos", "For your own, write my.data:Photos."),
         ("digits", "my/data.py", "For your own, write my.data:attribute."),
         ("digits", "data.py:Photos", "names a file. Name its module, as in data:Photos."),
-        ("[8]", "[1,024]", "job.yaml:1: a comma before 024 makes two numbers of one."),
+        ("[8]", "[1,024]", "job.yaml:1: a comma before 024 splits one number into two."),
         ("  sgd", "\tsgd", "job.yaml:6: found a tab."),
         ("[8]", "&a [*a]", "holds itself"),
         ("[8]", "!!python/object/apply:os.getcwd []", "job.yaml:1: could not determine a constructor"),
@@ -113,7 +113,10 @@ def test_an_override_from_an_unset_shell_variable_is_refused(text):
 
 @pytest.mark.parametrize(
     ("shape", "batch_size", "message"),
-    [([8], 10**10, "A batch may have 67,108,864 examples"), ([2**20], 2**24, "batch_size: takes .* batch alone")],
+    [
+        ([8], 10**10, "A batch may have at most 67,108,864 examples"),
+        ([2**20], 2**24, "batch_size: takes .* batch alone"),
+    ],
 )
 def test_an_absurd_batch_is_refused_before_anything_compiles(shape, batch_size, message):
     data = {"synthetic": {"shape": shape, "num_samples": 10**12, "sample_pool_size": 1}}

@@ -55,7 +55,7 @@ IMAGES, LABELS = np.zeros((4, 8, 8, 3), np.float32), np.arange(4)
         (lambda: CF.apply_lora(ConvNet(), bias="al"), "bias: 'al' is unknown. Did you mean 'all'"),
         (lambda: CF.apply_gated_linear_units(ConvNet(), width_scale=0), "must be above 0 and at most 1"),
         (lambda: methods.EMA(ema_start="1e10ba").plan(Timeline()), "ema_start: is more"),
-        (lambda: jax.jit(lambda scale: CF.resize_batch(IMAGES, None, scale))(0.5), "static under jit"),
+        (lambda: jax.jit(lambda scale: CF.resize_batch(IMAGES, None, scale))(0.5), "cannot be traced"),
     ],
 )
 def test_a_mistake_is_named(mistake, message):

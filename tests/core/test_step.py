@@ -97,7 +97,7 @@ def test_parts_of_a_loss_are_summed_unless_one_is_the_total(microbatches):
 
 
 def test_a_loss_with_the_wrong_rows_is_refused():
-    with pytest.raises(JComposerError, match="one row an example"):
+    with pytest.raises(JComposerError, match="one row per example"):
         run(mlp(), Task(lambda model, batch, key: model(batch["x"]).mean(0)), [points(8)])
 
 

@@ -155,11 +155,11 @@ def cut(path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda: np.save("case0_x.npy", np.array([{}])), r"case0_x.npy is no whole .npy array"),
-        (lambda: cut("case0_x.npy"), r"case0_x.npy is no whole .npy array"),
+        (lambda: np.save("case0_x.npy", np.array([{}])), r"case0_x.npy is not a complete .npy array"),
+        (lambda: cut("case0_x.npy"), r"case0_x.npy is not a complete .npy array"),
         (lambda: Path("case0_y.npy").unlink(), r"case0_x.npy has no labels"),
         (lambda: np.save("case0_y.npy", np.ones((1, 2, 4, 5))), r"case0_y.npy has \(1, 2, 4, 5\)"),
-        (lambda: np.save("case0_y.npy", np.full((2, 4, 4), 0.5)), r"case0_y.npy is no label volume"),
+        (lambda: np.save("case0_y.npy", np.full((2, 4, 4), 0.5)), r"case0_y.npy is not a label volume"),
         (lambda: np.save("case1_x.npy", np.ones((3, 2, 4, 4))), r"case1_x.npy has 3 channels"),
         (lambda: np.save("case1_x.npy", np.full((2, 2, 4, 4), np.nan)), r"Slice 0 of .*case1_x.npy"),
     ],

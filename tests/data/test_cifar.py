@@ -154,7 +154,7 @@ def test_val_fraction_holds_out_the_last_training_images_and_leaves_the_test_set
 
     assert (labels(True), labels(False)) == ([1, 1, 2, 2, 3, 3, 4, 4], [5, 5])
     assert (labels(False, split="test"), labels(False, limit=1)) == ([6, 6], [5])
-    with pytest.raises(JComposerError, match="leaves one side of the 10 images empty"):
+    with pytest.raises(JComposerError, match="splits the 10 images so that one part is empty"):
         CIFAR10(tmp_path, val_fraction=0.01).read(True)
 
 

@@ -181,7 +181,7 @@ def test_batches_are_those_of_transformers_tokenizer(shared_data, monkeypatch, t
             np.testing.assert_array_equal(item.batch[name], expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*taken for a title")
+@pytest.mark.filterwarnings("ignore:.*skipped as a title")
 @pytest.mark.parametrize(
     "content",
     [

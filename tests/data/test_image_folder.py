@@ -211,7 +211,7 @@ def test_class_index(root, encoding):
         dataset = as_dataset({"imagenet": {"datadir": root, "class_index": given, "crop_size": 8}})
         assert everything(dataset)["label"].tolist() == [7, 7, 0, 0, 7, 7]
         assert dataset.read(True).facts == {"num_classes": 10}
-    with pytest.raises(JComposerError, match="numbers the class 'bus' 7, but the model was trained with 0"):
+    with pytest.raises(JComposerError, match="numbers the class 'bus' as 7, but the model was trained with it as 0"):
         check_classes(ImageFolder(root), dataset)
 
 
@@ -224,7 +224,7 @@ def test_a_class_counts_for_training_without_images_and_for_evaluation_only_with
     trained, renumbered = (ImageFolder(root, class_index=index | {"van": number}) for number in (3, 4))
     check_classes(trained, renumbered)
     shutil.copytree(root / "val" / "car", root / "val" / "van")
-    with pytest.raises(JComposerError, match="numbers the class 'van' 4, but the model was trained with 3"):
+    with pytest.raises(JComposerError, match="numbers the class 'van' as 4, but the model was trained with it as 3"):
         check_classes(trained, renumbered)
 
 

@@ -69,7 +69,7 @@ def test_scans_that_declare_more_than_they_hold():
     Path("a.nii").write_bytes(header.binaryblock + bytes(100))
     with Path("a.npy").open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (2**12,) * 4})
-    for name, problem in ("a.nii", "too short for the shape"), ("a.npy", "no whole .npy array"):
+    for name, problem in ("a.nii", "too short for the shape"), ("a.npy", "not a complete .npy array"):
         with pytest.raises(JComposerError, match=f"{name} .*{problem}"):
             BraTS(images=[name], labels=[name], cache_dir="cache").read(True)
 

@@ -95,7 +95,7 @@ def test_a_quote_is_text_in_a_tsv_file_that_does_not_quote():
         ("a.csv", b'a,b\n1,"two\n3,4\n', "line 2: the quotes do not pair up"),
         ("a.csv", b"a,a\n1,2\n", "line 1: two columns are called 'a'"),
         ("a.csv", b"PK\3\4", "is a zip archive"),
-        ("a.parquet", b"text\n", "is no Parquet file"),
+        ("a.parquet", b"text\n", "is not a valid Parquet file"),
         ("gone.jsonl", None, "No such file"),
     ],
 )
@@ -145,6 +145,6 @@ def test_no_row_is_lost_or_added(name, content, expected):
 
 def test_questions_in_a_spreadsheet():
     Path("a.csv").write_text('Quiz;;\nQuery;Choices;Gold\n1+1;"[""2"", ""3""]";0\n')
-    with pytest.warns(UserWarning, match="taken for a title"):
+    with pytest.warns(UserWarning, match="skipped as a title"):
         (question,) = ICL("a.csv", tokenizer="bytes").source(0, training=False).data
     assert question.options == (("1+1", "2"), ("1+1", "3"))

@@ -63,7 +63,7 @@ def test_a_range_a_subfolder_and_a_store(saved, tmp_path):
     ("names", "problem"),
     [
         (["only"], r"only has no val split, only \['train'\]. .*val_fraction"),
-        (["0", "1/test"], "folders with splits and files without"),
+        (["0", "1/test"], "folders that have splits and files that have none"),
         (["empty"], "empty has no rows"),
     ],
 )

@@ -121,8 +121,8 @@ def test_a_changed_shard_is_indexed_anew(root):
         ([("a.png", PNG), ("a.cls", b"0"), ("b.png", PNG)], "train.tar/b needs one image and one .cls"),
         ([("a.png", PNG), ("a.cls", b"0"), ("b.cls", b"0")], "train.tar/b needs one image and one .cls"),
         ([("a.png", PNG), ("a.cls", b"cat")], "a.cls holds b'cat'"),
-        ([("a.png", PNG)], "class of .*a.png cannot be told"),
-        ([("cat/a.png", PNG), ("cat/old/b.png", PNG)], "class of .*b.png cannot be told"),
+        ([("a.png", PNG)], "class of .*a.png cannot be read"),
+        ([("cat/a.png", PNG), ("cat/old/b.png", PNG)], "class of .*b.png cannot be read"),
         ([("cat/a.png", PNG), ("cat/a.png", PNG)], "holds cat/a.png twice"),
         ([("cat/a.png", b"")], "train.tar/cat/a.png is empty"),
     ],
@@ -150,7 +150,7 @@ def test_bad_array_records(root):
         writer = ArrayRecordWriter(str(shard), "group_size:1")
         writer.write(record)
         writer.close()
-        with pytest.raises(JComposerError, match=r"Record 0 of .* is no tf\.train\.Example"):
+        with pytest.raises(JComposerError, match=r"Record 0 of .* is not a tf\.train\.Example"):
             dataset.read(True)
     shard.unlink()
     with pytest.raises(JComposerError, match="has 2 of the shards"):

@@ -157,7 +157,7 @@ def test_a_stream_that_is_used_up_by_reading_is_refused(length):
         def __iter__(self):
             return self.numbers
 
-    with pytest.raises(JComposerError, match="Spent goes on where it was left"):
+    with pytest.raises(JComposerError, match="Spent continues where it left off"):
         loader_of(Spent())
 
 

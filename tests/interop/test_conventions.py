@@ -60,7 +60,7 @@ def test_timm_s_crop_is_followed_and_one_without_a_counterpart_is_refused():
     expected = np.asarray(image.resize((40, 20), Image.Resampling.BICUBIC).crop((12, 2, 28, 18))) / 255
     np.testing.assert_allclose(pixels(of_timm({"pretrained_cfg": said})), expected, atol=1e-6)
     for key, value in {"crop_mode": "border", "input_size": [3, 16, 32]}.items():
-        with pytest.raises(JComposerError, match="crop_(mode|size): .*The value is the model's"):
+        with pytest.raises(JComposerError, match="crop_(mode|size): .*This value came with the model"):
             pixels(of_timm({"pretrained_cfg": said | {key: value}}))
 
 

@@ -146,7 +146,7 @@ def test_a_model_of_one_s_own_is_exported_without_its_code_and_verified_with_it(
     twins.ConvNet().load_state_dict(safetensors.torch.load_file("model.safetensors"))
     status, text = command(capsys, "run", "model.pt", "--into", "tests.interop.twins:ConvNet", "--allow-imports")
     assert (status, "Verified" in text) == (0, True)
-    with pytest.raises(JComposerError, match="(?s)does not fit the PyTorch module.*Missing from it: fc1"):
+    with pytest.raises(JComposerError, match="(?s)does not fit the PyTorch module.*Missing: fc1"):
         interop.to_torch_module("run", twins.MLP(3), ConvNet())
 
 

@@ -41,11 +41,13 @@ def test_a_file_gives_a_run_its_weights_under_the_usual_wrappers(name, prefix, h
 
 def test_loading_is_strict_and_a_new_head_can_replace_the_old():
     torch.save((module := twins.MLP(6)).state_dict(), "a.pt")
-    with pytest.raises(JComposerError, match=r"(?s)Different: fc2.weight \(float32\[10,128\] there.*load_ignore_keys"):
+    with pytest.raises(
+        JComposerError, match=r"(?s)Wrong shape or type: fc2.weight \(found float32\[10,128\].*load_ignore_keys"
+    ):
         jcomposer.Trainer(tiny(model="mlp", load_path="a.pt"))
     trainer = jcomposer.Trainer(tiny(model="mlp", load_path="a.pt", load_ignore_keys="fc2"))
     assert_same_bits(trainer.state.params["fc1.bias"], module.fc1.bias.detach().numpy())
-    with pytest.warns(JComposerWarning, match="Missing from it: fc2.weight"):
+    with pytest.warns(JComposerWarning, match="Missing: fc2.weight"):
         interop.from_torch(trainer.model, {"fc1.bias": module.fc1.bias, "fc1.weight": module.fc1.weight}, strict=False)
 
 

@@ -120,5 +120,5 @@ def test_a_batch_norm_without_a_scale_takes_only_a_weight_of_ones():
     torch.nn.init.constant_(theirs.bias, 2)
     assert interop.from_torch(norm, theirs).bias[...].tolist() == [2] * 3
     torch.nn.init.constant_(theirs.weight, 2)
-    with pytest.raises(JComposerError, match="Only in it: weight"):
+    with pytest.raises(JComposerError, match="Unexpected: weight"):
         interop.from_torch(norm, theirs)

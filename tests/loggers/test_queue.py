@@ -90,7 +90,7 @@ def test_a_server_that_refuses_then_stalls_then_returns_loses_nothing(monkeypatc
     assert sorted(set(logger.got)) == [1, 2, 3, 4]
     assert logger.got == sorted(logger.got)
     assert [str(each.message) for each in run.warnings] == [
-        "Collect has a problem, and training goes on. ConnectionRefusedError: refused."
+        "Collect has a problem, but training continues. ConnectionRefusedError: refused."
     ]
     assert not run.notes
 

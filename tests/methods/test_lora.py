@@ -83,7 +83,7 @@ def test_a_checkpoint_holds_the_adapter_alone_and_verifies_its_base():
     assert {name for name in stored if "transformer" in name and "lora_" not in name} == set()
     assert_same_bits(interop.to_numpy(jcomposer.load_model(whole.run_dir)), interop.to_numpy(whole.model))
 
-    with pytest.warns(UserWarning, match="had lora_alpha / r = 3, and now 4"):
+    with pytest.warns(UserWarning, match="had lora_alpha / r = 3, and now has 4"):
         jcomposer.Trainer(job(base_dtype="bf16", lora_alpha=8), load_path=whole.run_dir, load_weights_only=True)
 
     saved("gpt2", seed=1)

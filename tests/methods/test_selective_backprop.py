@@ -115,7 +115,7 @@ def test_it_warns_if_it_would_never_select(settings):
 
 def test_what_would_fail_halfway_through_the_run_is_refused_at_its_start():
     scalar = Task(lambda model, batch, key: model(batch["x"]).mean())
-    with pytest.raises(ConfigError, match="one loss an example"):
+    with pytest.raises(ConfigError, match="one loss per example"):
         checked(SelectiveBackprop(), mlp(), points(8), scalar, max_duration="8ba")
     with pytest.raises(ConfigError, match="scale_factor: must be 1"):
         checked(SelectiveBackprop(scale_factor=0.5), mlp(), points(8), max_duration="8ba")

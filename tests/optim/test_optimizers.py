@@ -101,7 +101,7 @@ def test_a_group_with_a_rate_of_zero_stays_as_it_is(name):
     ],
 )
 def test_a_decoupled_decay_that_would_erase_the_weights_is_refused(optimizer):
-    with pytest.raises(JComposerError, match="weight_decay: 0.1 takes that share off.*multiply it by lr"):
+    with pytest.raises(JComposerError, match="weight_decay: 0.1 takes that fraction off.*multiply it by lr"):
         Trainer(tiny(optimizer=optimizer))
 
 

@@ -123,8 +123,8 @@ def test_they_resume_from_a_store_with_no_shared_disk_and_read_only_their_shards
 def test_processes_that_disagree_are_refused_together(two):
     for data, seed, folder in two("refusals"):
         assert "The processes have different examples" in data
-        assert "seed: 0 there, 1 here" in seed
-        assert "is another folder for the processes [1]" in folder
+        assert "seed: 0 in process 0, 1 in this one" in seed
+        assert "is not the same folder for the processes [1]" in folder
 
 
 def test_when_one_crashes_the_other_ends_with_an_error(two):
@@ -238,7 +238,7 @@ def test_sigterm_to_one_launched_process_saves_both_and_loses_no_step():
     launcher = python("-m", "jcomposer", "launch", "-n", "2", "--log-dir", "logs", "--", "train", "job.yaml")
     _, err = launcher.communicate(timeout=300)
     assert launcher.returncode == 128 + signal.SIGTERM, err
-    assert "Stopped by SIGTERM at step 3. Saved it" in err
+    assert "Stopped by SIGTERM at step 3. Saved a checkpoint" in err
     assert "step" not in Path("logs/rank1.log").read_text()
     assert open_checkpoint("runs/run").manifest.step == 3
     resumed, unbroken = (jcomposer.train(job, run_name=name, parallelism={"fsdp": 1}) for name in ("run", "unbroken"))

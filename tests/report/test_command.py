@@ -52,7 +52,7 @@ def test_users_text_stays_text_in_the_page_and_the_terminal(capsys):
     write_run("r\x1b[2J\n", config={"run_name": HOSTILE, HOSTILE: HOSTILE}, extra=lambda n: {HOSTILE: n}, files=files)
     assert report(".", "-o", "out/page.html") == 0
     out, err = capsys.readouterr()
-    assert out == f"The report on {SHOWN} is in out/page.html\n"
+    assert out == f"Wrote out/page.html, which shows the run {SHOWN}. Open it in a browser.\n"
     assert err.startswith(r"Warning: r\x1b[2J\n: left out logs/phases.json")
     assert os.listdir("out") == ["page.html"]  # noqa: PTH208
     page = Path("out/page.html").read_text(encoding="utf-8")

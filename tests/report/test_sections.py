@@ -72,7 +72,7 @@ def test_the_summary():
         "Samples": ("800", "—"),
         "Training time": ("3.3 min", "—"),
         "Wall time": ("5.0 min", "—"),
-        "Samples a second": ("4", "—"),
+        "Samples per second": ("4", "—"),
     }
 
 

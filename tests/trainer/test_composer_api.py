@@ -153,7 +153,7 @@ def test_reset_time_starts_a_new_run_from_the_weights():
     ("arguments", "message"),
     [
         ({"model": torch.nn.Linear(6, 3)}, "is a PyTorch module"),
-        ({"max_epochs": 1, "max_duration": "3ep"}, "max_duration: and max_epochs say the same"),
+        ({"max_epochs": 1, "max_duration": "3ep"}, "max_duration: and max_epochs set the same thing"),
     ],
 )
 def test_a_composer_user_s_likely_mistakes(arguments, message):
@@ -167,6 +167,8 @@ def test_eval_predict_and_save_work_without_training():
     alone = Trainer(model=model, eval_dataloader=loader(20), parallelism=ONE_DEVICE)
     assert alone.eval()["metrics/eval/accuracy"] == pytest.approx(accuracy(model))
     np.testing.assert_allclose(alone.predict(loader(7)), model(points()["x"]), atol=1e-6)
+    with_held_out = Trainer(model=model, val_dataset=points(), parallelism=ONE_DEVICE)
+    np.testing.assert_allclose(with_held_out.predict(points()["x"]), model(points()["x"]), atol=1e-6)
     assert len(alone.predict(subset_num_batches=1)) == 20
     np.testing.assert_allclose(Trainer(model=model).predict(points()["x"]), model(points()["x"]), atol=1e-6)
     assert alone.save_checkpoint("ba{batch}.pt", weights_only=True) == str(Path("ba0.pt").absolute())

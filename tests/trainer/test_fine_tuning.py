@@ -82,7 +82,7 @@ def test_mnli_has_three_classes_and_two_evaluators():
 def test_a_pre_trained_bert_is_fine_tuned_and_then_gets_a_new_head(pretraining, glue):
     assert losses(pretraining)[-1] < 0.75 * losses(pretraining)[0]
     changes = {"optimizer.lr": 0.01, "save_interval": "1ep", "train_dataset.buckets": 2}
-    with pytest.warns(UserWarning, match="Missing from it: .*classifier"):
+    with pytest.warns(UserWarning, match="Missing: .*classifier"):
         trainer = jcomposer.Trainer(small("sst2", glue, **start_from(pretraining.run_dir, **changes)))
     assert_same_bits(encoder(trainer.state), encoder(pretraining.state))
     with counting_compiles() as names:

@@ -51,7 +51,7 @@ def test_later_evaluations_are_held_against_those_of_training(way, trainer, root
     shutil.copytree(root / "val" / "car", "new/val/cab")
     index = {"bus": 0, "car": 1, "train": 2}
     assert scores(bare("fewer")) == scores(folder("fewer", class_index=index))
-    with pytest.raises(JComposerError, match="'car' 0, but the model was trained with 1.*{'bus': 0, 'car': 1, 'tr"):
+    with pytest.raises(JComposerError, match="'car' as 0, but the model .* as 1.*{'bus': 0, 'car': 1, 'tr"):
         scores(folder("fewer", class_index={"car": 0}))
     with pytest.raises(JComposerError, match="the class 'cab', which the model lacks.*Did you mean 'car'"):
         scores(folder("new"))
@@ -76,7 +76,7 @@ def test_fine_tuning_follows_the_weights_unless_it_is_told_otherwise(trainer, ro
     shutil.copytree(root / "train" / "car", "fewer/train/car")
     told = planned(folder("fewer", class_index={"car": 1}), **start).fit()
     assert losses(planned(bare("fewer"), **start).fit()) == losses(told)
-    with pytest.warns(JComposerWarning, match="'car' 0, and the loaded weights 1"):
+    with pytest.warns(JComposerWarning, match="'car' as 0, but the loaded weights as 1"):
         planned(folder("fewer", class_index={"car": 0}), **start)
 
 
@@ -135,5 +135,5 @@ def test_an_exported_file_brings_them_along_and_one_without_is_not_guessed_at(tr
 
     shutil.copytree(root / "val" / "car", "fewer/val/car")
     assert scores("model.safetensors", bare("fewer")) == pytest.approx(trainer.eval(bare("fewer")))
-    with pytest.raises(JComposerError, match="has 1 classes, and the model 3, whose names are not known"):
+    with pytest.raises(JComposerError, match="has 1 classes, but the model has 3, and their names are not known"):
         scores("model.pt", folder("fewer"))

@@ -45,6 +45,6 @@ def test_a_recipe_keeps_its_released_default_name(name, monkeypatch):
 def test_a_run_goes_on_under_a_new_argument_s_default_and_no_other_value(monkeypatch):
     jcomposer.train(CONFIG, run_name="old", callbacks=[StopAt(2)])
     with_one_more_argument(monkeypatch)
-    with pytest.raises(jcomposer.JComposerError, match="train_dataset.novel: 1 there, 2 here"):
+    with pytest.raises(jcomposer.JComposerError, match="train_dataset.novel: was 1, is now 2"):
         jcomposer.train(CONFIG, run_name="old", train_dataset={"digits": {"novel": 2}})
     assert jcomposer.train(CONFIG, run_name="old").metrics["time/batch"] == 4

@@ -31,7 +31,7 @@ def planned(base, **functions):
 )
 def test_a_hook_that_nothing_would_call_is_pointed_out(base, name, hint):
     with pytest.raises(
-        jcomposer.ConfigError if base is Method else JComposerWarning, match=f"{name} is no hook.*{hint}"
+        jcomposer.ConfigError if base is Method else JComposerWarning, match=f"{name} is not a hook.*{hint}"
     ):
         planned(base, **{name: lambda *args: None})
 

@@ -103,7 +103,7 @@ def test_a_tabular_model_with_two_inputs_and_two_losses_trains_resumes_and_reloa
         jcomposer.load_model(result.run_dir)
     wider = Tabular()
     wider.extra = nnx.Param(jnp.zeros(2))
-    with pytest.raises(JComposerError, match="Missing from it: extra"):
+    with pytest.raises(JComposerError, match="Missing: extra"):
         jcomposer.load_model(result.run_dir, model=wider)
 
 
@@ -161,10 +161,10 @@ def test_a_finished_run_trains_nothing_and_restart_sets_it_aside(capsys):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"optimizer": {"decoupled_sgdw": {"lr": 0.2}}}, "optimizer.decoupled_sgdw.lr: 0.1 there, 0.2 here"),
+        ({"optimizer": {"decoupled_sgdw": {"lr": 0.2}}}, "optimizer.decoupled_sgdw.lr: was 0.1, is now 0.2"),
         ({"train_dataset": points(seed=1)}, "train_dataset.content"),
-        ({"methods": ["mixup"]}, "methods.mixup: absent there, listed here"),
-        ({"precision": "bf16"}, "precision: fp32 there, bf16 here"),
+        ({"methods": ["mixup"]}, "methods.mixup: was absent, is now listed"),
+        ({"precision": "bf16"}, "precision: was fp32, is now bf16"),
         ({"max_duration": "1ep"}, "is past that"),
     ],
 )
@@ -185,7 +185,7 @@ def test_changed_python_code_is_refused_too():
 
 def test_more_microbatches_on_resume_are_reported():
     jcomposer.train(saving(callbacks=[StopAt(1)]))
-    with pytest.warns(JComposerWarning, match="had 1 microbatches, and now 4"):
+    with pytest.warns(JComposerWarning, match="had 1 microbatches, and now has 4"):
         jcomposer.train(saving(microbatch_size=2))
 
 
@@ -199,7 +199,7 @@ def test_a_longer_run_keeps_its_timeline_unless_the_rate_is_spent():
 
     spent = saving(schedulers="linear", run_name="spent")
     jcomposer.train(spent)
-    with pytest.raises(JComposerError, match=r"at 0 of the rate.*replan: true.*resume at 0\.5"):
+    with pytest.raises(JComposerError, match=r"0% of the base learning rate.*replan: true.*resume with 5"):
         jcomposer.train(spent, max_duration="4ep")
     assert_close(jcomposer.train(spent, max_duration="4ep", replan=True).history["lr"][10], (11, 0.05))
 

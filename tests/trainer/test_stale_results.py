@@ -116,7 +116,7 @@ class Rows:
 def test_examples_beyond_the_first_are_compared(callbacks, changed):
     config = saving(model={"mlp": {"num_classes": 3}}, train_dataset=Rows())
     jcomposer.train(config, callbacks=callbacks)
-    with pytest.raises(JComposerError, match="of train_dataset is not as this run read it"):
+    with pytest.raises(JComposerError, match="of train_dataset differs from what this run read"):
         jcomposer.train(config, train_dataset=Rows(changed))
     assert jcomposer.train(config).state.step == 10
     jcomposer.train(config, train_dataset=Rows(changed), allow_changes=["train_dataset"])

@@ -50,7 +50,7 @@ def test_only_an_unplanned_compile_is_told(capsys):
 
     jcomposer.train(tiny(train_dataset=points(44) | {"drop_last": False}, callbacks=[Shorten()]))
     (told,) = [line for line in capsys.readouterr().err.splitlines() if "compiled" in line]
-    assert told.startswith("Step 8 compiled anew, for x: float32[3,6], y: int32[3]. The plan had x: float32[8,6]")
+    assert told.startswith("Step 8 compiled again, for x: float32[3,6], y: int32[3]. Expected x: float32[8,6]")
 
 
 @pytest.mark.long

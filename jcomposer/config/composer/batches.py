@@ -27,7 +27,7 @@ def as_examples(dataloader: Any) -> Any:
     try:
         arrays = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
     except ValueError:
-        raise ConfigError("holds batches that differ in their keys or shapes. Pad them alike.") from None
+        raise ConfigError("holds batches that differ in their keys or shapes. Pad them to one shape.") from None
     arrays = tuple(arrays) if isinstance(arrays, list) else arrays
     return _Batches(arrays, shuffle=False, drop_last=False, batch_size=len(leaves[0]))
 

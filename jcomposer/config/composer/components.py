@@ -34,7 +34,7 @@ _NOT_IMPLEMENTED = {
     "logger": {"object_store": "Give a URL as save_folder, or use the callback run_directory_uploader."},
     "callback": {
         "checkpoint_saver": "Use the keys save_folder, save_interval, save_filename and keep_last.",
-        "mlperf": "The run's record has the times and metrics that a submission needs.",
+        "mlperf": "The run's metrics.jsonl has the times and metrics that a submission needs.",
     },
 }
 
@@ -190,7 +190,7 @@ def _transformer(entry: Entry) -> None:
     described = entry.take("model_config", Mapping[str, Any])
     entry.settings |= {"tokenizer": tokenizer} if tokenizer else {}
     entry.settings |= {"activation_checkpointing": True} if entry.take("gradient_checkpointing", bool) else {}
-    entry.ignore("a transformer never read it", *["initializers", "num_classes"] * bool(entry.release))
+    entry.ignore("Composer's transformers ignore it too", *["initializers", "num_classes"] * bool(entry.release))
     if entry.take("use_pretrained", bool):
         require(source, "use_pretrained", "needs a pretrained_model_name.")
         labels = entry.take("num_labels", int, 2 if entry.name == "bert_classification" else None)

@@ -80,7 +80,7 @@ def with_native_parallelism(config: Config) -> Config:
     paths = {name: ("parallelism_config", name) for name in sections}
     for name, key in (("fsdp", "fsdp_config"), ("tp", "tp_config")):
         if key in given:
-            require(sections.get(name) is None, key, f"and parallelism_config.{name} say the same. Keep one.")
+            require(sections.get(name) is None, key, f"and parallelism_config.{name} set the same thing. Keep one.")
             sections[name], paths[name] = getattr(config, key), (key,)  # type: ignore[assignment]
 
     parallelism: dict[str, Any] = {}
@@ -107,8 +107,8 @@ def _fsdp(settings: Any) -> _FSDP:
     if not isinstance(settings, Mapping):
         raise ConfigError(f"expected settings such as {{sharding_strategy: FULL_SHARD}}, not {settings!r}.")
     if unused := sorted(_WITHOUT_EFFECT & settings.keys()):
-        hint = " The key precision sets the types, and weights stay in float32." * ("mixed_precision" in unused)
-        warn(f"These FSDP settings steer PyTorch, and have no effect here: {', '.join(unused)}.{hint}")
+        hint = " The key precision sets the types, and weights stay in float32." if "mixed_precision" in unused else ""
+        warn(f"These FSDP settings are specific to PyTorch, and have no effect here: {', '.join(unused)}.{hint}")
     kept = {key: value for key, value in settings.items() if key not in _WITHOUT_EFFECT}
     if isinstance(strategy := kept.get("sharding_strategy"), str):
         kept["sharding_strategy"] = strategy.upper()

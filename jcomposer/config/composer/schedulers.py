@@ -61,6 +61,6 @@ def _part(args: Mapping[str, Any], rate: Callable[[], float | None]) -> dict[str
     with at("eta_min"):
         if least := validate(float, part.pop("eta_min", 0)):
             if not (initial := rate()):
-                raise ConfigError("needs an optimizer that has an lr. Give alpha_f, a fraction of the rate.")
+                raise ConfigError("needs an optimizer that has an lr. Give alpha_f, a fraction of the learning rate.")
             part["alpha_f"] = least / initial
     return part

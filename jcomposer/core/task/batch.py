@@ -58,7 +58,7 @@ def _find(
         raise ConfigError(f"the batch has no entry {key!r}. {suggest(key, map(str, entries))}", (setting,))
     if len(found) != 1:
         raise ConfigError(
-            f"cannot be told among the batch's entries {entries}. Set it to the right entry's name.", (setting,)
+            f"cannot be guessed from the batch's entries {entries}. Set it to the right entry's name.", (setting,)
         )
     return found[0]
 

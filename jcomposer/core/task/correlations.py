@@ -61,7 +61,7 @@ class SpearmanCorrelation(Metric):
     def observe(self, outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
         if not outputs.size == targets.size == len(targets):
             raise JComposerError(
-                f"Spearman's correlation takes one number an example, not {outputs.shape} and {targets.shape}."
+                f"Spearman's correlation takes one number per example, not {outputs.shape} and {targets.shape}."
             )
         return outputs.ravel(), targets.ravel()
 

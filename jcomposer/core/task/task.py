@@ -153,7 +153,7 @@ def _weighted_sum(name: str, values: Any, weights: jax.Array) -> jax.Array:
     if values.shape[:shared] != weights.shape[:shared]:
         raise JComposerError(
             f"'{name}' has shape {values.shape}, but the batch's weights have shape {weights.shape}. "
-            "Return one row an example, or a scalar."
+            "Return one row per example, or a scalar."
         )
     values = values.mean(range(shared, values.ndim))
     weights = weights.sum(range(shared, weights.ndim))

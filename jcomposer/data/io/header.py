@@ -38,7 +38,7 @@ def find_header(lines: Iterable[str], name: str, usual: str, is_header: IsHeader
             # Else this may be a row that happens to hold such a word, below the true header.
             is_set_apart = top[index - 1][0] < number - 1 and len(names) == 1
             if all(len(_names(above, separator)) < len(names) + is_set_apart for _, above in top[:index]):
-                warn(printable(f"{name} has its header on line {number}. What is above it is taken for a title."))
+                warn(printable(f"{name} has its header on line {number}. The lines above it are skipped as a title."))
                 return Header(number, separator)
     return Header(top[0][0], stated or _likeliest(top[0][1], usual)) if top else None
 

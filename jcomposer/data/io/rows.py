@@ -180,7 +180,9 @@ def _arrow_rows(file: TextFile, is_header: IsHeader, *, parquet: bool) -> Rows:
                 done += step
         except (arrow.ArrowException, ValueError, OverflowError, MemoryError):
             kind = "Parquet" if parquet else "Arrow"
-            raise JComposerError(f"{file.name} is no {kind} file, or is damaged or cut short. {REPLACE_IT}") from None
+            raise JComposerError(
+                f"{file.name} is not a valid {kind} file, or is damaged or cut short. {REPLACE_IT}"
+            ) from None
 
 
 def _import_arrow(name: str) -> Any:

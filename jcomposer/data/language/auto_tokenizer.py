@@ -15,7 +15,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...utils.errors import JComposerError, printable
+from ...utils.errors import JComposerError, first_line, printable
 from ..io.cache import Cache
 from .tokenizer_files import read_files
 
@@ -77,8 +77,7 @@ def read_parts(name: str) -> Parts:
     try:
         return Parts(*Cache().remembered([_FORMAT, versions, files], lambda: _parts(files)))
     except Exception as error:  # the libraries raise nothing narrower
-        cause = str(error).strip().partition("\n")[0][:150].rstrip(".")
-        problem = f"The files of the tokenizer {name} are damaged, or need code of their own: {cause}."
+        problem = f"The files of the tokenizer {name} are damaged, or need code of their own: {first_line(error)}."
         raise JComposerError(printable(f"{problem} Copy or download them again, or name another.")) from None
 
 

@@ -163,7 +163,7 @@ class Encoder:
         ids, labels = arrays["input_ids"][kept], arrays.get("labels", arrays["input_ids"])[kept]
         if len(strays := ids[(ids < 0) | (ids >= self.id_limit)]):
             owner = f"the tokenizer {self.named.name}. Name the one that made it" if self.named else "any tokenizer"
-            raise JComposerError(f"{strays[0]} is no id of {owner}.")
+            raise JComposerError(f"{strays[0]} is not an id of {owner}.")
         if ((labels != ids) & (labels != IGNORE_INDEX)).any():
             raise JComposerError(f"each label must be its own token's id, or {IGNORE_INDEX}. Do not shift them.")
         for name in arrays.keys() & MASKS:
@@ -241,7 +241,9 @@ def _as_text(cells: dict[str, Any], role: str) -> str:
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:
-        raise JComposerError(f"the {role} holds {text[error.start]!a}, half of a character. Remove it.") from None
+        raise JComposerError(
+            f"the {role} holds {text[error.start]!a}, which is half of a Unicode surrogate pair. Remove it."
+        ) from None
     return text
 
 

@@ -154,7 +154,11 @@ def is_split(files: Any) -> bool:
     if _hugging_face_class(files):
         return False
     kinds = {_may_be_folder(each) and has_splits(locate(each, "files")) for each in _expanded(files)}
-    require(len(kinds) == 1, "files", "names folders with splits and files without. Make each a source of a mix.")
+    require(
+        len(kinds) == 1,
+        "files",
+        "names both folders that have splits and files that have none. List them apart, under mix.",
+    )
     return kinds.pop()
 
 
@@ -167,7 +171,7 @@ def open_input(files: Any, cache: Cache, splits: Sequence[str]) -> Input:
     texts, tables = ([file for file in found if bool(_format(file)) == is_table] for is_table in (False, True))
     if texts and tables:
         problem = f"{texts[0].name} is plain text, but {tables[0].name} is a table"
-        raise ConfigError(f"{problem}. Pick one kind with a glob, or make each a source of a mix.", ("files",))
+        raise ConfigError(f"{problem}. Pick one kind with a glob, or list them apart, under mix.", ("files",))
     return Texts(texts, cache) if texts else _Tables(tables, cache)
 
 

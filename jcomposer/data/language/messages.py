@@ -97,7 +97,7 @@ def _message(given: Any, template: object) -> Message:
     if calls := as_json(message.pop("tool_calls", None), "the tool_calls"):
         message["tool_calls"] = calls if isinstance(calls, list) else [calls]
     if not (isinstance(message.get("role"), str) and isinstance(message.get("content", "" if calls else None), str)):
-        raise JComposerError(f"a message needs a role and a content, both text, unlike {given!r:.80}.")
+        raise JComposerError(f"a message needs a role and a content, both text, but got {given!r:.80}.")
 
     role = message["role"].strip().lower()
     message["role"] = role = _OTHER_NAMES.get(role, role)
@@ -123,7 +123,7 @@ def _spelt(message: Message, parses: bool, empty: Any) -> Message:
 def _parsed(call: Any) -> dict[str, Any]:
     function = next(iter(functions_of([call])), {})
     if not isinstance(function.get("name"), str):
-        raise JComposerError(f"a tool call needs a function with a name, unlike {call!r:.80}.")
+        raise JComposerError(f"a tool call needs a function with a name, but got {call!r:.80}.")
     if "arguments" in function:
         function = function | {"arguments": as_json(function["arguments"], "a tool call's arguments")}
     return call | {"function": function} if "function" in call else function

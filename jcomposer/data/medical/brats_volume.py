@@ -88,7 +88,7 @@ def _open(path: Path) -> np.ndarray:
     try:
         array = np.lib.format.open_memmap(path, "r")  # which cannot unpickle
     except Exception as error:  # a damaged header is evaluated as Python, and can raise nearly anything
-        raise JComposerError(f"{path} is no whole .npy array of numbers ({error}). Replace it.") from None
+        raise JComposerError(f"{path} is not a complete .npy array of numbers ({error}). Replace it.") from None
     if array.dtype.kind not in "biuf":
         raise JComposerError(f"{path} holds {array.dtype}. Give real numbers.")
     return np.asarray(array)

@@ -27,7 +27,7 @@ def read_scan(images: Sequence[Path], label: Path) -> tuple[np.ndarray, np.ndarr
     """
     labels, grid = _read(label)
     if len(labels) != 1:
-        raise JComposerError(f"{label} has {len(labels)} channels. Give labels as one class a voxel.")
+        raise JComposerError(f"{label} has {len(labels)} channels. Give labels as one class per voxel.")
     labels, channels = as_classes(labels[0], label), []
     half_voxel = np.linalg.norm(grid[:3, :3], axis=0).min() / 2
     corners = np.vstack([np.diag(labels.shape[::-1]) @ np.eye(3, 4), np.ones(4)])
@@ -54,7 +54,7 @@ def as_classes(labels: np.ndarray, path: Path) -> np.ndarray:
     """In the smallest type that holds them."""
     whole = labels.dtype.kind in "biu" or (labels.dtype.kind == "f" and (labels == labels.round()).all())
     if not whole or not 0 <= labels.min() <= labels.max() < 2**15:
-        raise JComposerError(f"{path} is no label volume: its values must be whole numbers from 0 to 32,767.")
+        raise JComposerError(f"{path} is not a label volume: its values must be whole numbers from 0 to 32,767.")
     return labels.astype(np.min_scalar_type(int(labels.max())), copy=False)
 
 

@@ -66,7 +66,7 @@ class Loader:
             raise self._too_small(self.source.size)
         if (rows := min(self.plan.size, self.source.size or self.plan.size)) > _MOST_ROWS:
             raise JComposerError(
-                f"A batch may have {_MOST_ROWS:,} examples, not {rows:,}. Lower batch_size or eval_batch_size."
+                f"A batch may have at most {_MOST_ROWS:,} examples, not {rows:,}. Lower batch_size or eval_batch_size."
             )
 
     def spread(self, layout: Layout, world: World) -> "Loader":
@@ -80,7 +80,7 @@ class Loader:
             )
         if differ and source.per_process is None:
             warn(
-                "The processes' streams differ, so each is taken to be a part of its own. If so, pass "
+                "The processes' streams differ, so each is treated as a separate shard. If that is meant, pass "
                 "jcomposer.data.Examples(stream, per_process=True). If not, seed the stream, or examples count twice."
             )
         per_process = world.size > 1 and (differ or bool(source.per_process))
@@ -222,7 +222,7 @@ class Loader:
     def _too_small(self, size: object) -> JComposerError:
         where = printable(f" in {self.source.origin}") if self.source.origin else ""
         return JComposerError(
-            f"The data set{where} has {size} examples for one batch of {self.plan.size}. "
+            f"The data set{where} has {size} examples, too few for one batch of {self.plan.size}. "
             "Lower batch_size, or set drop_last: false on the data set."
         )
 

@@ -266,7 +266,7 @@ def collate(examples: list[Any]) -> Batch:
     try:
         return checked(jax.tree.map(lambda *rows: np.stack(rows), *examples, is_leaf=_is_list))
     except ValueError as error:
-        raise JComposerError(f"Examples differ in their keys or shapes ({error}). Pad them alike.") from None
+        raise JComposerError(f"Examples differ in their keys or shapes ({error}). Pad them to one shape.") from None
 
 
 def count_tokens(batch: Batch) -> int:
@@ -289,7 +289,7 @@ def _as_array(values: Any, limit: int | None) -> Any:
         if array.dtype == object and not _holds_text(array):  # as a data frame gives lists, or columns of mixed types
             array = np.asarray(array.tolist())
     except ValueError:
-        raise JComposerError("The rows of a list differ in length. Pad them alike.") from None
+        raise JComposerError("The rows of a list differ in length. Pad them to one shape.") from None
     return array[:limit].astype(array.dtype.newbyteorder("="), copy=False) if array.ndim else values
 
 
@@ -330,7 +330,7 @@ def checked(batch: Batch) -> Batch:
         if not isinstance(array, np.ndarray) or array.dtype.char in "OSUMmVg" or not array.ndim:
             fix = "A list of single examples goes in jcomposer.data.Examples(...)."
             fix = "Drop its text or dates, or encode them." if _holds_text(array) else fix
-            raise JComposerError(f"'{name}' must be an array of numbers, with one row an example. {fix}")
+            raise JComposerError(f"'{name}' must be an array of numbers, with one row per example. {fix}")
         if not len(array):
             raise JComposerError(f"The data set is empty: '{name}' has no rows.")
         on_device = jax.dtypes.canonicalize_dtype(array.dtype)
@@ -342,5 +342,5 @@ def checked(batch: Batch) -> Batch:
                 )
     if len({len(array) for array in arrays.values()}) != 1:
         lengths = {name: len(array) for name, array in arrays.items()}
-        raise JComposerError(f"Every array needs one row an example, but their lengths are {lengths}.")
+        raise JComposerError(f"Every array needs one row per example, but their lengths are {lengths}.")
     return batch

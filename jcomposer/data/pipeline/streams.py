@@ -74,7 +74,7 @@ class StreamReader:
         own = collate(examples) if examples else jax.tree.map(lambda x: x[:0], self._source.known())
         shapes = self._world.exchange([x.shape[1:] for x in jax.tree.leaves(own)])
         if any(other != shapes[0] for other in shapes):
-            raise JComposerError(f"The processes' examples differ in shape ({shapes}). Pad them alike.")
+            raise JComposerError(f"The processes' examples differ in shape ({shapes}). Pad them to one shape.")
 
         def pooled(x: np.ndarray) -> np.ndarray:
             padded = np.concatenate([x, np.zeros((max(counts), *x.shape[1:]), x.dtype)])[: max(counts)]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...utils.errors import JComposerError
+from ...utils.errors import JComposerError, first_line
 from ..io.cache import Cache
 from ..io.files import REPLACE_IT, reading
 from ..io.limits import MOST_CLASSES
@@ -60,7 +60,7 @@ def _index(file: Path, where: str) -> Iterator[tuple[str, int, int, int]]:
             image, label, name = map(features.get, ("image", "label", "file_name"))
             if not (isinstance(image, memoryview) and isinstance(label, int) and 0 <= label < MOST_CLASSES):
                 raise JComposerError(
-                    f"Record {position} of {where} is no tf.train.Example with the bytes of an 'image' and a 'label' "
+                    f"Record {position} of {where} is not a tf.train.Example with an encoded 'image' and a 'label' "
                     f"from 0 to {MOST_CLASSES - 1:,}. Write it so, or pass a Grain dataset that parses it."
                 )
             shown = os.fsdecode(bytes(name)) if isinstance(name, memoryview) else f"record {position}"
@@ -92,5 +92,5 @@ def _reading(where: str) -> Iterator[None]:
         with reading(where):
             yield
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0][:120]
+        cause = first_line(error)
         raise JComposerError(f"{where} cannot be read as an ArrayRecord file ({cause}). {REPLACE_IT}") from error

@@ -73,7 +73,7 @@ class Picture:
             yield
         except _DAMAGE as error:
             is_unknown = isinstance(error, Image.UnidentifiedImageError)
-            problem = "is cut short or no image" if is_unknown else f"cannot be decoded ({str(error).rstrip('.')})"
+            problem = "is cut short or not an image" if is_unknown else f"cannot be decoded ({str(error).rstrip('.')})"
             raise DamagedImageError(
                 f"{printable(self.name)} {'is empty' if self._is_empty else problem}. "
                 "Replace or remove it, or set skip_damaged: true."

@@ -83,7 +83,7 @@ class _Downloadable(Dataset):
         rows = range(len(labels))
         if of_training and self.val_fraction:
             kept = len(rows) - round(self.val_fraction * len(rows))
-            require(0 < kept < len(rows), "val_fraction", f"leaves one side of the {len(rows):,} images empty.")
+            require(0 < kept < len(rows), "val_fraction", f"splits the {len(rows):,} images so that one part is empty.")
             rows = rows[:kept] if train else rows[kept:]
         rows = rows[: self.limit]
         source = _ten_classes(

@@ -99,7 +99,7 @@ def _by_folder(images: list[_Member], where: str) -> dict[tuple[str, str | None]
         roots.add((*folders[: depth - bool(splits)], bool(splits)))
         if not folders or len(roots) > 1:
             raise JComposerError(
-                printable(f"The class of {where}/{image.name} cannot be told from its path. ")
+                printable(f"The class of {where}/{image.name} cannot be read from its path. ")
                 + "Pack each image as class/name.jpg, or as key.jpg with its number in key.cls."
             )
         found[class_name(folders[depth]), split_named(folders[depth - 1]) if splits else None].append(image)
