@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The installs leave bytecode to the first import. Without any, each process that a test starts would compile JAX's source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-slow test-kills test-installs lint names docs
+.PHONY: demo test test-long test-compiled test-slow test-kills test-installs lint names docs
 
 demo: .venv-demo/installed
 	.venv-demo/bin/jcomposer train digits run_name=demo --restart
@@ -12,6 +12,9 @@ test: .venv/installed
 
 test-long: .venv/installed
 	.venv/bin/pytest -q -n 2 --dist loadgroup -m 'long and not slow' $(TESTS)
+
+test-compiled: .venv-cuda/installed
+	.venv-cuda/bin/pytest -q -n 2 -m compiled tests/gpu/test_compiled.py
 
 test-kills: .venv/installed
 	JCOMPOSER_KILLS=100 .venv/bin/pytest -q -m long tests/checkpoint/test_kills.py
@@ -49,6 +52,12 @@ docs: .venv-docs/installed
 .venv-slow/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-slow
 	.venv-slow/bin/pip install --quiet --no-compile --editable ".[dev,trackers-dev$$(nvidia-smi -L >/dev/null 2>&1 && echo ,cuda13)]"
+	touch $@
+
+# Apart, since without a GPU the CUDA build slows every start of JAX.
+.venv-cuda/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet --no-compile --editable ".[cuda13]" pytest pytest-xdist hypothesis
 	touch $@
 
 # Where there is an NVIDIA GPU, JAX gets its CUDA build, so that the GPU tests run too.

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jcomposer.checkpoint.selection import Selection
@@ -50,7 +49,7 @@ class Weights:
         return None
 
     def first_state(self, step: Step, seed: int, selection: Selection, optimizer: Any = None) -> TrainState:
-        return step.init(seed, **self.read(step.abstract_model, selection))
+        return step.init_in_place(seed, **self.read(step.abstract_model, selection))
 
     def read(self, model: AbstractModel, selection: Selection) -> dict[str, Variables]:
         """Its arrays on the devices, as the argument of `init` that takes them."""
@@ -58,8 +57,8 @@ class Weights:
         like = job.variables.params | job.variables.buffers
 
         def put(name: str, x: np.ndarray) -> Any:
-            waits = job is not model.job and x.dtype == jnp.bfloat16  # a rewrite may keep it in 16 bits
-            return put_sharded(model.layout, name, x if waits else np.asarray(x, like[name].dtype))
+            frozen = model.job.variables.buffers.get(name, like[name])  # a rewrite may keep it in 16 bits
+            return put_sharded(model.layout, name, np.asarray(x, frozen.dtype))
 
         read = match.read(chosen, put)
         given = Variables(*({name: read[name] for name in group if name in read} for group in job.variables))

@@ -34,6 +34,7 @@ from .trainer import (
     load_model as load_model,
     train as train,
 )
+from .trainer.forecast import plan as plan
 from .utils.errors import (
     ConfigError as ConfigError,
     DivergenceError as DivergenceError,

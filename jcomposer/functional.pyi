@@ -1,6 +1,7 @@
 # Written by `make names`.
 
-from .methods.alibi import alibi_bias as alibi_bias, alibi_slopes as alibi_slopes, apply_alibi as apply_alibi
+from .layers.positions import alibi_slopes as alibi_slopes
+from .methods.alibi import alibi_bias as alibi_bias, apply_alibi as apply_alibi
 from .methods.augmix import augment_and_mix as augment_and_mix, augmix_image as augmix_image
 from .methods.batch_size_warmup import batch_size_ramp as batch_size_ramp
 from .methods.blurpool import apply_blurpool as apply_blurpool, blur_2d as blur_2d

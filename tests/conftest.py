@@ -46,7 +46,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU and JAX's CUDA build")
     # Most tests compile for longer than they run. Set before any fixture, so that shared ones round as their tests do.
-    quick = not any(map(item.get_closest_marker, ("optimized", "gpu")))
+    quick = not any(map(item.get_closest_marker, ("optimized", "gpu", "compiled")))
     jax.config.update("jax_disable_most_optimizations", quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quick)
 

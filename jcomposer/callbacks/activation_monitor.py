@@ -51,8 +51,7 @@ class ActivationMonitor(Monitor):
         for path, layer in layers_by_path(model).items():
             names = f"{path} {type(layer).__name__}".lower()
             is_leaf = not path and len(list(nnx.iter_modules(layer))) == 1
-            is_expert = "experts" in path.split(".")  # its empty seats would count, and those depend on the mesh
-            if (path or is_leaf) and callable(layer) and not (is_expert or any(x in names for x in self._ignored)):
+            if (path or is_leaf) and callable(layer) and not any(x in names for x in self._ignored):
                 extend(layer, _Watched).watch = functools.partial(watch, path)
         seen.job.task.losses(model, batch, key)
         if not found:

@@ -1,6 +1,7 @@
 """A step's model FLOPs: the products of one forward and one backward pass, however the step arranges them."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..core.task.batch import Batch, count_rows
 from ..core.task.task import weighted_sums
 from ..layers.attention import Attention
 from ..layers.experts import MixtureOfExperts
+from ..layers.feed_forward import SwiGLU
 from ..utils.errors import JComposerError
 
 __all__ = ["Uncountable", "model_flops"]
@@ -76,19 +78,23 @@ def _plain_loss(program: Program, model: nnx.Module, batch: Batch) -> jax.Array:
     pass_mode(model, train=True)
     for _, layer in list(nnx.iter_modules(model)):
         if isinstance(layer, MixtureOfExperts):
-            extend(layer, _WithoutSpareSeats)
+            extend(layer, _WithoutPadding)
         elif isinstance(layer, Attention):
             layer.causal = False  # by convention all scores count, whichever of them a kernel skips
     sums = weighted_sums(task.losses(model, batch, jax.random.key(0)), task.loss_weights(batch))
     return sum(penalties_of(model).values(), sums["total"])
 
 
-class _WithoutSpareSeats(MixtureOfExperts):
+class _WithoutPadding(MixtureOfExperts):
     """Every expert costs the same, so the first stands in for those that the tokens chose."""
 
-    def _serve(self, tokens: jax.Array, chosen: jax.Array, count: int) -> jax.Array:
-        first = jax.tree.map(lambda kernel: kernel[:1], self.experts)
-        return first(jnp.repeat(tokens, self.top_k, axis=1)[:, None])[:, 0]
+    def _mix(self, x: jax.Array, chosen: jax.Array, shares: jax.Array, kernels: Arrays) -> jax.Array:
+        first = SwiGLU(**{name: functools.partial(_times, kernel[0]) for name, kernel in kernels.items()})
+        return jnp.sum(first(jnp.repeat(x[..., None, :], self.top_k, -2)) * shares[..., None], -2)
+
+
+def _times(kernel: jax.Array, x: jax.Array) -> jax.Array:
+    return x @ kernel
 
 
 def _as_number(flops: Any) -> float:

@@ -1,17 +1,14 @@
 """The operations of a compiled step, and where in the source each came from, read from its text."""
 
-import collections
-import math
 import re
 from pathlib import PurePath
 from typing import NamedTuple
 
+from ..parallel.hlo import Instruction, computations
+
 __all__ = ["Frame", "Operation", "Origin", "operations"]
 
 _TABLE_ROW = re.compile(r'(\d+) (?:"(.*)"|\{(.*)\})')
-_COMPUTATION = re.compile(r"(?:ENTRY )?%([\w.-]+) .*\{")
-_OPERATION = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\(")
-_ARRAY = re.compile(r"\b([a-z]+(\d*)\w*)\[([\d,]*)\]")
 _NOT_THE_MODEL = re.compile(r"[/\\](jax|flax|optax)[/\\]|[/\\]jcomposer[/\\](kernels|core[/\\]model[/\\]fast_paths)")
 
 
@@ -53,32 +50,22 @@ class Operation(NamedTuple):
 
 def operations(text: str) -> dict[str, Operation]:
     """By name. What lies inside a fusion is not listed, since it takes neither time nor memory of its own."""
-    stacks, computations, name = _stacks(text), collections.defaultdict[str, list[str]](list), ""
-    for line in text.splitlines():
-        if header := _COMPUTATION.fullmatch(line):
-            name = header[1]
-        elif _OPERATION.match(line):
-            computations[name].append(line)
+    stacks, bodies = _stacks(text), computations(text)
 
-    def fused_into(line: str) -> list[str]:
-        return re.findall(r" fusion\(.* calls=%([\w.-]+)", line)
+    def fused_into(each: Instruction) -> list[str]:
+        return each.called if each.kind == "fusion" else []
 
-    def origins(line: str) -> list[Origin]:
-        path, frame = re.search(r'op_name="([^"]*)"', line), re.search(r"stack_frame_id=(\d+)", line)
+    def origins(each: Instruction) -> list[Origin]:
+        path, frame = re.search(r'op_name="([^"]*)"', each.text), re.search(r"stack_frame_id=(\d+)", each.text)
         own = [Origin(path[1], stacks.get(int(frame[1]), ()) if frame else ())] if path else []
-        return own + [
-            each for called in fused_into(line) for inner in computations[called][::-1] for each in origins(inner)
-        ]
+        return own + [x for called in fused_into(each) for inner in bodies[called][::-1] for x in origins(inner)]
 
-    fused = {called for lines in computations.values() for line in lines for called in fused_into(line)}
-    found = {}
-    for line in (line for name, lines in list(computations.items()) if name not in fused for line in lines):
-        name, result, kind = _OPERATION.findall(line)[0]
-        arrays = _ARRAY.findall(result)
-        size = sum(int(bits or 8) * math.prod(map(int, re.findall(r"\d+", dims))) // 8 for _, bits, dims in arrays)
-        shape = " ".join(f"{dtype}[{dims}]" for dtype, _, dims in arrays)
-        found[name] = Operation(kind, shape, size, tuple(dict.fromkeys(origins(line))))
-    return found
+    def operation(each: Instruction) -> Operation:
+        shape = " ".join(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in each.results)
+        return Operation(each.kind, shape, sum(x.bytes for x in each.results), tuple(dict.fromkeys(origins(each))))
+
+    fused = {called for body in bodies.values() for each in body for called in fused_into(each)}
+    return {each.name: operation(each) for name, body in list(bodies.items()) if name not in fused for each in body}
 
 
 def _stacks(text: str) -> dict[int, tuple[Frame, ...]]:

@@ -160,7 +160,8 @@ def peak_flops(device_kind: str, precision: str) -> float | None:
     row = next((row for pattern, row in _PEAKS.items() if re.search(pattern, device_kind.lower())), (None,) * 4)
     fp32, tf32, fp16, bf16 = row
     is_exact = jax.config.values["jax_default_matmul_precision"] in ("highest", "float32", "F32_F32_F32")
-    peak = {"fp32": fp32 if is_exact else tf32 or fp32, "fp16": fp16, "bf16": bf16}[precision]
+    fp8 = bf16 and (2 * bf16 if re.search(r"\bh[12]00\b", device_kind.lower()) else None)
+    peak = {"fp32": fp32 if is_exact else tf32 or fp32, "fp16": fp16, "bf16": bf16, "fp8": fp8}[precision]
     return peak and peak * 1e12
 
 

@@ -44,6 +44,7 @@ class Manifest:
     microbatches: int
     precision: str
     mesh: dict[str, int]
+    recomputation: str | None = None  # the policy that `activation_checkpointing: auto` chose
     base: dict[str, Any] | None = None  # the pretrained model whose frozen weights are left out: name, hash, weights
     conventions: dict[str, Any] = field(default_factory=dict)  # the training data's classes, scale and tokenizer
     # How far it has come.

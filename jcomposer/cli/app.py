@@ -45,7 +45,7 @@ def train(
     restart: Annotated[bool, typer.Option("--restart", help="Set an earlier run aside, and start afresh.")] = False,
     flags: Flags = None,
 ) -> None:
-    """Train, or go on with a run that was cut short.
+    """Train, or resume an interrupted run.
 
     Composer's forms work too: -f FILE, --algorithms NAME..., and any key as a flag, such as --optimizer.sgd.lr 0.1.
     """
@@ -67,20 +67,23 @@ def plan(
     overrides: Overrides = None,
     devices: Annotated[int, typer.Option(min=1, max=2048, metavar="N", help="How many devices to plan for.")] = 1,
     devices_per_host: Annotated[int, typer.Option(min=1, metavar="N", help="What `fsdp: host` shards over.")] = 8,
+    target: Annotated[
+        str | None, typer.Option(metavar="GPU", help="Compile for an h100, h200 or a100. It needs the extra cuda13.")
+    ] = None,
     methods: Methods = None,
     datadir: Datadir = None,
     as_json: AsJson = False,
     flags: Flags = None,
 ) -> None:
     """Show a run's memory, collectives and compiles on N devices, from shapes alone."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns of each size that does not fit
     import jax
 
-    from ..trainer.forecast import forecast
     from .rendering import render_forecast
 
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", devices)
-    figures = forecast(load_config(config, overrides, methods, datadir, flags), devices_per_host)
+    loaded = load_config(config, overrides, methods, datadir, flags)
+    figures = jcomposer.plan(loaded, devices, target, devices_per_host=devices_per_host)
     print(json.dumps(figures, indent=2) if as_json else printable(render_forecast(figures)))
 
 
@@ -112,7 +115,7 @@ def inspect(
     verify: Annotated[bool, typer.Option(help="Read every file, and compare it with its checksum.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Show what a checkpoint holds, and whether it is sound. Exits with 1 if one is damaged."""
+    """Show what a checkpoint holds, and whether it is intact. Exits with 1 if one is damaged."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     from ..checkpoint.summary import summarize
     from .rendering import render_summary
@@ -158,10 +161,12 @@ def export(
     ] = None,
     rename: Annotated[list[str] | None, typer.Option(metavar="REGEX=TEXT", help="Changes PyTorch's names.")] = None,
     flatten: Annotated[
-        list[str] | None, typer.Option(metavar="LAYER=CHANNELS", help="A linear layer that reads flattened maps.")
+        list[str] | None,
+        typer.Option(metavar="LAYER=CHANNELS", help="A linear layer whose input is a flattened image."),
     ] = None,
     unflatten: Annotated[
-        list[str] | None, typer.Option(metavar="LAYER=CHANNELS", help="One whose outputs become maps.")
+        list[str] | None,
+        typer.Option(metavar="LAYER=CHANNELS", help="A linear layer whose output is reshaped to an image."),
     ] = None,
     keep: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Variables to copy as they are.")] = None,
     verify: Annotated[bool, typer.Option(help="Compare both sides' outputs.")] = True,

@@ -11,6 +11,21 @@ from ..utils.keys import is_result
 
 __all__ = ["render_forecast", "render_summary"]
 
+_RECOMPUTED: dict[Any, str] = {
+    False: "nothing",
+    "full": "each block",
+    "dots": "each block, apart from its matrix products",
+    "offload": "each block, apart from its matrix products",
+}
+_ON_A_CPU = (
+    "Estimates are from XLA's CPU compiler, for the largest phase. A GPU needs less memory. "
+    "For its figures, add --target h100."
+)
+_ON_A_GPU = (
+    "These figures are from XLA's GPU compiler, for the largest phase, and nothing ran. "
+    "The time assumes fixed shares of the GPU's peak rates, and NVLink between all devices."
+)
+
 
 def render_forecast(forecast: Mapping[str, Any]) -> str:
     exact, estimated, compiles = forecast["exact"], forecast["estimated"], forecast["compiles"]
@@ -33,19 +48,26 @@ def render_forecast(forecast: Mapping[str, Any]) -> str:
         [
             f"{forecast['parameters']:,} parameters on {_mesh(forecast['mesh'])}, in {forecast['precision']}.\n"
             f"A step takes {forecast['microbatches']} microbatch(es) "
-            f"of {forecast['microbatch_size']} example(s) per device.",
+            f"of {forecast['microbatch_size']} example(s) per device, "
+            f"and recomputes {_RECOMPUTED[forecast['activation_checkpointing']]}.",
             _table("Memory on each device", memory),
             _table("Collectives in a step, with their results' size on each device (estimate)", traffic),
             _table("Parameters (exact)", layouts),
             f"Compiles: {sum(compiles.values())} ({compiles['training']} for training, "
             f"{compiles['evaluation']} for evaluation, 1 for initialisation).",
-            textwrap.fill(
-                "Estimates are from XLA's CPU compiler, for the largest phase. A GPU has fused attention, "
-                "saves memory in 16 bits, and often replaces an all-reduce with a reduce-scatter.",
-                80,
-            ),
+            _on_a_gpu(forecast) if "target" in forecast else textwrap.fill(_ON_A_CPU, 80),
         ]
     )
+
+
+def _on_a_gpu(forecast: Mapping[str, Any]) -> str:
+    facts = [
+        ("peak memory", f"{format_bytes(forecast['peak_bytes'])} of {format_bytes(forecast['memory_budget'])}"),
+        ("fused attention", "yes" if forecast["fused_attention"] else "no"),
+        ("sent in a step", format_bytes(forecast["wire_bytes"])),
+        ("time of a step", f"{forecast['step_seconds']:.3g} s (estimate)"),
+    ]
+    return _table(f"On each {forecast['target']}", facts) + "\n\n" + textwrap.fill(_ON_A_GPU, 80)
 
 
 def render_summary(summary: Mapping[str, Any]) -> str:

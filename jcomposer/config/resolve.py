@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import optax
 
@@ -59,7 +59,7 @@ class RunConfig(Config):
     callbacks: list[Callback]
     loggers: list[Logger]
     parallelism: Parallelism
-    activation_checkpointing: Checkpointing | None
+    activation_checkpointing: Checkpointing | Literal["auto"] | None
     memory_limit: int | None
     save_grace_period: Time
     keep_best: Best | None
@@ -97,7 +97,7 @@ def resolve(config: Config, keys: tuple[str, ...] = KEYS) -> RunConfig:
         raise errors[0]
     with config.locating_errors():
         one_way = config.microbatches is None or config.microbatch_size == "auto"
-        require(one_way, "microbatches", "(or grad_accum) and microbatch_size say the same. Make one null.")
+        require(one_way, "microbatches", "(or grad_accum) and microbatch_size set the same thing. Make one null.")
         loading = {"load_weights_only": config.load_weights_only, "load_ignore_keys": config.load_ignore_keys}
         for key, is_set in (loading | {"load_strict_model_weights": not config.load_strict_model_weights}).items():
             require(config.load_path or not is_set or key not in keys, key, "needs a load_path.")
@@ -138,8 +138,8 @@ def _parallelism(value: Any) -> Parallelism:
     return Parallelism(**validate_arguments(Parallelism, {} if value is None else value))
 
 
-def _checkpointing(value: Any) -> Checkpointing | None:
-    if not value or isinstance(value, Checkpointing):
+def _checkpointing(value: Any) -> Checkpointing | Literal["auto"] | None:
+    if not value or value == "auto" or isinstance(value, Checkpointing):
         return value or None
     settings = {} if value is True else {"policy": value} if isinstance(value, str) else value
     if isinstance(settings, Mapping) and "blocks" in settings:

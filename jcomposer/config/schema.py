@@ -118,12 +118,14 @@ class Config:
     grad_clip_norm: float | None = None
 
     device: Literal["auto", "cpu", "gpu"] = setting("auto", EVAL)
-    precision: Literal["auto", "fp32", "bf16", "fp16", "amp", "amp_bf16", "amp_fp16"] = setting("auto", NAME | EVAL)
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8", "amp", "amp_bf16", "amp_fp16", "amp_fp8"] = setting(
+        "auto", NAME | EVAL
+    )
     parallelism: Any = setting({}, SHARED | EVAL)
     parallelism_config: Any = None
     fsdp_config: Any = None
     tp_config: Any = None
-    activation_checkpointing: Any = setting(False, SHARED)
+    activation_checkpointing: Any = setting("auto", SHARED)
     scan_layers: bool | Literal["auto"] = setting("auto", SHARED)
     memory_limit: str | int | None = setting(None, NONE)
     dist_timeout: int = setting(300, NONE, positive=True)

@@ -1,16 +1,19 @@
 """Scaled dot-product attention, without the projections around it."""
 
+import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.model.fast_paths import fits_cudnn
-from ..core.model.layout import Sharded
+from ..core.model.fused_attention import FusedAttention, valid_kernel
+from ..core.model.layout import Layout, Sharded
+from ..core.task.batch import document_starts
 from .dropout import Dropout
-from .positions import document_starts
+from .positions import alibi_bias_for, alibi_slopes
 
 __all__ = ["Attention", "KeyValueCache"]
 
@@ -37,7 +40,7 @@ class KeyValueCache(nnx.Module):
 class Attention(Sharded):
     """Takes queries, keys and values of shape (batch, length, heads, head size). Keys may have fewer heads.
 
-    On a GPU the step runs it as cuDNN's fused kernel, unless there is dropout or a bias, or a mask of odd length.
+    On a GPU the step runs it as one fused kernel, unless it is in 32 bits, or has a bias other than ALiBi's.
 
     Attributes:
         window: How many positions a causal query sees, its own included. None is all before it.
@@ -50,7 +53,6 @@ class Attention(Sharded):
         self.dropout = Dropout(dropout, rngs=rngs)
         self.bias_fn: Callable[[jax.Array, jax.Array], jax.Array] | None = None
         self.cache: KeyValueCache | None = nnx.data(None)
-        self.use_cudnn = False
 
     def __call__(
         self,
@@ -63,46 +65,78 @@ class Attention(Sharded):
         """`attention_mask` is 0 at padding. Each run of equal `segment_ids` is a document that sees only itself."""
         # A device takes whole sequences for some of the heads, so the kernel itself needs no communication.
         query, key, value = (self.shard(x, "batch", None, "heads") for x in (query, key, value))
-        allowed = None if attention_mask is None else attention_mask[:, None, None, :] != 0
-        if segment_ids is not None:
-            starts = document_starts(segment_ids)
-            within = starts[:, None, :, None] == starts[:, None, None, :]
-            allowed = within if allowed is None else within & allowed
-        attend = self._fused if self._is_fusable(query, key, value, allowed) else self._plain
-        return self.shard(attend(query, key, value, allowed), "batch", "length", "features")
+        kernel = self._kernel(query, key, value, attention_mask is not None, segment_ids is not None)
+        if kernel:
+            out = self._fused(kernel, query, key, value, attention_mask, segment_ids)
+        else:
+            out = self._plain(query, key, value, attention_mask, segment_ids)
+        return self.shard(out, "batch", "length", "features")
 
-    def _is_fusable(self, query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array | None) -> bool:
-        drops = self.dropout.rate > 0 and not self.dropout.deterministic
-        is_plain = not drops and self.bias_fn is None and self.cache is None
-        takes_mask = (allowed is None and not self._has_window(key.shape[1])) or key.shape[1] % 2 == 0
-        divides = self.layout is None or key.shape[2] % self.layout.shards("heads") == 0
-        return self.use_cudnn and is_plain and takes_mask and divides and fits_cudnn(query, key, value)
+    def _kernel(
+        self, query: jax.Array, key: jax.Array, value: jax.Array, padded: bool, packed: bool
+    ) -> FusedAttention | None:
+        dropout, alibi = self.dropout, self.bias_fn is alibi_bias_for
+        rate = 0.0 if dropout.deterministic else dropout.rate
+        is_stock = type(dropout) is Dropout and rate < 1 and not dropout.broadcast_dims
+        if not (self.gpu_kernels and self.layout and is_stock and self.cache is None and (alibi or not self.bias_fn)):
+            return None
 
-    def _fused(self, query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array | None) -> jax.Array:
-        rows, length = query.shape[:2]
-        if self._has_window(length):
-            allowed = self._in_sight(length, length, 0) & (True if allowed is None else allowed)
-        mask = None if allowed is None else jnp.broadcast_to(allowed, (rows, 1, length, length))
-        return jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=self.causal, implementation="cudnn")
+        def layer(form: FusedAttention) -> Attention:
+            made = Attention(causal=form.causal, dropout=form.dropout, window=form.window, rngs=nnx.Rngs(0))
+            made.bias_fn = alibi_bias_for if alibi else None
+            return made
 
-    def _plain(self, query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array | None) -> jax.Array:
+        def fused(form: FusedAttention, *operands: Any, **rows: Any) -> jax.Array:
+            return layer(form)._fused(form, *operands, **rows)
+
+        def plain(form: FusedAttention, *operands: Any, **rows: Any) -> jax.Array:
+            return layer(form)._plain(*operands, **rows)
+
+        window = self.window if self.causal and self.window and self.window < key.shape[1] else None
+        form = FusedAttention(self.causal, window, padded, packed, alibi, rate)
+        return valid_kernel(form, query, key, value, self.layout, fused, plain)
+
+    def _fused(
+        self, kernel: FusedAttention, query: jax.Array, key: jax.Array, value: jax.Array, present: Any, segment_ids: Any
+    ) -> jax.Array:
+        (rows, queries, heads, _), seeds = query.shape, []
+        if kernel.dropout:  # band by band, so that the mask is that of the plain path
+            bands = self._bands(queries, key.shape[1])
+            drawn = [self.dropout.seeds((rows, heads, end - first, keys)) for first, end, keys in bands]
+            seeds = [jnp.concatenate(parts, axis=2) for parts in zip(*drawn, strict=True)]
+        slopes, layout = alibi_slopes(heads) if kernel.alibi else None, self.layout or Layout.single()
+        return kernel(query, key, value, layout, present=present, segment_ids=segment_ids, slopes=slopes, seeds=seeds)
+
+    @jax.named_scope("plain_attention")
+    def _plain(self, query: jax.Array, key: jax.Array, value: jax.Array, present: Any, segment_ids: Any) -> jax.Array:
         query, key, value = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
         key, value, start = (key, value, 0) if self.cache is None else self.cache.extend(key, value)
         queries, keys = query.shape[2], key.shape[2]
         bias = None if self.bias_fn is None else self.bias_fn(query.swapaxes(1, 2), key.swapaxes(1, 2))
+        masks = [] if present is None else [present[:, None, None, :] != 0]
+        if segment_ids is not None:
+            starts = document_starts(segment_ids)
+            masks.append(starts[:, None, :, None] == starts[:, None, None, :])
         if self.causal:
-            allowed = self._in_sight(queries, keys, start) & (True if allowed is None else allowed)
-        if not self.causal or queries != keys or queries < 2 * _SMALLEST_BAND:
+            distances = start + jnp.arange(queries)[:, None] - jnp.arange(keys)
+            masks.append((distances >= 0) & (distances < (self.window or keys)))
+        allowed = functools.reduce(jnp.logical_and, masks) if masks else None
+        if len(bands := self._bands(queries, keys)) == 1:
             return self._attend(query, key, value, bias, allowed).swapaxes(1, 2)
 
-        def band(first: int, end: int) -> jax.Array:
-            """These queries need no later key. That leaves out up to 3/8 of the scores, and of their memory."""
-            own = (x if x is None else x[..., first:end, :end] for x in (bias, allowed))
-            return self._attend(query[:, :, first:end], key[:, :, :end], value[:, :, :end], *own)
+        def band(first: int, end: int, keys: int) -> jax.Array:
+            own = (x if x is None else x[..., first:end, :keys] for x in (bias, allowed))
+            return self._attend(query[:, :, first:end], key[:, :, :keys], value[:, :, :keys], *own)
 
-        count = min(_MOST_BANDS, queries // _SMALLEST_BAND)
-        bands = itertools.pairwise(queries * index // count for index in range(count + 1))
         return jnp.concatenate(list(itertools.starmap(band, bands)), axis=2).swapaxes(1, 2)
+
+    def _bands(self, queries: int, keys: int) -> list[tuple[int, int, int]]:
+        """Runs of queries, each with the number of keys that it needs. That leaves out up to 3/8 of the scores."""
+        if not self.causal or queries != keys:
+            return [(0, queries, keys)]
+        count = max(1, min(_MOST_BANDS, queries // _SMALLEST_BAND))
+        edges = itertools.pairwise(queries * index // count for index in range(count + 1))
+        return [(first, end, end) for first, end in edges]
 
     def _attend(
         self, query: jax.Array, key: jax.Array, value: jax.Array, bias: jax.Array | None, allowed: jax.Array | None
@@ -117,10 +151,3 @@ class Attention(Sharded):
             scores = jnp.where(allowed, scores, jnp.finfo(scores.dtype).min)
         weights = self.dropout(jax.nn.softmax(scores).astype(value.dtype)).reshape(rows, groups, -1, keys)
         return jnp.einsum("bhqk,bhkd->bhqd", weights, value).reshape(rows, heads, queries, -1)
-
-    def _has_window(self, keys: int) -> bool:
-        return self.window is not None and self.window < keys
-
-    def _in_sight(self, queries: int, keys: int, start: jax.Array | int) -> jax.Array:
-        distances = start + jnp.arange(queries)[:, None] - jnp.arange(keys)
-        return (distances >= 0) & (distances < (self.window or keys))

@@ -1,20 +1,22 @@
 """A mixture of experts that drops no token, under transformers' names (Jiang et al. 2024, arXiv:2401.04088)."""
 
-import math
-from typing import Any
+import functools
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..core.model.layout import Shape, Sharded
+from ..core.model.layout import Layout, Shape, Sharded
 from ..core.model.variables import Penalty
 from ..utils.errors import require
 from .feed_forward import SwiGLU
+from .grouped import Blocks, grouped_product, has_kernel
 
 __all__ = ["ExpertLinear", "Experts", "MixtureOfExperts", "holds_experts"]
 
-_SLACK = 1.25  # an expert's seats in one round, over its even share of the tokens
+_TOKENS = ("expert_copies", "length")
+_UNITS = dict.fromkeys(("gate_proj", "up_proj"), (None, None, "expert_units")) | {"down_proj": (None, "expert_units")}
 
 
 def holds_experts(name: str, shape: Shape) -> bool:
@@ -23,28 +25,27 @@ def holds_experts(name: str, shape: Shape) -> bool:
 
 
 class ExpertLinear(nnx.Module):
-    """One matrix an expert, for inputs of shape (groups, experts, seats, features)."""
+    """One matrix an expert."""
 
     def __init__(self, experts: int, inputs: int, outputs: int, std: float, rngs: nnx.Rngs) -> None:
         self.kernel = nnx.Param(std * jax.random.normal(rngs.params(), (experts, inputs, outputs)))
         self.dtype: Any = None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        dtype = self.dtype or x.dtype
-        return jnp.einsum("gesi,eio->geso", x.astype(dtype), self.kernel[...].astype(dtype))
 
+class Experts(nnx.Module):
+    """The weights of a `SwiGLU` for each expert."""
 
-class Experts(SwiGLU):
+    tensor_plan: ClassVar[dict[str, str]] = SwiGLU.tensor_plan
+
     def __init__(self, count: int, width: int, inner: int, std: float, rngs: nnx.Rngs) -> None:
-        sizes = (width, inner), (width, inner), (inner, width)
-        super().__init__(*(ExpertLinear(count, *size, std, rngs) for size in sizes))
+        self.gate_proj, self.up_proj = (ExpertLinear(count, width, inner, std, rngs) for _ in range(2))
+        self.down_proj = ExpertLinear(count, inner, width, std, rngs)
 
 
 class MixtureOfExperts(Sharded):
     """Sends each token to its `top_k` experts, and mixes their outputs by the router's probabilities.
 
-    Experts take a fixed number of tokens a round, and rounds go on until all are served. So the result never
-    depends on the rest of the batch, and only the time does.
+    No token is dropped, and the work is the same however the tokens choose.
 
     Attributes:
         balancing_loss: In training, `balance` times the Switch Transformer's loss, which is `top_k` at an even load.
@@ -67,38 +68,27 @@ class MixtureOfExperts(Sharded):
         shares, chosen = jax.lax.top_k(probabilities, self.top_k)
         if not self.deterministic:
             self.balancing_loss[...] = self.balance * _imbalance(probabilities, chosen, attention_mask)
+        kernels = {name: getattr(self.experts, name) for name in _UNITS}
+        kernels = {name: layer.kernel[...].astype(layer.dtype or x.dtype) for name, layer in kernels.items()}
+        return self._mix(x.astype(kernels["up_proj"].dtype), chosen, shares / shares.sum(-1, keepdims=True), kernels)
 
-        # Each device seats its own tokens, so that only the seats travel.
-        groups = math.gcd(len(x), self.layout.batch_shards if self.layout else 1)
-        tokens, chosen = x.reshape(groups, -1, x.shape[-1]), chosen.reshape(groups, -1, self.top_k)
-        outputs = self._serve(tokens, chosen, probabilities.shape[-1]).reshape(*shares.shape, -1)
-        return jnp.sum(outputs * (shares / shares.sum(-1, keepdims=True))[..., None], axis=-2)
+    def _mix(self, x: jax.Array, chosen: jax.Array, shares: jax.Array, kernels: dict[str, jax.Array]) -> jax.Array:
+        """Each device has a part of every expert's hidden units, so that none waits for a popular expert."""
+        layout = self.layout or Layout.single()
 
-    def _serve(self, tokens: jax.Array, chosen: jax.Array, count: int) -> jax.Array:
-        """For each token and each of its choices, that expert's output: (groups, tokens * top_k, width)."""
-        (groups, length, width), wishes = tokens.shape, chosen.reshape(len(chosen), -1)
-        seats = min(length, math.ceil(_SLACK * length * self.top_k / count))
-        queues = jnp.cumsum(jax.nn.one_hot(wishes, count, dtype=jnp.int32), axis=1)
-        turn, seat = jnp.divmod(jnp.take_along_axis(queues, wishes[..., None], axis=2)[..., 0] - 1, seats)
-        owners = jnp.arange(wishes.shape[1]) // self.top_k
+        def partial_sum(x: jax.Array, chosen: jax.Array, shares: jax.Array, kernels: Any) -> jax.Array:
+            count, width, inner = kernels["up_proj"].shape
+            fused = self.gpu_kernels and has_kernel(width, inner, x.dtype, layout)
+            blocks = Blocks.of(chosen.ravel(), count, fused=fused)
+            linear = {name: functools.partial(grouped_product, blocks.owners, fused, w) for name, w in kernels.items()}
+            rows = x.reshape(-1, width).at[blocks.rows // self.top_k].get(mode="fill", fill_value=0)
+            outputs = SwiGLU(**linear)(rows).reshape(-1, width).at[blocks.places].get(unique_indices=True)
+            return jnp.sum(outputs.reshape(*shares.shape, width) * shares[..., None], -2).astype(x.dtype)[None]
 
-        def rows_of(x: jax.Array, indices: jax.Array) -> jax.Array:
-            return jax.vmap(lambda x, own: x.at[own].get(mode="fill", fill_value=0))(x, indices)
-
-        def one_round(number: jax.Array | int) -> jax.Array:
-            places = jnp.where(turn == number, wishes * seats + seat, count * seats)  # the rest sit nowhere
-            sitters = jax.vmap(lambda own: jnp.full(count * seats, length).at[own].set(owners, mode="drop"))(places)
-            seated = self.shard(rows_of(tokens, sitters).reshape(groups, count, seats, width), "batch")
-            served = self.experts(self.shard(seated, "expert_copies", "experts"))
-            served = self.shard(self.shard(served, "expert_copies", "experts"), "batch")
-            return rows_of(served.reshape(groups, -1, width), places)
-
-        @jax.checkpoint  # so that rounds that are not needed hold no memory either
-        def further_round(outputs: jax.Array, number: jax.Array) -> tuple[jax.Array, None]:
-            return jax.lax.cond(number <= turn.max(), lambda: outputs + one_round(number), lambda: outputs), None
-
-        later = jnp.arange(1, math.ceil(length / seats))
-        return jax.lax.scan(further_round, one_round(0), later)[0] if len(later) else one_round(0)
+        tokens = _TOKENS[: x.ndim - 1]
+        mix = layout.per_device(partial_sum, [tokens, tokens, tokens, _UNITS], ("expert_units", *tokens))
+        mixed = jax.lax.reduce_sum(mix(x, chosen, shares, kernels), (0,))  # `jnp.sum` would widen what travels
+        return self.shard(mixed[tuple(map(slice, x.shape))], *("batch", "length")[: x.ndim - 1])
 
 
 def _imbalance(probabilities: jax.Array, chosen: jax.Array, attention_mask: jax.Array | None) -> jax.Array:

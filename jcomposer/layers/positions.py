@@ -1,4 +1,4 @@
-"""Where each token stands: in its row or its document, and as learned or rotary positions tell a model."""
+"""Where each token stands: in its row or its document, and as learned positions, rotations or ALiBi tell a model."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,9 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ..core.task.batch import document_starts
 from ..utils.errors import ConfigError, JComposerError, require
 
-__all__ = ["Rotary", "Rotation", "Sequences", "document_starts", "holds_positions", "mark_positions", "rotate"]
+__all__ = [
+    "Rotary",
+    "Rotation",
+    "Sequences",
+    "alibi_bias_for",
+    "alibi_slopes",
+    "distance_penalty",
+    "holds_positions",
+    "mark_positions",
+    "rotate",
+]
 
 Rotation = tuple[jax.Array, jax.Array] | None  # cosines and sines
 
@@ -18,12 +29,6 @@ _SCALINGS = {
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
 }
-
-
-def document_starts(segment_ids: jax.Array) -> jax.Array:
-    """For each token, the index at which its run of equal ids begins."""
-    is_first = segment_ids != jnp.roll(segment_ids, 1, axis=1)
-    return jax.lax.cummax(jnp.where(is_first, jnp.arange(segment_ids.shape[1]), 0), axis=1)
 
 
 class Sequences(NamedTuple):
@@ -101,3 +106,24 @@ def _scaled(frequencies: np.ndarray, scaling: Mapping[str, Any]) -> np.ndarray:
     turns = frequencies * scaling["original_max_position_embeddings"] / (2 * np.pi)
     kept = np.interp(turns, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [0, 1])
     return frequencies * (kept + (1 - kept) / scaling["factor"])
+
+
+def alibi_slopes(n_heads: int) -> np.ndarray:
+    """Each head's penalty for one step of distance. Heads beyond a power of two fall between the others."""
+    whole = 2 ** (n_heads.bit_length() - 1)
+    ranks = np.concatenate([np.arange(whole) + 1, np.arange(n_heads - whole) + 0.5])
+    return np.exp2(-8 * ranks / whole).astype(np.float32)
+
+
+def distance_penalty(heads: int, queries: int, keys: int) -> jax.Array:
+    """(heads, queries, keys), in float32. The queries are taken to be the last positions."""
+    distances = jnp.abs(jnp.arange(keys - queries, keys)[:, None] - jnp.arange(keys))
+    return -alibi_slopes(heads)[:, None, None] * distances.astype(jnp.float32)
+
+
+def alibi_bias_for(query: jax.Array, key: jax.Array) -> jax.Array:
+    (queries, heads), keys = query.shape[-3:-1], key.shape[-3]
+    if queries not in (1, keys):
+        raise ConfigError(f"alibi is for self-attention, but a layer has {queries} queries and {keys} keys.")
+    # One query against a cache may not be last. That shifts all its scores alike, which softmax ignores.
+    return jnp.expand_dims(distance_penalty(heads, queries, keys), range(query.ndim - 3))

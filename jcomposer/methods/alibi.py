@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from ..core.arguments import PositiveInt, checked
@@ -18,7 +17,7 @@ from ..core.model.variables import split
 from ..core.step.method import Context, Method, Stage
 from ..core.task.batch import Batch
 from ..layers.attention import Attention
-from ..layers.positions import Rotary, holds_positions, mark_positions
+from ..layers.positions import Rotary, alibi_bias_for, alibi_slopes, distance_penalty, holds_positions, mark_positions
 from ..layers.surgery import replace_layers, returns_copy
 from ..utils.errors import ConfigError, require, suggest, warn
 from .sequences import reflow, require_only_sequences, sequence_length
@@ -28,29 +27,9 @@ __all__ = ["Alibi", "NoPositions", "alibi_bias", "alibi_slopes", "apply_alibi"]
 _NAMED_LIKE_POSITIONS = re.compile(r"(^|[._])(pos|positions?|positional|wpe)($|[._])")
 
 
-def alibi_slopes(n_heads: int) -> np.ndarray:
-    """Each head's penalty for one step of distance. Heads beyond a power of two fall between the others."""
-    whole = 2 ** (n_heads.bit_length() - 1)
-    ranks = np.concatenate([np.arange(whole) + 1, np.arange(n_heads - whole) + 0.5])
-    return np.exp2(-8 * ranks / whole).astype(np.float32)
-
-
 def alibi_bias(n_heads: int, length: int) -> jax.Array:
     """What to add to scaled attention scores, causal or not: (heads, queries, keys), in float32."""
-    return _bias_between(n_heads, jnp.arange(length), jnp.arange(length))
-
-
-def _bias_between(n_heads: int, queries: jax.Array, keys: jax.Array) -> jax.Array:
-    return -alibi_slopes(n_heads)[:, None, None] * jnp.abs(queries[:, None] - keys).astype(jnp.float32)
-
-
-def _bias_for(query: jax.Array, key: jax.Array) -> jax.Array:
-    (queries, heads), keys = query.shape[-3:-1], key.shape[-3]
-    if queries not in (1, keys):
-        raise ConfigError(f"alibi is for self-attention, but a layer has {queries} queries and {keys} keys.")
-    # One query against a cache is taken to be last. That shifts all its scores alike, which softmax ignores.
-    bias = _bias_between(heads, jnp.arange(keys - queries, keys), jnp.arange(keys))
-    return jnp.expand_dims(bias, range(query.ndim - 3))
+    return distance_penalty(n_heads, length, length)
 
 
 @dataclass(frozen=True)
@@ -60,7 +39,7 @@ class _WithBias:
     attend: Callable[..., jax.Array]
 
     def __call__(self, query: jax.Array, key: jax.Array, value: jax.Array, bias: Any = None, **options: Any) -> Any:
-        penalty = _bias_for(query, key)
+        penalty = alibi_bias_for(query, key)
         return self.attend(query, key, value, bias=penalty if bias is None else bias + penalty, **options)
 
 
@@ -113,7 +92,7 @@ def apply_alibi(
 
 def _penalised(path: str, layer: Any) -> nnx.Module | None:
     if isinstance(layer, Attention) and layer.bias_fn is None:
-        layer.bias_fn = _bias_for
+        layer.bias_fn = alibi_bias_for
     elif isinstance(layer, nnx.MultiHeadAttention) and not isinstance(layer.attention_fn, _WithBias):
         takes = inspect.signature(layer.attention_fn).parameters.values()
         if not any(argument.name == "bias" or argument.kind == argument.VAR_KEYWORD for argument in takes):

@@ -13,6 +13,7 @@ from flax import nnx
 from ..core.arguments import BelowOne, Positive, PositiveInt, checked
 from ..core.model.job import Job
 from ..core.model.modules import extend, layers_by_path
+from ..core.model.precision import COMPUTE_TYPES, Precision
 from ..core.model.variables import Frozen
 from ..core.random import named_key
 from ..core.step.method import Method, Stage
@@ -152,7 +153,7 @@ class LoRA(Method):
     target_modules: Names = None
     bias: Literal["none", "all", "lora_only"] = "none"
     modules_to_save: Names = None
-    base_dtype: Literal["fp32", "bf16"] = "fp32"
+    base_dtype: Literal["auto", "fp32", "bf16"] = "auto"
     adapter_only: bool | None = None
 
     name = "lora"
@@ -165,6 +166,12 @@ class LoRA(Method):
             if isinstance(names := getattr(self, name), list):
                 object.__setattr__(self, name, tuple(names))
 
+    def base_dtype_for(self, precision: Precision) -> Literal["fp32", "bf16"]:
+        """Layers that compute in bf16 round their weights to it anyway."""
+        if self.base_dtype != "auto":
+            return self.base_dtype
+        return "bf16" if COMPUTE_TYPES[precision] == jnp.bfloat16 else "fp32"
+
     def rewrite(self, model: nnx.Module, key: jax.Array, job: Job) -> nnx.Module:
-        choice = self.target_modules, self.bias, self.modules_to_save
-        return apply_lora(model, self.r, self.lora_alpha, self.lora_dropout, *choice, self.base_dtype, key=key)
+        choice = self.target_modules, self.bias, self.modules_to_save, self.base_dtype_for(job.precision)
+        return apply_lora(model, self.r, self.lora_alpha, self.lora_dropout, *choice, key=key)

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from ..core.arguments import checked
 from ..core.model.job import Job
-from ..core.model.precision import resolve_precision
+from ..core.model.precision import COMPUTE_TYPES, resolve_precision
 from ..core.step.method import Method, Stage
 from ..layers.surgery import replace_layers, returns_copy
 from ..utils.errors import require, warn
@@ -45,7 +44,7 @@ def _lowered(model: nnx.Module, precision: str, *kinds: Any) -> nnx.Module:
     def lowered(path: str, layer: Any) -> nnx.Module | None:
         if not isinstance(layer, kinds):
             return None
-        layer.dtype = jnp.bfloat16 if resolved == "bf16" else jnp.float16
+        layer.dtype = COMPUTE_TYPES[resolved]
         return layer
 
     return replace_layers(model, lowered, looking_for=" or ".join(f"an nnx.{kind.__name__}" for kind in kinds))

@@ -63,6 +63,8 @@ class Transformer(Sharded):
         self.ln_f = _layer_norm(of, rngs)
 
     def __call__(self, input_ids: jax.Array, rows: Sequences) -> jax.Array:
+        if self.gpu_kernels:  # for positions that all rows share, XLA would transpose every block's input
+            rows = rows._replace(position_ids=jnp.broadcast_to(rows.positions(input_ids.shape[1]), input_ids.shape))
         x = self.dropout(self.wte(input_ids) + rows.embed(self.wpe, input_ids.shape[1]))
         return self.ln_f(self.h(self.shard(x, "batch", "length"), rows))
 

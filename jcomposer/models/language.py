@@ -15,7 +15,7 @@ from ..core.task.task import widened
 from ..layers import LanguageModel
 from ..layers.positions import holds_positions
 
-__all__ = ["context_length", "count_chunks", "cut_hidden", "details_for", "has_own_head", "per_token"]
+__all__ = ["context_length", "count_chunks", "cut_hidden", "details_for", "has_own_head", "per_token", "platform_of"]
 
 _DETAILS = ("attention_mask", "segment_ids", "position_ids")
 # Logits on a device at once. A GPU needs larger products to stay busy.
@@ -41,11 +41,14 @@ def context_length(model: nnx.Module) -> int | None:
     return tables[0].num_embeddings if tables else getattr(model, "settings", {}).get("max_position_embeddings")
 
 
+def platform_of(model: LanguageModel) -> str:
+    return model.layout.device.platform if model.layout else jax.default_backend()
+
+
 def count_chunks(model: LanguageModel, hidden: jax.Array) -> int:
     layout, logits = model.layout, jax.eval_shape(model.head, hidden)
-    platform = layout.device.platform if layout else jax.default_backend()
     shards = math.prod(map(layout.shards, ("batch", "length", "features"))) if layout else 1
-    budget = _LOGITS_ON_A_CPU if platform == "cpu" else _LOGITS_ELSEWHERE
+    budget = _LOGITS_ON_A_CPU if platform_of(model) == "cpu" else _LOGITS_ELSEWHERE
     count, length = math.ceil(logits.size / shards / budget), hidden.shape[1]
     return next((even for even in range(count, 2 * count) if length % even == 0), min(count, length))
 

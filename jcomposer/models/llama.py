@@ -55,12 +55,18 @@ class DecoderLayer(Sharded):
     def __init__(self, of: Settings, rngs: nnx.Rngs) -> None:
         self.input_layernorm, self.self_attn = _norm(of.hidden_size, of, rngs), GroupedAttention(of, rngs)
         self.post_attention_layernorm, self.mlp = _norm(of.hidden_size, of, rngs), _feed_forward(of, rngs)
+        self.dtype: Any = None  # the step sets it, as it does a Linear's
 
     def __call__(self, x: jax.Array, rows: Sequences, rotation: Rotation) -> jax.Array:
-        x = self.shard(x + self.self_attn(self.input_layernorm(x), rows, rotation), "batch", "length")
-        # Padding counts for no expert's load.
-        mask = [rows.attention_mask] if isinstance(self.mlp, MixtureOfExperts) else []
-        return self.shard(x + self.mlp(self.post_attention_layernorm(x), *mask), "batch", "length")
+        # One cast for all the projections, so that `tensor` sums their gradients in 16 bits.
+        dtype = self.dtype or x.dtype
+        x = self.shard(x + self.self_attn(self.input_layernorm(x).astype(dtype), rows, rotation), "batch", "length")
+        hidden = self.post_attention_layernorm(x)
+        # A router needs 32 bits, and padding counts for no expert's load.
+        inputs: Any = (
+            [hidden, rows.attention_mask] if isinstance(self.mlp, MixtureOfExperts) else [hidden.astype(dtype)]
+        )
+        return self.shard(x + self.mlp(*inputs), "batch", "length")
 
 
 class Decoder(Sharded):
@@ -71,9 +77,11 @@ class Decoder(Sharded):
         self.rotary_emb = Rotary(of.head_dim, of.rope_theta, of.rope_scaling)
         self.layers = Stack([DecoderLayer(of, rngs) for _ in range(of.num_hidden_layers)])
         self.norm = _norm(of.hidden_size, of, rngs)
+        self.dtype: Any = None
 
     def __call__(self, input_ids: jax.Array, rows: Sequences) -> jax.Array:
-        x = self.shard(self.embed_tokens(input_ids).astype(jnp.float32), "batch", "length")
+        stream = jnp.bfloat16 if self.dtype == jnp.bfloat16 else jnp.float32  # it can outgrow float16
+        x = self.shard(self.embed_tokens(input_ids).astype(stream), "batch", "length")
         return self.norm(self.layers(x, rows, self.rotary_emb(rows.positions(input_ids.shape[1]))))
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.model.layout import Layout
 from ..core.model.variables import Arrays
 from ..core.task import losses, metrics
 from ..core.task.batch import Batch, find_input, find_target
@@ -16,7 +17,7 @@ from ..core.task.chunks import cut, map_chunks, sum_chunks
 from ..core.task.correlations import F1, MatthewsCorrelation, SpearmanCorrelation
 from ..core.task.task import Losses, Task, weighted_sums, widened
 from ..utils.errors import JComposerError, require
-from .language import count_chunks, cut_hidden, details_for, has_own_head
+from .language import count_chunks, cut_hidden, details_for, has_own_head, platform_of
 from .tasks import Classification, Metrics, Regression, check_range, default_metrics
 
 __all__ = ["LanguageModeling", "MaskedLanguageModeling", "sequence_classification"]
@@ -68,8 +69,11 @@ class _TokenPrediction(Classification, _OnTokens):
         hidden, targets, weights = self._chunks(model, batch)
         if len(hidden) == 1:
             return sums(hidden[0], targets[0], weights[0])
-        used = jnp.max(jnp.where(weights.any((1, 2)), jnp.arange(len(weights)) + 1, 0))
-        return sum_chunks(sums, hidden, targets, weights, used=used)
+        # To skip chunks, a GPU's host must wait for the device. That pays only where most are sure to be empty.
+        skips = isinstance(self, MaskedLanguageModeling) or platform_of(model) == "cpu"
+        used = jnp.max(jnp.where(weights.any((1, 2)), jnp.arange(len(weights)) + 1, 0)) if skips else len(weights)
+        dtype, layout = getattr(model, "dtype", None), model.layout or Layout.single()
+        return sum_chunks(sums, hidden, targets, weights, used=used, dtype=dtype, layout=layout)
 
     def examine(self, model: Any, batch: Batch, key: jax.Array, metrics: Mapping[str, Any]) -> Any:
         if not self._is_chunked(model) or any(type(each) not in _SUMMED_OVER_TOKENS for each in metrics.values()):

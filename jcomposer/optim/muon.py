@@ -14,12 +14,15 @@ import jax.numpy as jnp
 import optax
 
 from ..core.arguments import BelowOne, NonNegative, PositiveInt
+from ..core.model.job import Job
+from ..core.model.precision import COMPUTE_TYPES
 from ..core.paths import matches, path_name
 from ..core.timeline.timeline import Timeline
 from ..layers.experts import holds_experts
 from ..utils.components import Registry, as_list
 from ..utils.errors import ConfigError, at, require, suggest
 from .optimizers import SGD, Adam, AdamW, DecoupledAdamW, DecoupledSGDW, Optimizer
+from .orthogonal import orthogonalize
 
 __all__ = ["Muon"]
 
@@ -42,6 +45,7 @@ class Muon(Optimizer):
 
     Attributes:
         adjust_lr_fn: How the rate follows a matrix's shape, under the names of `torch.optim.Muon`.
+        ns_dtype: The type of the iterations. `auto` is bf16 in a run whose precision is bf16 or fp8, and else fp32.
         renormalize: Whether to rescale each matrix to the norm √outputs before its update.
         fallback: The optimizer of embeddings, the head, norms and biases, such as `{"sgd": {"lr": 0.1}}`.
         head: Globs for the output layer. By default it is found by call order, or else by its name.
@@ -53,6 +57,7 @@ class Muon(Optimizer):
     ns_steps: PositiveInt = 5
     _: KW_ONLY
     adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original"
+    ns_dtype: Literal["auto", "fp32", "bf16"] = "auto"
     renormalize: bool = False
     fallback: Any = "adamw"
     head: str | Sequence[str] | None = None
@@ -72,19 +77,22 @@ class Muon(Optimizer):
         kernels = tuple(glob.escape(name) for name in last if name.rpartition(".")[2] == "kernel")
         return dataclasses.replace(self, head=kernels) if kernels and self.head is None else self
 
+    def for_job(self, job: Job) -> "Muon":
+        is_narrow = self.ns_dtype == "auto" and COMPUTE_TYPES[job.precision] == jnp.bfloat16
+        return dataclasses.replace(self.for_model(job.layers), ns_dtype="bf16" if is_narrow else self.ns_dtype)
+
     def check(self, timeline: Timeline) -> None:
         with at("fallback"):
             self._fallback().check(timeline)
 
     def rule(self) -> optax.GradientTransformation:
-        orthogonal = optax.contrib.scale_by_muon(
-            ns_steps=self.ns_steps,
+        momentum = optax.contrib.scale_by_muon(
+            ns_steps=0,
             beta=self.momentum,
             nesterov=self.nesterov,
             weight_dimension_numbers=lambda updates: jax.tree.map_with_path(_axes, updates),
         )
-        shaped = optax.stateless(lambda updates, _: jax.tree.map_with_path(self._scaled_by_shape, updates))
-        return self._with_decay(optax.chain(orthogonal, shaped))
+        return self._with_decay(optax.chain(momentum, optax.stateless(self._orthogonalized)))
 
     def transformation(self) -> optax.GradientTransformation:
         rules = {"muon": super().transformation(), "fallback": self._fallback().transformation()}
@@ -131,6 +139,11 @@ class Muon(Optimizer):
                     problem = f"'{pattern}' matches none of Muon's matrices. Move it to the fallback's param_groups."
                     raise ConfigError(problem, ("param_groups", index))
         return jax.tree.map_with_path(lambda path, _: "muon" if path_name(path) in own else "fallback", params)
+
+    def _orthogonalized(self, updates: optax.Updates, params: optax.Params | None) -> optax.Updates:
+        dtype = jnp.bfloat16 if self.ns_dtype == "bf16" else None
+        whole = orthogonalize(updates, params, _fans, self.ns_steps, dtype)
+        return jax.tree.map_with_path(self._scaled_by_shape, whole)
 
     def _scaled_by_shape(self, path: Any, update: jax.Array) -> jax.Array:
         inputs, outputs = _fans(path, update)

@@ -14,7 +14,7 @@ from jax.extend.core import jaxprs_in_params
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 from ..core.model.layout import Layout
-from ..utils.errors import ConfigError
+from ..utils.errors import ConfigError, first_line
 from .gpus import visible_gpus
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "pool_advice",
     "traced_bytes",
     "tuning_bytes",
+    "usable_bytes",
     "widen_pools",
 ]
 
@@ -74,6 +75,11 @@ def capacity(layout: Layout) -> int | None:
     return limit and int(_USABLE * limit / len(layout.mesh.local_devices))
 
 
+def usable_bytes(card: int) -> int:
+    """What `capacity` would give on a GPU of this size."""
+    return int(_USABLE * _POOL * card)
+
+
 def bytes_a_device(tree: Any) -> int:
     """Exactly, for arrays or shapes that have a sharding."""
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
@@ -114,7 +120,7 @@ def describe_out_of_memory(error: BaseException, when: str) -> str:
     if is_of_the_host(error):
         limit = os.environ.get(_PINNED, _USUAL_PINNED)
         return f"Offloading filled its {limit} GiB of the host's memory {when}. If there is more, raise {_PINNED}."
-    return f"A device ran out of memory {when} ({str(error).splitlines()[0][:150].rstrip('.')})."
+    return f"A device ran out of memory {when} ({first_line(error)})."
 
 
 def _host_bytes() -> int | None:

@@ -13,9 +13,11 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from ..core.model.layout import Layout
+from ..kernels.gpu.validation import is_simulated
 from ..utils.errors import ConfigError, at, require, warn
 from .cuda import stay_on_the_cpu, warn_of_a_hidden_gpu, warn_of_mixed_wheels
 from .rules import ShardingRules, parse_style
+from .targets import WITHOUT_A_DEVICE
 from .watchdog import watchdog
 
 __all__ = ["Parallelism", "devices_of", "make_layout"]
@@ -26,7 +28,7 @@ _ACTIVATIONS = {
     "batch": ("replicas", "fsdp", "expert"),
     "length": ("sequence",),
     "images": ("replicas", "fsdp", "expert", "sequence"),
-    "experts": ("expert",),
+    "expert_units": ("tensor", "expert"),
     "expert_copies": ("replicas", "fsdp"),
     "features": ("tensor",),
     "heads": ("tensor", "sequence"),
@@ -48,11 +50,12 @@ class Parallelism:
 
     Attributes:
         replicas: Splits the batch. Each replica holds all the weights.
-        fsdp: Splits the batch, and shards weights and optimizer state. Left out, it is -1 unless another is.
+        fsdp: Splits the batch, and shards weights and optimizer state. Left out, it is -1 unless another is;
+            `train` then gives those devices to `replicas` if the model is small.
             `host` shards within each host; `replicas: -1` then replicates across them.
         tensor: Splits the layers that `layer_plan` or the model names.
         sequence: Splits the positions of sequences. Images are split by rows of the batch instead.
-        expert: Splits the batch, and the experts of a mixture. Tokens travel to their experts' devices.
+        expert: Splits the batch, and the hidden units of each expert of a mixture. Tokens travel to those.
         layer_plan: Globs over layers' paths, each `colwise`, `rowwise` or `replicate`. They beat the model's own.
         reshard_after_forward: Whether the backward pass gathers weights again, in place of keeping them.
             By default it does for models of 2**28 parameters or more.
@@ -120,6 +123,8 @@ def make_layout(
     rules = ShardingRules(sizes["fsdp"], sizes["tensor"], parallelism.layer_plan, sizes["expert"])
     has_collectives = used[0].platform == "gpu" and len(used) > 1
     options = overlap_options() | _unless_flagged([watchdog.compiler_options()]) if has_collectives else {}
+    if used[0].platform == "gpu" and is_simulated(used[0]):
+        options |= _unless_flagged([{name: value} for name, value in WITHOUT_A_DEVICE.items()])
     # A plain Mesh has automatic axes. Those of `jax.make_mesh` are explicit, and refuse ordinary Flax layers.
     return Layout(Mesh(grid, _AXES), axes, rules, parallelism.reshard_after_forward, options)
 

@@ -49,7 +49,7 @@ class ShardingRules:
             if axis is not None and shape[axis] % self.tensor:
                 uneven.append(f"{name} ({shape[axis]})")
                 why, axis = f"{why}, but {self.tensor} does not divide {shape[axis]}", None
-            placements[name] = self._place(shape, axis, why if glob else "", 0 if name in stacked else None)
+            placements[name] = self._place(shape, axis, why if glob else "", stacked.get(name))
         if self.tensor > 1 and not any("tensor" in placement.stored for placement in placements.values()):
             advice = f"Make it divide {', '.join(uneven[:3])}." if uneven else ""
             advice = advice or "Name some in layer_plan, as in {'*.up': colwise, '*.down': rowwise}."
@@ -62,19 +62,19 @@ class ShardingRules:
     def for_shape(self, shape: Shape) -> Placement:
         return self._place(shape, None, "")
 
-    def _experts(self, shapes: Mapping[str, Shape]) -> set[str]:
-        """The kernels to split by expert."""
+    def _experts(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+        """The experts' kernels, each with the axis of its hidden units."""
         if self.expert == 1:
-            return set()
-        counts = {name: shape[0] for name, shape in shapes.items() if holds_experts(name, shape)}
-        require(counts, "expert", f"is {self.expert}, but this model has no mixture of experts.")
-        for count in counts.values():
-            require(count % self.expert == 0, "expert", f"must divide the number of experts, which is {count}.")
-        return set(counts)
+            return {}
+        axes = {name: 1 if ".down_proj." in name else 2 for name, shape in shapes.items() if holds_experts(name, shape)}
+        require(axes, "expert", f"is {self.expert}, but this model has no mixture of experts.")
+        return axes
 
     def _place(
         self, shape: Shape, tensor_axis: int | None, tensor_rule: str, expert_axis: int | None = None
     ) -> Placement:
+        if expert_axis is not None and shape[expert_axis] % (self.expert * self.tensor):
+            expert_axis = 0 if shape[0] % self.expert == 0 else None
         taken = {"tensor": tensor_axis, "expert": expert_axis}
         free = [axis for axis, size in enumerate(shape) if axis not in taken.values() and size % self.fsdp == 0]
         if self.fsdp == 1:
@@ -86,7 +86,7 @@ class ShardingRules:
         else:
             fsdp_axis, fsdp_rule = max(free, key=lambda axis: shape[axis]), "fsdp takes the largest free axis"
         rule = (
-            "; ".join(filter(None, ["by expert" * (expert_axis is not None), tensor_rule, fsdp_rule]))
+            "; ".join(filter(None, ["" if expert_axis is None else "split over expert", tensor_rule, fsdp_rule]))
             or "no axis shards weights"
         )
         return Placement(shape, _spec(**taken, fsdp=fsdp_axis), _spec(**taken), rule)
@@ -107,5 +107,5 @@ def _tensor_axis(name: str, shape: Shape, style: str) -> int | None:
 
 
 def _spec(**axes: int | None) -> PartitionSpec:
-    names = {axis: name for name, axis in axes.items() if axis is not None}
-    return PartitionSpec(*(names.get(axis) for axis in range(max(names, default=-1) + 1)))
+    last = max((axis for axis in axes.values() if axis is not None), default=-1)
+    return PartitionSpec(*(tuple(name for name in axes if axes[name] == axis) or None for axis in range(last + 1)))

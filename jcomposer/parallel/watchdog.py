@@ -36,7 +36,7 @@ class _Watchdog:
             elif time.monotonic() - since > timeout:
                 print(
                     f"Error: The devices have not finished a step in {timeout:g} seconds (dist_timeout), so another "
-                    "process or the network is stuck. The same command goes on from the last checkpoint. "
+                    "process or the network is stuck. Run the same command again to resume. "
                     "If a step needs that long, raise dist_timeout.",
                     file=sys.stderr,
                 )

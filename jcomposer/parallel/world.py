@@ -128,7 +128,5 @@ class World:
             atexit.register(leave)
             is_late = "DEADLINE_EXCEEDED" in str(error)
             cause = f"did not answer in {timeout:g} seconds (dist_timeout)" if is_late else "has ended"
-            raise PeerError(
-                f"Another process {cause}. See its log. The same command goes on from the last checkpoint."
-            ) from None
+            raise PeerError(f"Another process {cause}. See its log. Run the same command again to resume.") from None
         return {int(key.rpartition("/")[2]): json.loads(text) for key, text in entries}

@@ -17,8 +17,7 @@ from ..data.pipeline.durations import with_tokens_counted
 from ..data.pipeline.loader import Loader
 from ..models import LanguageModeling, MaskedLanguageModeling
 from ..models.building import task_for, vocabulary_of
-from ..parallel import World, make_layout
-from ..parallel.mesh import devices_of
+from ..parallel import World
 from ..utils.components import Component
 from ..utils.errors import ConfigError, at, require, warn
 from ..utils.validation import plain
@@ -35,7 +34,6 @@ class Data(NamedTuple):
 
     loader: Loader
     timeline: Timeline
-    layout: Layout
     trains: bool  # or else this is held-out data, which only tells the shapes
 
 
@@ -66,9 +64,7 @@ def following(config: RunConfig, source: WeightSource, *, trains: bool = True) -
     return dataclasses.replace(config, model=model, train_dataset=dataset, tokenizer=tokenizer, written=written)
 
 
-def build_data(config: RunConfig, world: World, *, trains: bool) -> Data:
-    with at("parallelism"):
-        layout = make_layout(config.parallelism, devices=devices_of(config.device))
+def build_data(config: RunConfig, layout: Layout, world: World, *, trains: bool) -> Data:
     with at("train_dataset"):
         loader = config.train_dataset.loader(config.batch_size, config.seed, training=trains).spread(layout, world)
     refuse_table("train_dataset", loader.source, task_for(config.model, config.task))
@@ -77,7 +73,7 @@ def build_data(config: RunConfig, world: World, *, trains: bool) -> Data:
     problem = "is in epochs, but train_dataset repeats for ever."
     fix = "Drop its .repeat() or endless sampler, or give it a limit."
     require(timeline.planned_steps or not loader.source.endless, "max_duration", f"{problem} {fix}")
-    return Data(loader, timeline, layout, trains)
+    return Data(loader, timeline, trains)
 
 
 def learnt_conventions(config: RunConfig, source: WeightSource, data: Data) -> Conventions:

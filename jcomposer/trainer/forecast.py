@@ -1,54 +1,94 @@
 """What a run would need on a mesh, from shapes alone. It allocates no weights, and writes nothing."""
 
 import collections
+import contextlib
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from ..config import Config
+from ..config import Config, load
 from ..config.resolve import resolve
 from ..core.model.layout import Layout, Placement
 from ..core.task.batch import count_rows
-from ..parallel.collectives import collectives
-from ..parallel.memory import compiled_bytes
+from ..parallel.costs import Costs
+from ..parallel.memory import compiled_bytes, usable_bytes
+from ..parallel.targets import TARGETS, Target, simulated
+from ..utils.errors import require
 from .plan import Plan, plan_run
 from .sizing import fit_to_memory, large_phases, microbatch_size, state_bytes
 
-__all__ = ["forecast"]
+__all__ = ["forecast", "plan"]
 
 
-def forecast(config: Config, devices_per_host: int = 8) -> dict[str, Any]:
-    """For the devices that JAX has, which may be simulated. Sizes are in bytes on one device."""
+def plan(config: Any, devices: int = 1, target: str | None = None, *, devices_per_host: int = 8) -> dict[str, Any]:
+    """What a run would need on each of `devices` devices, as `jcomposer plan --json` prints it. Sizes are in bytes.
+
+    Args:
+        config: Anything that `load` takes.
+        target: `h100`, `h200` or `a100`, to compile for that GPU without one. By default it compiles for CPUs.
+        devices_per_host: What `fsdp: host` shards over.
+    """
+    require(1 <= devices <= 2048, "devices", "must lie between 1 and 2048.")
+    if target:
+        with simulated(target.lower(), devices) as gpus:
+            return forecast(load(config), gpus, devices_per_host, TARGETS[target.lower()])
+    with contextlib.suppress(RuntimeError):  # JAX has started
+        jax.config.update("jax_num_cpu_devices", devices)
+    cpus = jax.devices("cpu")
+    problem = f"is {devices}, but JAX has started with {len(cpus)}. Set JAX_NUM_CPU_DEVICES, or give a target."
+    require(devices <= len(cpus), "devices", problem)
+    return forecast(load(config), cpus[:devices], devices_per_host)
+
+
+def forecast(
+    config: Config, devices: Sequence[Any], devices_per_host: int = 8, target: Target | None = None
+) -> dict[str, Any]:
     config = dataclasses.replace(config, load_path=None, load_weights_only=False)
     with config.locating_errors():
         resolved = resolve(dataclasses.replace(config, load_ignore_keys=[], load_strict_model_weights=True))
         if (asked := resolved.parallelism).fsdp == "host":  # simulated devices are all on one
-            shards = asked.sizes(jax.device_count(), min(devices_per_host, jax.device_count()))["fsdp"]
+            shards = asked.sizes(len(devices), min(devices_per_host, len(devices)))["fsdp"]
             resolved = dataclasses.replace(resolved, parallelism=dataclasses.replace(asked, fsdp=shards))
-        plan = plan_run(resolved, "plan")
-        if limit := resolved.memory_limit:
-            plan = fit_to_memory(plan, int(limit))
+        plan = plan_run(resolved, "plan", devices=devices)
+        budget = target and usable_bytes(target.memory * 2**20)
+        if limits := [int(limit) for limit in (resolved.memory_limit, budget) if limit]:
+            plan = fit_to_memory(plan, min(limits))
     job, layout = plan.step.job, plan.step.layout
     compiled = max((each.lower().compile() for each in large_phases(plan.step, plan).values()), key=compiled_bytes)
-    state = state_bytes(plan.step)
+    state, costs = state_bytes(plan.step), Costs(compiled)
 
     traffic: dict[str, dict[str, int]] = collections.defaultdict(lambda: {"count": 0, "bytes": 0})
-    for collective in collectives(compiled):
+    for collective in costs.collectives:
         traffic[collective.kind]["count"] += collective.times
         traffic[collective.kind]["bytes"] += collective.times * collective.bytes
-    return {
+    blocks = plan.step.abstract_model.blocks
+    figures = {
         "devices": layout.mesh.size,
         "mesh": dict(layout.mesh.shape),
         "precision": job.precision,
         "parameters": sum(like.size for like in job.variables.params.values()),
         "microbatches": job.microbatches,
         "microbatch_size": microbatch_size(plan),
+        "activation_checkpointing": blocks.policy if blocks.recomputed else False,
         "exact": {name.replace(" ", "_"): size for name, size in state.items()},
         "estimated": {"activations": compiled_bytes(compiled) - sum(state.values()), "collectives": dict(traffic)},
         "compiles": _compiles(plan),
         "layouts": {name: _describe(layout.placements[name], layout) for name in job.variables.params},
+    }
+    if target is None:
+        return figures
+    return figures | {
+        "target": target.kind,
+        "memory_budget": budget,
+        "peak_bytes": compiled_bytes(compiled),
+        "fused_attention": costs.fused_attention,
+        "wire_bytes": costs.wire_bytes,
+        "product_flops": dict(costs.product_flops),
+        "host_waits": costs.host_waits,
+        "step_seconds": costs.seconds(target),
     }
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,11 +13,13 @@ import optax
 from ..callbacks import Monitor
 from ..checkpoint import Best, Checkpoint, Manifest
 from ..checkpoint.manifest import describe_shapes
+from ..config.kinds import name_of
 from ..config.resolve import RunConfig
 from ..config.schema import Role, keys_with
+from ..core.model.blocks import Checkpointing, Policy
 from ..core.model.job import Job
 from ..core.model.layout import Layout
-from ..core.model.precision import resolve_precision
+from ..core.model.precision import Precision, resolve_precision
 from ..core.paths import matches
 from ..core.step.step import Step
 from ..core.task.batch import find_input, find_target
@@ -26,12 +28,15 @@ from ..core.timeline.clock import Interval
 from ..core.timeline.timeline import Timeline
 from ..data.pipeline.loader import Loader
 from ..data.pipeline.source import ArraySource
+from ..kernels.gpu.validation import refused
 from ..layers.description import describe_layers
+from ..methods import LoRA
 from ..models import MultiLabel, Regression
 from ..models.building import from_class, model_source, task_for
-from ..optim import Optimizer, make_optimizer
+from ..optim import Muon, Optimizer, make_optimizer
 from ..optim.scheduling import plan_schedule
-from ..parallel import World
+from ..parallel import World, make_layout
+from ..parallel.mesh import devices_of
 from ..storage.credentials import without_secrets
 from ..utils.components import Component
 from ..utils.errors import ConfigError, JComposerError, at, require, warn
@@ -54,13 +59,15 @@ from .weights import WeightSource, open_source
 
 __all__ = ["Plan", "plan_run"]
 
+_MOST_REPLICATED = 2**27  # weights; with Adam they take 2 GiB
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     """All that is known of a run before its first step.
 
     Attributes:
-        step_with: The same step in another number of microbatches.
+        step_with: The same step in another number of microbatches, and with what `auto` is to recompute.
         reads: None where the data's fingerprint covers all of it.
         keep_interval: Of the checkpoints that stay for good.
         keys: Those that the step and the evaluators log.
@@ -74,7 +81,7 @@ class Plan:
     trains: bool
     reads: Reads | None
     step: Step
-    step_with: Callable[[int], Step]
+    step_with: Callable[[int, Policy | None], Step]
     eval_runners: list[EvalRunner]
     log_interval: Interval
     save_interval: Interval
@@ -102,20 +109,28 @@ def plan_run(
     world: World = World(),  # noqa: B008
     *,
     trains: bool = True,
+    devices: Sequence[Any] | None = None,
 ) -> Plan:
     """Unless it `trains`, its `train_dataset` is held-out data that only tells the shapes."""
     source = open_source(given, resumed)
     config = following(given, source, trains=trains)
-    data = build_data(config, world, trains=trains)
-    model = _build_model(config, source, data)
+    layouts = _layouts(config, devices or devices_of(config.device), source.continued(config))
+    precision = _precision(config, source, layouts[0])
+    config = _with_base_dtype(config, precision, source.saved)
+    data = build_data(config, layouts[0], world, trains=trains)
+    model = _build_model(config, source, data, precision)
     resume = source.resume_plan(config, model.identity, data.timeline)
     problem = "is at or past max_duration. Set load_weights_only: true to fine-tune it, or train for longer."
     require(resumed or not (config.load_path and resume.is_finished), "load_path", problem)
 
     loader = dataclasses.replace(data.loader, plan=resume.batches or data.loader.plan)
-    step_with = functools.partial(_build_step, config, model, loader, resume.timeline, data.layout)
+    recomputation = _stored_recomputation(config, resume.saved)
     with explaining_mismatches("train_dataset", loader.sample()):
-        step = step_with(_count_microbatches(config, data.layout, resume.saved))
+        for layout in layouts:
+            step_with = functools.partial(_build_step, config, model, loader, resume.timeline, layout)
+            step = step_with(_count_microbatches(config, layout, resume.saved), recomputation)
+            if _is_small(step.job, config):
+                break
         loader = checked(loader, step.job, "train_dataset")
         keys = trace_phases(step, loader, resume.clock.batch)
         check_job(step.abstract_model, loader, config.methods)
@@ -155,14 +170,54 @@ def plan_run(
         keep_interval=_interval("keep_every", keep_every, resume.timeline),
         keys=tuple(keys),
         best=best,
-        manifest=dataclasses.replace(manifest, base=source.adapter_base(step), conventions=dict(learnt)),
+        manifest=dataclasses.replace(
+            manifest, recomputation=recomputation, base=source.adapter_base(step), conventions=dict(learnt)
+        ),
     )
 
 
-def _build_model(config: RunConfig, source: WeightSource, data: Data) -> _Model:
-    model, continued = _sized(config.model, config.task, data.loader), source.continued(config)
+def _layouts(config: RunConfig, devices: Sequence[Any], continued: Manifest | None) -> list[Layout]:
+    """For a small model, and then for any other. They split a batch alike. A stored run keeps its own kind."""
+    with at("parallelism"):
+        layout = make_layout(asked := config.parallelism, devices=devices)
+        stored = continued.mesh if continued else {}
+        is_chosen = asked.fsdp or asked.replicas != 1 or asked.reshard_after_forward is not None
+        if is_chosen or layout.mesh.shape["fsdp"] == 1 or stored.get("fsdp", 1) > 1:
+            return [layout]
+        return [make_layout(dataclasses.replace(asked, replicas=-1), devices=devices), layout]
+
+
+def _is_small(job: Job, config: RunConfig) -> bool:
+    """Whether to replicate it: its weights, gradients and moments would take little of any device's memory."""
+    weights = sum(x.size for x in job.skeleton.weights(job.variables).values())
+    return weights <= min(_MOST_REPLICATED, (config.memory_limit or math.inf) / 8 / 16)
+
+
+def _precision(config: RunConfig, source: WeightSource, layout: Layout) -> Precision:
+    continued = source.continued(config)
     precision = continued.precision if continued and config.precision == "auto" else config.precision
-    precision = resolve_precision(precision, data.layout.device)
+    return resolve_precision(precision, layout.device)
+
+
+def _with_base_dtype(config: RunConfig, precision: Precision, saved: Manifest | None) -> RunConfig:
+    """`config` with the type of LoRA's frozen weights settled, since the stored arrays depend on it."""
+    methods, specs = list(config.methods), list(config.written["methods"])
+    rewrites = saved.rewrites if saved else []
+    stored = next((spec["lora"].get("base_dtype") for spec in rewrites if name_of(spec) == "lora"), None)
+    for index, method in enumerate(methods):
+        if isinstance(method, LoRA) and method.base_dtype == "auto" and name_of(specs[index]) == "lora":
+            dtype = stored or method.base_dtype_for(precision)
+            methods[index] = dataclasses.replace(method, base_dtype=dtype)
+            specs[index] = {"lora": specs[index]["lora"] | {"base_dtype": dtype}}
+    return dataclasses.replace(config, methods=methods, written=config.written | {"methods": specs})
+
+
+def _stored_recomputation(config: RunConfig, saved: Manifest | None) -> Any:
+    return saved.recomputation if saved and config.activation_checkpointing == "auto" else None
+
+
+def _build_model(config: RunConfig, source: WeightSource, data: Data, precision: Precision) -> _Model:
+    model = _sized(config.model, config.task, data.loader)
     identity = identity_of(config.written, _spec(model), data.loader, precision)
     return _Model(source.architecture(model, config, data.loader.source, trains=data.trains), precision, identity)
 
@@ -189,8 +244,17 @@ def _sized(model: Any, task: Task | None, loader: Loader) -> Any:
 
 
 def _build_step(
-    config: RunConfig, model: _Model, loader: Loader, timeline: Timeline, layout: Layout, microbatches: int
+    config: RunConfig,
+    model: _Model,
+    loader: Loader,
+    timeline: Timeline,
+    layout: Layout,
+    microbatches: int,
+    recomputation: Policy | None,
 ) -> Step:
+    checkpointing = config.activation_checkpointing
+    if checkpointing == "auto":
+        checkpointing = Checkpointing(recomputation) if recomputation else None
     with at("schedulers"):
         schedule = plan_schedule(config.schedulers, timeline, every_batch=config.step_schedulers_every_batch)
     if isinstance(config.optimizer, Optimizer):
@@ -198,7 +262,7 @@ def _build_step(
             config.optimizer.check(timeline)
 
     def optimizer(job: Job) -> optax.GradientTransformation:
-        spec = config.optimizer.for_model(job.layers) if hasattr(config.optimizer, "for_model") else config.optimizer
+        spec = config.optimizer.for_job(job) if isinstance(config.optimizer, Muon) else config.optimizer
         spec = spec.gradient_transformation() if isinstance(spec, optax.MultiSteps) else spec
         return make_optimizer(spec, schedule if config.schedulers else None)
 
@@ -212,7 +276,7 @@ def _build_step(
         microbatches=microbatches,
         precision=model.precision,
         layout=layout,
-        activation_checkpointing=config.activation_checkpointing,
+        activation_checkpointing=checkpointing,
         scan_layers=None if config.scan_layers == "auto" else config.scan_layers,
         prepare=loader.source.prepare,
         fast_paths=config.fast_paths,
@@ -256,6 +320,7 @@ def _check_continuity(
     if resumed and has_other_held_out(resumed.manifest, identity):
         start = start | {"scores_from": resumed.manifest.step + 1}
     shared = {key: written[key] for key in keys_with(Role.SHARED)} | {"microbatches": step.job.microbatches}
+    shared |= {"mesh": dict(step.layout.mesh.shape), "kernels that failed their test": refused()}
     return check_same_everywhere(world, identity | shared, start)
 
 

@@ -38,7 +38,12 @@ _CODE = {
     "method": ("methods",),
 }
 # The arrays that may come, go or change shape with a setting.
-_ARRAYS = {"optimizer": ["opt_state"], "schedulers": ["opt_state"], "methods": ["methods"], "precision": ["loss_scale"]}
+_ARRAYS = {
+    "optimizer": ["opt_state"],
+    "schedulers": ["opt_state"],
+    "methods": ["methods"],
+    "precision": ["loss_scale", "amax_history"],
+}
 _LOADING_ADVICE = "To start a new run from only its weights, set load_weights_only: true."
 
 

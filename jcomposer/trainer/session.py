@@ -30,7 +30,6 @@ from ..parallel.memory import describe_out_of_memory, is_out_of_memory
 from ..storage import Location, StorageError
 from ..utils.errors import ConfigError, JComposerError, RunError, warn
 from ..utils.keys import is_evaluated
-from .checks import explaining_splits
 from .evaluators import EvalRunner, eval_runner_for
 from .folder import RunFolder
 from .identity import has_other_held_out, through_json
@@ -41,7 +40,16 @@ from .plan import Plan, plan_run
 from .process import Terminated, catching_signals, set_up_process
 from .recorder import Recorder
 from .saver import GraceExpired, Saver
-from .sizing import fit_to_memory, is_automatic, memory_budget, microbatch_size, note_out_of_memory, ran_out_with
+from .sizing import (
+    Size,
+    can_shrink,
+    fit_to_memory,
+    is_automatic,
+    memory_budget,
+    microbatch_size,
+    note_out_of_memory,
+    ran_out_with,
+)
 from .stopwatch import Stopwatch, summarize
 from .timing_log import TimingLog
 
@@ -195,15 +203,15 @@ class Session:
         return plan_run(self._given, folder.name, resumed, self._world, trains=self._trains)
 
     def _fitted(self, plan: Plan) -> Plan:
-        def ran_out() -> int:
+        def ran_out() -> Size | None:
             if not self._resuming:
                 self._out_of_memory.delete()
             return ran_out_with(plan, self._out_of_memory)
 
         if plan.resume.is_finished:
             return plan
-        with explaining_splits():
-            return fit_to_memory(plan, memory_budget(plan, self._world), self._world, self._world.first(ran_out))
+        budget, failed = memory_budget(plan, self._world), self._world.first(ran_out)
+        return fit_to_memory(plan, budget, self._world, Size(*failed) if failed else None)
 
     @property
     def _out_of_memory(self) -> Location:
@@ -258,7 +266,7 @@ class Session:
             with catching_signals() as caught, self._watch.running("steps"):
                 fire("fit_start")
                 while problem := self._train_until_out_of_memory(leases, caught):
-                    self._go_on_with_more_microbatches(problem)
+                    self._go_on_in_less_memory(problem)
             if (number := self._loop.stop_signal) and not self._loop.is_over:
                 saver = self._loop.saver
                 is_found = self.config.run_dir or self.config.run_name or not is_random(run.name)
@@ -312,15 +320,17 @@ class Session:
             return describe_out_of_memory(error, f"near step {self.run.step}")
         return None
 
-    def _go_on_with_more_microbatches(self, problem: str) -> None:
-        if not is_automatic(self._plan.config):
+    def _go_on_in_less_memory(self, problem: str) -> None:
+        if not can_shrink(self._plan):
+            if is_automatic(self._plan.config):
+                raise RunError(f"{problem} Each microbatch was one example. Try shorter inputs, or more devices.")
             raise RunError(f"{problem} Make the microbatches smaller, or set microbatch_size: auto.")
-        if microbatch_size(self._plan) == 1:
-            raise RunError(f"{problem} Each microbatch was one example. Try activation_checkpointing, or more devices.")
+        splits = is_automatic(self._plan.config) and microbatch_size(self._plan) > 1
+        remedy = "more microbatches" if splits else "more recomputation"
         note_out_of_memory(self._plan, self._out_of_memory)
         if self._world.size > 1:  # its peers may be waiting inside the step, where nothing reaches them
-            raise RunError(f"{problem} Run the same command again to resume, with more microbatches.")
-        warn(f"{problem} Going back to step {self._loop.saver.committed or 0}, with more microbatches.")
+            raise RunError(f"{problem} Run the same command again to resume, with {remedy}.")
+        warn(f"{problem} Going back to step {self._loop.saver.committed or 0}, with {remedy}.")
         self.run.adopt(None)
         self.run.batch = None
         self._events.load_state_dicts(copy.deepcopy(self._fresh_callbacks))
@@ -367,6 +377,8 @@ def _opening_notes(plan: Plan) -> list[str]:
         )
     if is_automatic(plan.config) and (count := plan.manifest.microbatches) > 1:
         notes.append(f"A step takes {count} microbatches, of {microbatch_size(plan)} example(s) per device.")
+    if policy := plan.manifest.recomputation:
+        notes.append(f"To fit in memory, this run uses activation_checkpointing: {policy}.")
     return notes
 
 

@@ -1,16 +1,18 @@
-"""`microbatch_size: auto`: the largest microbatches, and evaluation batches, that fit in a device's memory."""
+"""What `auto` chooses to fit a device's memory: recomputation, microbatches and evaluation batches."""
 
 import dataclasses
 import functools
 import json
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from ..config.resolve import RunConfig
+from ..core.model.blocks import Policy, default_blocks
 from ..core.model.layout import Layout
+from ..core.model.modules import layers_by_path
 from ..core.step.step import Step
 from ..core.task.batch import count_rows
 from ..models import DiceSegmentation
@@ -28,13 +30,15 @@ from ..parallel.memory import (
 )
 from ..storage import Location
 from ..utils.errors import ConfigError, format_bytes, warn
-from .checks import couples_rows
+from .checks import couples_rows, explaining_splits
 from .evaluators import EvalRunner, zeros
 from .own_code import has_own_code
 from .plan import Plan
 from .process import release_freed_memory
 
 __all__ = [
+    "Size",
+    "can_shrink",
     "fit_to_memory",
     "is_automatic",
     "large_phases",
@@ -46,6 +50,14 @@ __all__ = [
 ]
 
 _SURELY_FITS = 1 / 4  # of the budget; a program whose every value fits in that at once is not measured
+_POLICIES: tuple[Policy | None, ...] = (None, "dots", "full")  # each saves more memory, and takes more time
+
+
+class Size(NamedTuple):
+    """What `auto` chooses."""
+
+    microbatches: int
+    recomputation: Policy | None
 
 
 def is_automatic(config: RunConfig) -> bool:
@@ -80,50 +92,92 @@ def large_phases(step: Step, plan: Plan) -> dict[int, jax.stages.Traced]:
     return {done: traced[done] for done, size in sizes.items() if 2 * size >= max(sizes.values())}
 
 
-def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, more_than: int = 0) -> Plan:
-    """`plan`, with as few microbatches as fit. A size that the user gave is only checked, against `memory_limit`.
+@explaining_splits()
+def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, failed: Size | None = None) -> Plan:
+    """`plan`, with the least recomputation that fits, and then as few microbatches.
+
+    What the user chose is only checked, and only against `memory_limit`.
 
     Args:
         world: Whose devices confirm each size with a trial. With none, the compiler's word is taken.
-        more_than: A number of microbatches that has run out of memory.
+        failed: A size that has run out of memory.
     """
     _check_batch(plan, budget)
-    automatic = is_automatic(plan.config)
-    if not automatic and plan.config.memory_limit is None:
+    sizes = _sizes(plan, failed)
+    if len(sizes) == 1 and not is_automatic(plan.config) and plan.config.memory_limit is None and not failed:
         return plan
-    rows, layout, first = count_rows(plan.loader.sample()), plan.step.layout, plan.step.job.microbatches
+    layout, first, state = plan.step.layout, size_of(plan), state_bytes(plan.step)
     search = functools.partial(_Search, budget or math.inf, world, layout)
-    step_with = functools.cache(lambda count: plan.step if count == first else plan.step_with(count))
-    phases_of = functools.cache(lambda count: large_phases(step_with(count), plan))
+    step_with = functools.cache(lambda *size: plan.step if size == first else plan.step_with(*size))
+    phases_of = functools.cache(lambda *size: large_phases(step_with(*size), plan))
 
-    def try_step(count: int) -> None:
-        for done in phases_of(count):
-            step_with(count).try_out(zeros(plan.loader.sample(done), layout), done)
+    def traces(policy: Policy | None, count: int) -> list[jax.stages.Traced]:
+        return list(phases_of(count, policy).values())
 
-    counts = [first, *(count for count in _counts(rows, layout) if count > first and automatic)]
-    counts = [count for count in counts if count >= 2 * more_than] or counts[-1:]
-    state = state_bytes(plan.step)
-    training = search(lambda count: list(phases_of(count).values()), try_step, fixed=sum(state.values()))
-    if (count := training.fewest(counts)) is None:
-        rows = math.ceil(rows / counts[-1] / layout.batch_shards)
-        raise _too_large(plan.config, f"A step with {rows} example(s) a device", training, counts[-1], state)
+    def try_step(policy: Policy | None, count: int) -> None:
+        for done in phases_of(count, policy):
+            step_with(count, policy).try_out(zeros(plan.loader.sample(done), layout), done)
 
-    step = step_with(count)
+    @functools.cache
+    def changes_the_loss() -> bool:
+        return _may_couple_rows(plan) and couples_rows(plan.step, plan.loader.source.known())
+
+    fitting: list[Size] = []
+    for policy, counts in sizes.items():
+        training = search(functools.partial(traces, policy), functools.partial(try_step, policy), sum(state.values()))
+        if count := training.fewest(counts):
+            fitting.append(Size(count, policy))
+            if count == first.microbatches or not changes_the_loss():
+                break
+    if not fitting:
+        rows = math.ceil(count_rows(plan.loader.sample()) / counts[-1] / layout.batch_shards)
+        raise _too_large(plan.config, f"A step with {rows} example(s) per device", training, counts[-1], state)
+
+    count, policy = fitting[-1]
+    step = step_with(count, policy)
     eval_runners = [
-        _fit_eval_runner(each, step, plan.config, search, limit=more_than and count) for each in plan.eval_runners
+        _fit_eval_runner(each, step, plan.config, search, limit=count if failed else 0) for each in plan.eval_runners
     ]
-    is_split = count > first or any(
+    is_split = count > first.microbatches or any(
         new.rows < old.rows for new, old in zip(eval_runners, plan.eval_runners, strict=True)
     )
-    if is_split and _may_couple_rows(plan) and couples_rows(step, plan.loader.source.known()):
+    if is_split and changes_the_loss():
         raise ConfigError(
             "would split a batch that does not fit in memory, but this loss relates the rows of a batch, so "
             f"microbatches would change it. Lower batch_size, or accept that with microbatches: {count}.",
             ("microbatch_size",),
         )
-    return dataclasses.replace(
-        plan, step=step, eval_runners=eval_runners, manifest=dataclasses.replace(plan.manifest, microbatches=count)
-    )
+    manifest = dataclasses.replace(plan.manifest, microbatches=count, recomputation=policy)
+    return dataclasses.replace(plan, step=step, eval_runners=eval_runners, manifest=manifest)
+
+
+def size_of(plan: Plan) -> Size:
+    return Size(plan.manifest.microbatches, plan.manifest.recomputation)  # type: ignore[arg-type]
+
+
+def can_shrink(plan: Plan) -> bool:
+    """Whether `auto` has anything left to try."""
+    return len(_policies(plan)) > 1 or (is_automatic(plan.config) and microbatch_size(plan) > 1)
+
+
+def _policies(plan: Plan) -> Sequence[Policy | None]:
+    """From the plan's own on."""
+    is_free = plan.config.activation_checkpointing == "auto"
+    is_free = is_free and plan.step.job.inspect(lambda model: bool(default_blocks(layers_by_path(model))))
+    return _POLICIES[_POLICIES.index(size_of(plan).recomputation) :] if is_free else [None]
+
+
+def _sizes(plan: Plan, failed: Size | None) -> dict[Policy | None, list[int]]:
+    """The numbers of microbatches to try with each policy. After a failure, the step needs half as much or less."""
+    first, rows = plan.manifest.microbatches, count_rows(plan.loader.sample())
+    more = [count for count in _counts(rows, plan.step.layout) if count > first and is_automatic(plan.config)]
+    sizes = {policy: [first, *more] for policy in _policies(plan)}
+    if failed is None or failed.recomputation not in sizes:
+        return sizes
+    counts, later = sizes[failed.recomputation], _POLICIES[_POLICIES.index(failed.recomputation) + 1 :]
+    left = [count for count in counts if count > failed.microbatches and count >= min(2 * failed[0], counts[-1])]
+    sizes = {failed.recomputation: left} | {policy: counts for policy in later if policy in sizes}
+    return {policy: own for policy, own in sizes.items() if own} or {failed.recomputation: counts[-1:]}
 
 
 def _check_batch(plan: Plan, budget: int | None) -> None:
@@ -136,16 +190,17 @@ def _check_batch(plan: Plan, budget: int | None) -> None:
 
 
 def note_out_of_memory(plan: Plan, file: Location) -> None:
-    file.write(json.dumps({"job": _memory_key(plan), "microbatches": plan.manifest.microbatches}).encode())
+    file.write(json.dumps({"job": _memory_key(plan), **size_of(plan)._asdict()}).encode())
 
 
-def ran_out_with(plan: Plan, file: Location) -> int:
-    """The number of microbatches with which this job has run out of memory, or 0."""
+def ran_out_with(plan: Plan, file: Location) -> Size | None:
+    """The size with which this job has run out of memory, if it has."""
     try:
         record = json.loads(file.read())
-        return int(record["microbatches"]) if record["job"] == _memory_key(plan) else 0
+        size = Size(int(record["microbatches"]), record.get("recomputation"))
+        return size if record["job"] == _memory_key(plan) else None
     except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return 0
+        return None
 
 
 def _memory_key(plan: Plan) -> list[Any]:
@@ -274,7 +329,7 @@ def _too_large(config: RunConfig, what: str, search: _Search, count: int, state:
         "microbatch_size: auto": not is_automatic(config),
         pool_advice(search.layout) or "": search.budget != config.memory_limit,
         "more devices on the fsdp or tensor axis": True,
-        "activation_checkpointing: true": has_room and config.activation_checkpointing is None,
+        "activation_checkpointing: auto": has_room and config.activation_checkpointing is None,
         "shorter or smaller inputs": has_room,
         "an optimizer with less state, such as sgd": state["optimizer state"] > state["parameters"],
         "no ema or swa": bool(state["method state"]),

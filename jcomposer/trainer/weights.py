@@ -83,11 +83,13 @@ class WeightSource:
         heritage: The tokenizer, classes and preprocessing that the weights expect.
         hub: The model that `model: pretrained` names. Nothing of it is fetched until it is asked for.
         resumed: The run's own checkpoint, if it goes on from one.
+        saved: The manifest of the weights, if they are from one of jcomposer's checkpoints.
         new_layers: Those of a pretrained model that start afresh, such as a head for other classes.
     """
 
     hub: Pretrained | None = None
     resumed: Checkpoint | None = None
+    saved: Manifest | None = None
     new_layers: tuple[str, ...] = ()
 
     def __init__(self, heritage: Heritage) -> None:
@@ -127,26 +129,28 @@ class WeightSource:
 class FromCheckpoint(WeightSource):
     """The run's own checkpoint, or the one that `load_path` names."""
 
+    saved: Manifest
+
     def __init__(self, hub: Pretrained | None, checkpoint: Checkpoint, *, is_own: bool) -> None:
         super().__init__(Heritage(checkpoint.manifest.conventions, checkpoint.manifest.tokenizer))
         self.hub, self.resumed = hub, checkpoint if is_own else None
-        self._checkpoint, self._saved = checkpoint, checkpoint.manifest
+        self._checkpoint, self.saved = checkpoint, checkpoint.manifest
 
     def continued(self, config: RunConfig) -> Manifest | None:
-        return self._saved if self.resumed or not config.load_weights_only else None
+        return self.saved if self.resumed or not config.load_weights_only else None
 
     def is_masked(self, config: RunConfig) -> bool:
         if config.task or not self.hub:
             return super().is_masked(config)
-        return any(family.is_masked and family.model in self._saved.model for family in FAMILIES.values())
+        return any(family.is_masked and family.model in self.saved.model for family in FAMILIES.values())
 
     def architecture(self, model: Any, config: RunConfig, data: Source, *, trains: bool) -> Any:
-        saved = self._saved.model
+        saved = self.saved.model
         arguments = written_arguments(saved)
         if not self.hub:
             _check_settings(model, {} if self.resumed else arguments)
             return model
-        if self._saved.identity["model"] == model.plain():  # so a run that has begun needs no hub
+        if self.saved.identity["model"] == model.plain():  # so a run that has begun needs no hub
             return MODELS.parse(saved)
         count: dict[str, Any] = {"num_classes": arguments.get("num_classes", arguments.get("num_labels"))}
         return dataclasses.replace(self.hub, **count | _beside_the_name(model)).component
@@ -155,20 +159,20 @@ class FromCheckpoint(WeightSource):
         if not self.continued(config):
             return super().resume_plan(config, identity, planned)
         resume = ResumePlan.of(self._checkpoint, config, identity, planned, is_own=bool(self.resumed))
-        is_whole = self.resumed or not self._saved.weights_only
+        is_whole = self.resumed or not self.saved.weights_only
         require(is_whole, "load_path", "holds only weights. Set load_weights_only: true.")
         return resume
 
     def check(self, config: RunConfig, manifest: Manifest) -> None:
         if self.resumed:
             return
-        saved, own = ({*map(name_of, each.rewrites)} for each in (self._saved, manifest))
+        saved, own = ({*map(name_of, each.rewrites)} for each in (self.saved, manifest))
         if (missing := sorted(map(str, saved - own - _OPTIONAL_REWRITES))) and config.load_strict_model_weights:
             problem = f"has weights for a model that {' and '.join(missing)} rewrote. List that under methods too."
             fix = "To load what fits without it, set load_strict_model_weights: false."
             raise ConfigError(f"{problem} {fix}", ("load_path",))
         for path, layer in manifest.layers.items():
-            old, new = self._saved.layers.get(path, {}).get("lora_scale"), layer.get("lora_scale")
+            old, new = self.saved.layers.get(path, {}).get("lora_scale"), layer.get("lora_scale")
             if old and new and old != new:
                 warn(f"The adapter in load_path had lora_alpha / r = {old:g}, and now has {new:g}. Its outputs change.")
                 break
@@ -176,17 +180,17 @@ class FromCheckpoint(WeightSource):
     def adapter_base(self, step: Step) -> dict[str, Any] | None:
         if not self.resumed:
             return super().adapter_base(step)
-        base = self._saved.base if _may_save_adapter_only(step) else None
+        base = self.saved.base if _may_save_adapter_only(step) else None
         return base and base | {"weights": sorted(step.job.skeleton.frozen.intersection(base["weights"]))}
 
     def train_state(self, config: RunConfig, step: Step, resume: ResumePlan) -> TrainState:
         advice = "To start a new run from it, use load_path and load_weights_only."
         selection = Selection(advice=advice) if self.resumed else _selection(config)
         selection = dataclasses.replace(selection, optional=resume.optional_arrays)
-        if resume.saved and not self._saved.weights_only:
+        if resume.saved and not self.saved.weights_only:
             return _restored(self._checkpoint, step, config.seed, selection)
         model = step.abstract_model
-        if self._saved.rewrites or self.resumed or model.stock is model.job:
+        if self.saved.rewrites or self.resumed or model.stock is model.job:
             return step.init(config.seed, self._checkpoint.variables(step.abstract_state.variables, selection))
         stock = step.layout.abstract(model.stock.variables)  # weights without a rewrite go in before this run's
         return step.init(config.seed, stock=self._checkpoint.variables(stock, selection))
@@ -194,7 +198,7 @@ class FromCheckpoint(WeightSource):
     def describe(self, resume: ResumePlan, manifest: Manifest) -> str | None:
         if not resume.saved:
             return None
-        changes = resume.describe(self._saved, manifest) if self.resumed else [*resume.changes.values()]
+        changes = resume.describe(self.saved, manifest) if self.resumed else [*resume.changes.values()]
         heading = f"Resuming from {self._checkpoint.source}." + (" These settings have changed:" if changes else "")
         return "\n  ".join([heading, *changes])
 

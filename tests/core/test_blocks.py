@@ -15,9 +15,9 @@ from jcomposer.core.model.layout import Layout
 from jcomposer.core.step.step import Step
 from jcomposer.models import GPT2, MLP, Classification, LanguageModeling
 from jcomposer.parallel import Checkpointing, make_layout
-from jcomposer.parallel.collectives import collectives
+from jcomposer.parallel.costs import collectives
 from jcomposer.parallel.memory import compiled_bytes
-from tests.core.test_gpu import gpu
+from tests.gpu.test_training import gpu
 from tests.support import assert_close, points
 
 BATCH = points(16)

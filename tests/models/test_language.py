@@ -137,7 +137,9 @@ def test_no_token_is_dropped_when_all_want_the_same_experts():
 
     def dense(mixture, x):
         best, chosen = jax.lax.top_k(mixture.gate(x), 2)
-        every = mixture.experts(jnp.broadcast_to(x[:, None], (2, 8, 16, 4))).swapaxes(1, 2)
+        gate, up, down = (getattr(mixture.experts, f"{name}_proj").kernel[...] for name in ("gate", "up", "down"))
+        hidden = jax.nn.silu(jnp.einsum("bti,eio->bteo", x, gate)) * jnp.einsum("bti,eio->bteo", x, up)
+        every = jnp.einsum("btei,eio->bteo", hidden, down)
         return (jnp.take_along_axis(every, chosen[..., None], 2) * jax.nn.softmax(best)[..., None]).sum(2)
 
     def with_gradients(call):

@@ -15,7 +15,7 @@ import jcomposer
 from jcomposer import make_step, methods
 from jcomposer.models import GPT2, MLP, CifarResNet, Classification, LanguageModeling
 from jcomposer.parallel import make_layout
-from jcomposer.parallel.collectives import collectives
+from jcomposer.parallel.costs import collectives
 from jcomposer.parallel.memory import bytes_a_device, compiled_bytes
 from tests.support import assert_close, case, images, points, tiny
 
@@ -102,7 +102,7 @@ class TestEveryLayout:
     def test_neither_the_batch_nor_the_logits_are_gathered(self, job, name):
         moved = trained(job, name)[2]
         assert any(each.kind == "all-reduce" for each in moved)
-        gathered = [shape for each in moved if each.kind == "all-gather" for shape in each.shapes]
+        gathered = [x.shape for each in moved if each.kind == "all-gather" for x in each.results]
         assert bool(gathered) or name == "replicas"
         whole = {ROWS, ROWS // 2, ROWS * LENGTH, ROWS // 2 * LENGTH}
         assert not [shape for shape in gathered if whole & set(shape)]
@@ -116,7 +116,7 @@ def test_mixup_does_not_gather_the_batch():
         lambda rngs: MLP(192, 4, rngs=rngs), Classification(), optax.sgd(0.1), [methods.MixUp()], layout=layout
     )
     moved = collectives(step.trace(layout.put(images(64, size=8))).lower().compile())
-    assert {shape for each in moved if each.kind != "all-reduce" for shape in each.shapes} == {(192, 128)}
+    assert {x.shape for each in moved if each.kind != "all-reduce" for x in each.results} == {(192, 128)}
 
 
 def test_no_device_holds_the_whole_model_at_start_up():

@@ -18,7 +18,6 @@ from jcomposer.core.step.step import Step
 from jcomposer.parallel import World
 from jcomposer.parallel.memory import compiled_bytes, parse_bytes
 from jcomposer.trainer import sizing
-from jcomposer.trainer.forecast import forecast
 from jcomposer.trainer.plan import plan_run
 from tests.support import (
     StopAt,
@@ -44,7 +43,7 @@ def wide(**changes):
 
 
 def needs(config):
-    figures = forecast(jcomposer.load(config))
+    figures = jcomposer.plan(config, 8)
     return sum(figures["exact"].values()) + figures["estimated"]["activations"]
 
 
@@ -193,7 +192,7 @@ def test_the_plan_s_state_and_compiles_are_those_of_the_real_run():
         val_dataset=points(300), optimizer="adam", methods=[{"ema": {"half_life": "1ba"}}], max_duration="5ba"
     )
     config |= {"parallelism": {"replicas": 2, "fsdp": 2, "tensor": 2}}
-    figures = forecast(jcomposer.load(config))
+    figures = jcomposer.plan(config, 8)
     with counting_compiles() as compiles:
         state = jcomposer.train(config).state
 

@@ -93,7 +93,8 @@ def with_native_parallelism(config: Config) -> Config:
             fsdp = _fsdp(sections["fsdp"])
             parallelism |= fsdp.axes()
         if fsdp.activation_checkpointing or fsdp.activation_cpu_offload:
-            checkpointing = checkpointing or ("offload" if fsdp.activation_cpu_offload else True)
+            asked = "offload" if fsdp.activation_cpu_offload else True
+            checkpointing = checkpointing if checkpointing and checkpointing != "auto" else asked
     provenance = config.provenance.rewritten(("parallelism",), config.provenance.place_of((given[0],)))
     changes: dict[str, Any] = {
         "parallelism": parallelism,

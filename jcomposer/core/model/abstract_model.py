@@ -23,13 +23,15 @@ from .batch_norms import guard_batch_norms
 from .blocks import Blocks, Checkpointing
 from .convolutions import guard_convolutions, refuse_unguarded
 from .fast_paths import use_fast_paths
+from .fp8 import use_fp8
 from .job import Job
 from .layout import Layout, Sharded
 from .linen import LinenModel
+from .lookups import look_up_in
 from .modes import InEval, pass_mode, set_mode
 from .modules import tensor_plan_of
-from .precision import compute_in, follows_precision, resolve_precision
-from .variables import Variables, split
+from .precision import COMPUTE_TYPES, compute_in, follows_precision, resolve_precision
+from .variables import Arrays, Variables, split
 
 __all__ = ["AbstractModel", "ModelSource", "Prepare", "shapes_of"]
 
@@ -132,16 +134,27 @@ class AbstractModel:
         *,
         train: bool,
         frozen: Collection[str] = (),
+        amax: Arrays | None = None,
     ) -> nnx.Module:
-        """The model as compiled code runs it: with its weights gathered, its precision set and the fast paths in."""
+        """The model as compiled code runs it: with its weights gathered, its precision set and the fast paths in.
+
+        The linear layers in `amax` run in 8 bits.
+        """
         layout, skeleton = self.layout, self.job.skeleton
         weights = skeleton.weights(variables)
-        model = skeleton.merge(self.blocks.gather_rest(variables, weights, layout), named_key(key, "model"), step)
+        dtype = COMPUTE_TYPES[self.job.precision]
+        narrow = {name: weights[name].astype(dtype) for name in self._narrowed}
+        gathered = self.blocks.gather_rest(variables, narrow, weights, layout)
+        model = skeleton.merge(gathered, named_key(key, "model"), step)
         set_mode(model, train=train, eval_parts=self.job.eval_parts if train else ())
         if train:
             guard_batch_norms(model)
         pass_mode(model, train=train)
         compute_in(model, self.job.precision)
+        if self.job.precision != "fp32" and (layout.shards_weights or layout.shards("features") > 1):
+            look_up_in(model, dtype)
+        if amax:
+            use_fp8(model, amax)
         if self.fast_paths:
             use_fast_paths(model, layout)
         for _, layer in nnx.iter_modules(model):
@@ -150,6 +163,13 @@ class AbstractModel:
         guard_convolutions(model, layout)
         self.blocks.arrange(model, weights, layout, frozen)
         return model
+
+    @functools.cached_property
+    def _narrowed(self) -> list[str]:
+        """The weights that are cast before they are gathered, or stacked for a scan."""
+        if self.layout.shards_weights:
+            return sorted(self.job.narrow_weights)
+        return sorted(filter(self.blocks.owner, self.job.narrow_weights)) if self.blocks.scanned else []
 
     def accelerated(self, function: Callable[..., T]) -> Callable[..., T]:
         """For the whole of a function that is about to be jitted, so that the kernels see its gradients too."""

@@ -2,34 +2,38 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import NamedSharding
 
 from ...utils.errors import ConfigError, suggest, warn
 from ..paths import path_name
 from .layout import Layout, Placement
 from .modules import extend, layers_by_path
-from .variables import Arrays, Frozen, Skeleton, Variables, split
+from .variables import Arrays, Frozen, Variables, split
 
-__all__ = ["Blocks", "Checkpointing", "Stack"]
+__all__ = ["Blocks", "Checkpointing", "Policy", "Stack", "default_blocks"]
 
 Policy = Literal["full", "dots", "offload"]
 
+_FUSED = ("pallas_call", "dot_product_attention_fwd_wrapper")  # attention, and the experts' products
 _POLICIES = {
     "full": jax.checkpoint_policies.nothing_saveable,
-    "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "dots": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable, lambda primitive, *_, **__: primitive.name in _FUSED
+    ),
     "offload": jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host"),
 }
 _VIEWS = {"sharding_constraint", "convert_element_type", "transpose", "reshape", "rev"}
 _RESHARDED_FROM = 2**28  # parameters; a smaller model is faster if it stays gathered
 _MOST_UNROLLED = 12  # unrolled blocks run faster, and this many still compile quickly
+_MOST_FROZEN_STACKED = 2**30  # on a device; a scan copies them, and they are most of an adapter's memory
 _MEMORY_FIRST = {
     "xla_disable_hlo_passes": "cse_barrier_expander",
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
@@ -91,10 +95,14 @@ class Blocks:
         stacks = {path: layer for path, layer in layers.items() if isinstance(layer, Stack)}
         if scan and not stacks:
             raise ConfigError("found nothing to scan. Put the blocks in a jcomposer.layers.Stack.", ("scan_layers",))
-        scanned = tuple(
-            path for path, stack in stacks.items() if (len(stack) > _MOST_UNROLLED if scan is None else scan)
-        )
-        keeps = _all_but_weights(Skeleton.weights(*split(model)), layout)
+        skeleton, variables = split(model)
+        if scan is None:
+            frozen = layout.abstract({name: variables.buffers[name] for name in skeleton.frozen})
+            is_cheap = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in frozen.values()) <= _MOST_FROZEN_STACKED
+            scanned = tuple(path for path, stack in stacks.items() if len(stack) > _MOST_UNROLLED and is_cheap)
+        else:
+            scanned = tuple(stacks) if scan else ()
+        keeps = _all_but_weights(skeleton.weights(variables), layout)
         if checkpointing is None:
             return cls(scanned, keeps=keeps)
         policy = checkpointing.policy
@@ -103,10 +111,15 @@ class Blocks:
             policy = "dots"
         return cls(scanned, _recomputed(layers, checkpointing.blocks), policy, keeps)
 
-    def compiler_options(self, layout: Layout) -> dict[str, Any]:
-        """Left to itself, XLA's CPU compiler drops every barrier, and gathers all weights at the start."""
+    def compiler_options(self, layout: Layout, microbatches: int) -> dict[str, Any]:
+        """The layout's, for a training step."""
+        # Left to itself, XLA's CPU compiler drops every barrier, and gathers all weights at the start.
         saves_memory = layout.device.platform == "cpu" and (self.recomputed or self.keeps or self.scanned)
-        return dict(_MEMORY_FIRST) if saves_memory else {}
+        # These suit a loop over blocks. In one over microbatches they repeat work, or double the time to compile.
+        suits = {"double_buffering": self.scanned, "all_gather": self.scanned and microbatches == 1}
+        unwanted = tuple(suffix for suffix in suits if not suits[suffix])
+        options = {name: x for name, x in layout.compiler_options.items() if not name.endswith(unwanted)}
+        return options | (_MEMORY_FIRST if saves_memory else {})
 
     def resharding(self, objective: Callable[..., Any]) -> Any:
         """For a model whose blocks do not reshard their own weights. Around a scan, this would stack all of them."""
@@ -127,10 +140,17 @@ class Blocks:
             path = parent
         return None
 
-    def gather_rest(self, variables: Variables, weights: Collection[str], layout: Layout) -> Variables:
-        """Gathers all but those `weights` that lie in the blocks."""
-        outside = ({n: x for n, x in group.items() if not (n in weights and self.owner(n))} for group in variables)
-        return variables.replaced(Variables(*map(layout.gather, outside)))
+    def gather_rest(self, variables: Variables, narrow: Arrays, weights: Collection[str], layout: Layout) -> Variables:
+        """Gathers all but those `weights` that lie in the blocks. `narrow` has some of them in fewer bits."""
+
+        def gathered(name: str, x: jax.Array) -> jax.Array:
+            if name in weights and self.owner(name):
+                return narrow.get(name, x)
+            if name not in weights:
+                return layout.gather({name: x})[name]
+            return layout.gather_weight(narrow.get(name, x), layout.placement(name, x.shape)).astype(x.dtype)
+
+        return Variables(*({name: gathered(name, x) for name, x in group.items()} for group in variables))
 
     def arrange(self, model: nnx.Module, params: Mapping[str, Any], layout: Layout, frozen: Collection[str]) -> None:
         """Changes `model` in place."""
@@ -139,7 +159,8 @@ class Blocks:
         layers, held = layers_by_path(model), collections.defaultdict[str, list[_Weight]](list)
         for name, x in params.items():
             if owner := self.owner(name):
-                held[owner].append((name.removeprefix(f"{owner}."), layout.placement(name, x.shape), name in frozen))
+                within = name.removeprefix(f"{owner}.")
+                held[owner].append(_Weight(within, layout.placement(name, x.shape), x.dtype, name in frozen))
         for path in self.scanned:
             layers[path].scanned = True
         for path in {*held, *self.recomputed}:
@@ -147,7 +168,11 @@ class Blocks:
             extend(layers[path], _Block).handling = _Handling(layout, tuple(held[path]), policy)
 
 
-_Weight = tuple[str, Placement, bool]  # its name within the block, its place, and whether it is frozen
+class _Weight(NamedTuple):
+    name: str  # within its block
+    placement: Placement
+    dtype: Any  # which the layer sees, and sums the gradients of several uses in
+    is_frozen: bool
 
 
 @dataclass(frozen=True)
@@ -159,13 +184,11 @@ class _Handling:
     policy: Any  # what the backward pass keeps, or None for everything
 
     def gather(self, params: nnx.State) -> nnx.State:
-        placements = {name: placement for name, placement, _ in self.weights}
+        weights = {weight.name: weight for weight in self.weights}
 
         def gathered(path: Any, x: jax.Array) -> jax.Array:
-            if placement := placements.get(path_name(path)):
-                for spec in (placement.stored, placement.in_use):  # the first keeps a scan's gradients sharded
-                    x = self.layout.constrain(x, NamedSharding(self.layout.mesh, spec))
-            return x
+            weight = weights.get(path_name(path))
+            return self.layout.gather_weight(x, weight.placement).astype(weight.dtype) if weight else x
 
         return jax.tree.map_with_path(gathered, params)
 
@@ -207,7 +230,7 @@ def _nodes_in(arguments: Any) -> list[Any]:
 def _all_but_weights(weights: Arrays, layout: Layout) -> Callable[..., bool] | None:
     params, wanted = weights.values(), layout.reshard_after_forward
     wanted = sum(x.size for x in params) >= _RESHARDED_FROM if wanted is None else wanted
-    if not wanted or all(place.stored == place.in_use for place in layout.placements.values()):
+    if not wanted or not layout.shards_weights:
         return None
     shapes = {tuple(sorted(x.shape)) for x in params}
 
@@ -260,14 +283,18 @@ def _recomputed(layers: Mapping[str, Any], globs: Sequence[str]) -> tuple[str, .
         if not any(fnmatchcase(path, glob) for path in callables):
             problem = f"'{glob}' matches no module. {suggest(glob, callables[:200])}"
             raise ConfigError(problem, ("activation_checkpointing", "blocks"))
-
-    def is_block(path: str) -> bool:
-        if globs:
-            return any(fnmatchcase(path, glob) for glob in globs)
-        has_layers = sum(1 for _ in nnx.iter_modules(layers[path])) > 1
-        return path.rpartition(".")[2].isdecimal() and has_layers
-
-    found = set(filter(is_block, callables))
+    matched = {path for path in callables if any(fnmatchcase(path, glob) for glob in globs)}
+    found = _outermost(matched) if globs else default_blocks(layers)
     if not found:
         warn("activation_checkpointing found no list of blocks, and does nothing. Name some as {blocks: [glob]}.")
-    return tuple(sorted(path for path in found if not any(path.startswith(f"{outer}.") for outer in found)))
+    return found
+
+
+def default_blocks(layers: Mapping[str, Any]) -> tuple[str, ...]:
+    """The entries of the outermost lists that have layers of their own."""
+    listed = (path for path, layer in layers.items() if path.rpartition(".")[2].isdecimal() and callable(layer))
+    return _outermost({path for path in listed if sum(1 for _ in nnx.iter_modules(layers[path])) > 1})
+
+
+def _outermost(paths: set[str]) -> tuple[str, ...]:
+    return tuple(sorted(path for path in paths if not any(path.startswith(f"{outer}.") for outer in paths)))

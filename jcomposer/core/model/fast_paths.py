@@ -1,45 +1,66 @@
-"""cuDNN's fused attention, swapped into the step's private copy of any model. A CPU has `kernels/` instead."""
+"""A GPU's fused kernels, swapped into the step's private copy of any model. A CPU's are swapped in as it is lowered."""
 
+import functools
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from .layout import Layout
+from .fused_attention import FusedAttention, valid_kernel
+from .layout import Layout, Sharded
 
-__all__ = ["fits_cudnn", "use_fast_paths"]
-
-
-def use_fast_paths(model: nnx.Module, layout: Layout) -> None:
-    """Changes `model` in place. A kernel that the user chose themselves is left alone."""
-    if not _has_fused_attention(layout.device):
-        return
-    layer: Any
-    for _, layer in nnx.iter_modules(model):
-        if getattr(layer, "attention_fn", None) is nnx.dot_product_attention:
-            layer.attention_fn = _fused_attention
-        if hasattr(layer, "use_cudnn"):
-            layer.use_cudnn = True
+__all__ = ["has_gpu_kernels", "use_fast_paths"]
 
 
-def fits_cudnn(query: jax.Array, key: jax.Array, value: jax.Array) -> bool:
-    """Whether cuDNN's fused attention takes these types and shapes, on every GPU that has it."""
-    alike = query.dtype == key.dtype == value.dtype and query.shape[-1] == value.shape[-1]
-    head_size = query.shape[-1]
-    return alike and query.ndim == 4 and query.dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= 128
-
-
-def _has_fused_attention(device: Any) -> bool:
-    """cuDNN's flash attention needs an NVIDIA GPU from Ampere on."""
+def has_gpu_kernels(device: Any) -> bool:
+    """They need an NVIDIA GPU from Ampere on."""
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return device.platform == "gpu" and major.isdigit() and int(major) >= 8
 
 
-def _fused_attention(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
-    """`nnx.dot_product_attention`, through cuDNN where that computes the same thing."""
+def use_fast_paths(model: nnx.Module, layout: Layout) -> None:
+    """Changes `model` in place. A kernel that the user chose themselves is left alone."""
+    if not has_gpu_kernels(layout.device):
+        return
+    attend = functools.partial(_dot_product_attention, layout)
+    layer: Any
+    for _, layer in nnx.iter_modules(model):
+        if getattr(layer, "attention_fn", None) is nnx.dot_product_attention:
+            layer.attention_fn = attend
+        if isinstance(layer, Sharded):
+            layer.gpu_kernels = True
+        if isinstance(getattr(layer, "act_fn", None), FunctionType | functools.partial):
+            layer.act_fn = _recomputed(layer.act_fn)
+
+
+@functools.cache  # so that equal blocks stay equal
+def _recomputed(activation: Callable[..., Any]) -> Any:
+    """It costs less to compute again than its intermediates cost to keep."""
+    return jax.checkpoint(activation)
+
+
+def _dot_product_attention(layout: Layout, query: Any, key: Any, value: Any, **options: Any) -> jax.Array:
+    """`nnx.dot_product_attention`, fused where it has no bias, no dropout, and no mask but one over the keys."""
+    mask, causal = options.get("mask"), options.get("is_causal", False)
     drops = options.get("dropout_rate", 0.0) > 0 and not options.get("deterministic", False)
-    needs_weights = drops or any(options.get(name) is not None for name in ("mask", "bias", "module"))
-    if needs_weights or not fits_cudnn(query, key, value):
+    is_simple = not drops and options.get("bias") is None and options.get("module") is None
+    if is_simple and (mask is None or (mask.ndim == 4 and mask.shape[1:3] == (1, 1))):
+
+        def plain(form: FusedAttention, *operands: Any, present: Any, segment_ids: None) -> jax.Array:
+            query, key, value = operands
+            mask = None if present is None else present[:, None, None, :]
+            return nnx.dot_product_attention(query, key, value, mask=mask, is_causal=causal)
+
+        def fused(form: FusedAttention, *operands: Any, present: Any, segment_ids: None) -> jax.Array:
+            query, key, value = operands
+            return form(query, key, value, Layout.single(), present=present)
+
+        form = FusedAttention(causal=causal, padded=mask is not None)
+        if kernel := valid_kernel(form, query, key, value, layout, fused, plain):
+            present = None if mask is None else jnp.broadcast_to(mask[:, 0, 0], key.shape[:2])
+            return kernel(query, key, value, layout, present=present)
+    with jax.named_scope("plain_attention"):
         return nnx.dot_product_attention(query, key, value, **options)
-    causal = options.get("is_causal", False)
-    return jax.nn.dot_product_attention(query, key, value, is_causal=causal, implementation="cudnn")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from ...utils.errors import ConfigError
@@ -13,9 +14,10 @@ from ..task.batch import Batch
 from ..task.task import Task, weighted_sums
 from ..timeline.timeline import Timeline
 from .gradients import without_gradient
+from .lookups import look_up_in
 from .modes import InEval, pass_mode
-from .precision import Precision
-from .tracing import trace_layers
+from .precision import COMPUTE_TYPES, Precision, compute_in
+from .tracing import read_only_as, trace_layers
 from .variables import Arrays, Skeleton, Variables
 
 __all__ = ["Job"]
@@ -72,6 +74,23 @@ class Job:
             return self._loss(self.skeleton.merge(variables, jax.random.key(0)), batch)
 
         return jax.make_jaxpr(loss)(self.variables, self.batch).jaxpr
+
+    @functools.cached_property
+    def narrow_weights(self) -> frozenset[str]:
+        """Those that the loss only looks up, or reads in the compute type. They can travel in that type."""
+        if self.precision == "fp32" or self.sample is None:
+            return frozenset()
+
+        def loss(weights: Arrays, variables: Variables, batch: Batch) -> Any:
+            given = Variables(*({name: weights.get(name, x) for name, x in group.items()} for group in variables))
+            model = self.skeleton.merge(given, jax.random.key(0))
+            compute_in(model, self.precision)
+            look_up_in(model, COMPUTE_TYPES[self.precision])
+            return self._loss(model, batch)
+
+        weights = {name: x for name, x in self.skeleton.weights(self.variables).items() if x.ndim > 1}
+        weights = {name: x for name, x in weights.items() if x.dtype == jnp.float32}
+        return read_only_as(COMPUTE_TYPES[self.precision], loss, weights, self.variables, self.batch)
 
     @functools.cached_property
     def eval_parts(self) -> tuple[str, ...]:

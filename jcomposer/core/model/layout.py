@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -21,6 +22,7 @@ __all__ = ["Layout", "Placement", "Rules", "Shape", "Sharded"]
 
 Tree = TypeVar("Tree")
 Shape = tuple[int, ...]
+Axes = tuple[str | None, ...]
 
 # XLA looks in its cache of kernels that were chosen by timing before it considers the first option.
 _DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_per_fusion_autotune_cache_dir": ""}
@@ -48,7 +50,7 @@ class Layout:
     Attributes:
         axes: The mesh axes that split each axis of an activation: `batch`, `length`, `heads` and `features`;
             and `images`, a batch axis that takes the place of both `batch` and `length`. For a mixture of
-            experts, `batch` falls into `experts` and `expert_copies`.
+            experts, `expert_copies` splits the batch and `expert_units` each expert's hidden units.
         reshard_after_forward: Whether the backward pass gathers weights again. None leaves it to their size.
         compiler_options: What XLA is told for every program on this mesh.
         placements: By variable, once the layout is `fitted` to a model.
@@ -86,12 +88,37 @@ class Layout:
     def batch_shards(self) -> int:
         return self.shards("batch")
 
-    def shards(self, axis: str) -> int:
-        return math.prod(self.mesh.shape[name] for name in self.axes.get(axis, ()))
+    @functools.cached_property
+    def shards_weights(self) -> bool:
+        """Whether any must be gathered before it is used."""
+        return any(placement.stored != placement.in_use for placement in self.placements.values())
+
+    def shards(self, axis: str | None) -> int:
+        return math.prod(self.mesh.shape[name] for name in self.axes.get(axis or "", ()))
 
     def sharding(self, *axes: str | None) -> NamedSharding:
         """For an activation whose leading axes have these names."""
         return NamedSharding(self.mesh, PartitionSpec(*(self.axes.get(axis or "") or None for axis in axes)))
+
+    def per_device(self, function: Callable[..., jax.Array], inputs: Sequence[Any], output: Axes) -> Callable[..., Any]:
+        """`function` on each device's own parts, with the named axes split. Zeros pad those that do not divide.
+
+        Each entry of `inputs` is the axes of one argument's arrays, or a dict of them for a dict of arrays.
+        """
+        if self.mesh.size == 1:
+            return function
+
+        def by_axes(change: Callable[..., Any], *trees: Any) -> Any:
+            return jax.tree.map(change, list(inputs), *trees, is_leaf=lambda axes: isinstance(axes, tuple))
+
+        def padded(axes: Axes, x: jax.Array | None) -> jax.Array | None:
+            if x is None:
+                return None
+            return jnp.pad(x, [(0, -size % self.shards(axis)) for size, axis in itertools.zip_longest(x.shape, axes)])
+
+        in_specs, out_specs = tuple(by_axes(lambda axes: self.sharding(*axes).spec)), self.sharding(*output).spec
+        mapped = jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        return lambda *operands: mapped(*by_axes(padded, list(operands)))
 
     # The state.
 
@@ -115,6 +142,26 @@ class Layout:
     def gather(self, params: Tree) -> Tree:
         """Weights as they are used; XLA would otherwise move activations to the weights' shards."""
         return self.constrain(params, self._shardings(params, "in_use"))
+
+    def scatter_sum(self, grad: jax.Array) -> jax.Array:
+        """The gradient that a loop has summed for a weight. XLA then adds the devices' shares once, after the loop."""
+        for placement in [each for each in self.placements.values() if each.shape == grad.shape][-1:]:
+            for spec in (placement.in_use, placement.stored):
+                grad = self.constrain(grad, NamedSharding(self.mesh, spec))
+        return grad
+
+    def gather_weight(self, x: jax.Array, placement: Placement) -> jax.Array:
+        """A weight as it is used. Its gradient goes straight to the shards, as a reduce-scatter."""
+        stored, in_use = (NamedSharding(self.mesh, spec) for spec in (placement.stored, placement.in_use))
+        if stored == in_use:
+            return self.constrain(x, stored)
+
+        def gather(x: jax.Array) -> jax.Array:
+            return self.constrain(self.constrain(x, stored), in_use)
+
+        gathered = jax.custom_jvp(gather)
+        gathered.defjvp(lambda primals, tangents: (gather(*primals), self.constrain(tangents[0], stored)))
+        return gathered(x)
 
     def scatter(self, state: Tree) -> Tree:
         return self.constrain(state, self.shardings(state))
@@ -166,6 +213,13 @@ class Layout:
         """Marks it as intended that a compiled call takes what `put` left on the host."""
         return jax.transfer_guard_host_to_device("allow") if self._is_host else nullcontext()
 
+    def by_device(self, x: jax.Array) -> jax.Array:
+        """`x` with a new first axis, which has each device's rows. It has one entry if they do not divide."""
+        if self.batch_shards == 1 or not x.ndim or len(x) % self.batch_shards:
+            return x[None]
+        spec = PartitionSpec(self.axes["batch"], *[PartitionSpec.UNCONSTRAINED] * x.ndim)
+        return self.constrain(x.reshape(self.batch_shards, -1, *x.shape[1:]), NamedSharding(self.mesh, spec))
+
     def split_rows(self, batch: Tree) -> Tree:
         return self.constrain(batch, self._by_rows)
 
@@ -205,7 +259,9 @@ class Layout:
 class Sharded(nnx.Module):
     """A layer that names the axes of its activations. Outside a step that has no effect."""
 
-    layout: Layout | None = None  # the step sets it, in its private copy
+    # The step sets these, in its private copy.
+    layout: Layout | None = None
+    gpu_kernels: bool = False
 
     def shard(self, x: jax.Array, *axes: str | None) -> jax.Array:
         """`x`, split as its leading axes are: `batch`, `length`, `heads` or `features`, or None for not at all."""

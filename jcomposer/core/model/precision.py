@@ -8,19 +8,21 @@ from flax import nnx
 
 from ...utils.errors import ConfigError, suggest
 
-__all__ = ["LossScale", "Precision", "compute_in", "follows_precision", "resolve_precision"]
+__all__ = ["COMPUTE_TYPES", "LossScale", "Precision", "compute_in", "follows_precision", "resolve_precision"]
 
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 
 _SPELLINGS: dict[str, Precision] = {
     "fp32": "fp32",
     "bf16": "bf16",
     "fp16": "fp16",
+    "fp8": "fp8",
+    "amp_fp8": "fp8",
     "amp_bf16": "bf16",
     "amp_fp16": "fp16",
     "amp": "fp16",
 }
-_DTYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
+COMPUTE_TYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16, "fp8": jnp.bfloat16}
 _KEPT_IN_FLOAT32 = (nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
 _CLEAN_STEPS_TO_GROW = 2000
 
@@ -50,7 +52,7 @@ def compute_in(model: nnx.Module, precision: Precision) -> None:
     layer: Any
     for _, layer in nnx.iter_modules(model):
         if follows_precision(layer):
-            layer.dtype = _DTYPES[precision]
+            layer.dtype = COMPUTE_TYPES[precision]
             if isinstance(layer, nnx.BatchNorm):
                 layer.promote_dtype = _uncast  # or Flax would round the running statistics
 

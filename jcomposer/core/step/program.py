@@ -13,6 +13,7 @@ from flax import nnx
 from ...utils.errors import ConfigError, JComposerError
 from ..model.abstract_model import AbstractModel
 from ..model.blocks import Blocks
+from ..model.fp8 import recent_amax, with_observed
 from ..model.gradients import noting_gradients
 from ..model.job import Job
 from ..model.layout import Layout
@@ -100,6 +101,8 @@ class Program:
         with jax.named_scope("optimizer"):
             updated = apply_gradients(self.optimizer, state, loss, grads, objective)
         updated = updated.replace(buffers=forward.buffers)
+        if state.amax_history and forward.amax:
+            updated = updated.replace(amax_history=with_observed(state.amax_history, forward.amax))
         rates = _applied_rates(updated.opt_state)
         if state.loss_scale is not None:
             rates["loss_scale"] = state.loss_scale.scale
@@ -140,13 +143,13 @@ class Program:
         weight = jnp.where(weight == 0, 1.0, weight)  # every label may be ignored
         scale = 1.0 if state.loss_scale is None else state.loss_scale.scale
 
-        def objective(params: Arrays, buffers: Arrays, microbatch: Batch, index: jax.Array) -> Any:
+        def objective(params: Arrays, amax: Arrays, buffers: Arrays, microbatch: Batch, index: jax.Array) -> Any:
             own_key = jax.random.fold_in(key, index)
             logged: Arrays = {}
             own_hooks = [(m, _for_microbatch(context, index, logged)) for m, context in hooks]
             params = noting_gradients(params, reached)
             variables, frozen = whole.replaced(Variables(params, buffers)), state.params.keys() - params.keys()
-            model = self.model.instantiate(variables, own_key, state.step, train=True, frozen=frozen)
+            model = self.model.instantiate(variables, own_key, state.step, train=True, frozen=frozen, amax=amax)
             sums = self._loss_sums(own_hooks, model, microbatch, named_key(own_key, "loss"))
             metrics = {f"loss/train/{name}": total / weight for name, total in sums.items()}
             metrics |= {name: value * count_rows(microbatch) / rows for name, value in logged.items()}
@@ -156,7 +159,8 @@ class Program:
 
         def gradient(params: Arrays) -> tuple[Forward, Arrays]:
             resharded, count = self.model.blocks.resharding(objective), self.job.microbatches
-            forward, grads = accumulate(resharded, params, state.buffers, batch, count, self.layout)
+            amax = recent_amax(state.amax_history or {})
+            forward, grads = accumulate(resharded, params, amax, state.buffers, batch, count, self.layout)
             if state.loss_scale is not None:
                 grads = {name: (grad / scale).astype(grad.dtype) for name, grad in grads.items()}
             return forward, grads
@@ -184,7 +188,7 @@ class Program:
             rows = self.layout.split_inputs(rows)
             losses = task.losses(self.model.instantiate(variables, key, train=False), rows, named_key(key, "loss"))
             if not all(jnp.ndim(part) for part in jax.tree.leaves(losses)):
-                raise JComposerError("A method selects rows by their loss. Return one loss an example, not a scalar.")
+                raise JComposerError("A method selects rows by their loss. Return one loss per example, not a scalar.")
             weights = task.loss_weights(rows)
             totals = jax.vmap(lambda losses, weights: weighted_sums(losses, weights)["total"])(losses, weights)
             counts = weights.reshape(len(weights), -1).sum(-1)

@@ -26,6 +26,7 @@ class TrainState:
     methods: dict[str, Any]  # each method's own state, by its name
     loss_scale: LossScale | None
     diverged_at: jax.Array  # the first step that was not finite, or 0; once set, it blocks updates
+    amax_history: Arrays | None = None  # under fp8, what each linear layer's scales follow
 
     @property
     def variables(self) -> Variables:

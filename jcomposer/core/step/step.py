@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,9 +12,11 @@ import numpy as np
 import optax
 from flax import nnx
 
-from ...utils.errors import ConfigError, at, require
+from ...utils.errors import ConfigError, at, require, warn
 from ..model.abstract_model import AbstractModel, ModelSource, Prepare, shapes_of
 from ..model.blocks import Checkpointing
+from ..model.fast_paths import has_gpu_kernels
+from ..model.fp8 import first_histories, fp8_layers
 from ..model.job import Job
 from ..model.layout import Layout
 from ..model.modes import set_mode
@@ -45,7 +48,7 @@ class Step:
         sample: A batch, or its shapes. Needed by rewrites that trace the model; with it, methods are
             checked now rather than at the first step.
         microbatches: How many parts the batch is split into.
-        precision: `fp32`, `bf16`, `fp16` or `auto`.
+        precision: `fp32`, `bf16`, `fp16`, `fp8` or `auto`.
         layout: From `jcomposer.parallel.make_layout`. By default, one device.
         activation_checkpointing: Which blocks the backward pass computes again, and what they keep.
         scan_layers: Whether each `Stack` scans its blocks. By default, one of more than 12 does.
@@ -96,6 +99,9 @@ class Step:
         )
         job, layout = traced.job, traced.layout
         require(job.variables.params, "model", "has no nnx.Param to train.")
+        self._fp8_layers = job.inspect(fp8_layers) if job.precision == "fp8" else []
+        problem = "is fp8, but the model has no nnx.Linear whose sizes are multiples of 16. Use bf16."
+        require(self._fp8_layers or job.precision != "fp8", "precision", problem)
         transformation = optimizer(job) if callable(optimizer) else optimizer
         require(
             hasattr(transformation, "update"), "optimizer", "must be Optax's. jcomposer.optim.make_optimizer gives one."
@@ -109,7 +115,7 @@ class Step:
             traced = traced.with_frozen(never_updated(transformation, job.variables.params))
         self.program = Program(traced, transformation, methods, tuple(probes))
         self._periods = [probe.period(timeline) for probe in self.program.probes]
-        self._compiler_options = {**layout.compiler_options, **traced.blocks.compiler_options(layout)}
+        self._compiler_options = traced.blocks.compiler_options(layout, microbatches)
         self._has_phases = any(method.overrides("phase") for method in methods)
         for method in methods:
             if method.stage == Stage.AVERAGE and is_schedule_free(self.abstract_state):
@@ -156,9 +162,13 @@ class Step:
 
         `weights` replace some or all of its own, and `stock` those of the model before methods rewrite it.
         """
-        require(0 <= seed < 2**32, "seed", "must lie between 0 and 2**32 - 1.")
-        layout, own = self.layout, (self.abstract_model.given, np.uint32(seed))
-        return self._init(*layout.distribute(own, layout.shardings(own)), weights, stock)
+        return self._init(*self._first_arguments(seed), weights, stock)
+
+    def init_in_place(self, seed: int, weights: Variables | None = None, stock: Variables | None = None) -> TrainState:
+        """As `init`, but the state takes over the memory of the arrays given, so that they are never held twice."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            return self._jit_init(donate_argnums=(2, 3))(*self._first_arguments(seed), weights, stock)
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
@@ -230,16 +240,35 @@ class Step:
 
     @functools.cached_property
     def _init(self) -> Any:
+        return self._jit_init()
+
+    def _first_arguments(self, seed: int) -> Any:
+        require(0 <= seed < 2**32, "seed", "must lie between 0 and 2**32 - 1.")
+        own = self.abstract_model.given, np.uint32(seed)
+        return self.layout.distribute(own, self.layout.shardings(own))
+
+    def _jit_init(self, **settings: Any) -> Any:
         # LLVM's fuller optimisation would take four times as long, for a program that runs once.
         on_cpu, unoptimized = self.layout.device.platform == "cpu", jax.config.values[_UNOPTIMIZED]
         options = {"xla_backend_optimization_level": 1} if on_cpu and not unoptimized else {}
         options = {**self.layout.compiler_options, **options}
-        return jax.jit(self._initial_state, out_shardings=self._shardings, compiler_options=options)
+        return jax.jit(self._initial_state, out_shardings=self._shardings, compiler_options=options, **settings)
 
     @functools.cached_property
     def _train(self) -> Any:
         def train_step(state: TrainState, batch: Batch, phase: Phase) -> tuple[TrainState, Arrays, Findings]:
-            return self.program.train(state, batch, phase)
+            program = self.program
+            try:
+                return program.train(state, batch, phase)
+            except (NotImplementedError, TypeError, AssertionError):
+                if not (program.model.fast_paths and has_gpu_kernels(program.layout.device)):
+                    raise
+            plain = dataclasses.replace(program, model=dataclasses.replace(program.model, fast_paths=False))
+            outputs = plain.train(state, batch, phase)
+            warn(
+                "The GPU's fused kernels have only a first derivative, and this step needs more. It runs without them."
+            )
+            return outputs
 
         outputs = (self._shardings, *[self.layout.replicated] * 2)
         return jax.jit(
@@ -267,6 +296,7 @@ class Step:
             methods={m.name: m.init(changing) for m in program.methods if m.overrides("init") or m.overrides("judge")},
             loss_scale=LossScale.initial() if program.job.precision == "fp16" else None,
             diverged_at=jnp.int32(0),
+            amax_history=first_histories(self._fp8_layers) or None,
         )
         # A copy each, since steps donate these; and no weak types, which would compile the step twice.
         return jax.tree.map(lambda leaf: jnp.array(leaf, jax.typeof(leaf).dtype), state)

@@ -13,6 +13,7 @@ __all__ = [
     "Batch",
     "Key",
     "count_rows",
+    "document_starts",
     "find_input",
     "find_target",
     "split_microbatches",
@@ -86,3 +87,9 @@ def split_microbatches(batch: Batch, count: int) -> list[Batch]:
 
     stacks = [jax.tree.map(longer, batch)] if extra else []
     return [*stacks, jax.tree.map(lambda x: dealt(x)[extra:], batch)] if size else stacks
+
+
+def document_starts(segment_ids: jax.Array) -> jax.Array:
+    """For each token, the index at which its run of equal ids begins."""
+    is_first = segment_ids != jnp.roll(segment_ids, 1, axis=1)
+    return jax.lax.cummax(jnp.where(is_first, jnp.arange(segment_ids.shape[1]), 0), axis=1)

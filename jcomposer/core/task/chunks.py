@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..model.layout import Layout
+from ..model.tracing import read_only_as
 from ..model.variables import Arrays
 
 __all__ = ["cut", "map_chunks", "sum_chunks"]
@@ -29,16 +31,28 @@ def map_chunks(function: Callable[..., Any], *chunks: Any, length: int) -> Any:
     return jax.tree.map(joined, jax.lax.map(lambda chunk: jax.checkpoint(function)(*chunk), chunks))
 
 
-def sum_chunks(function: Callable[..., Arrays], inputs: jax.Array, *labels: jax.Array, used: jax.Array) -> Arrays:
+def sum_chunks(
+    function: Callable[..., Arrays],
+    inputs: jax.Array,
+    *labels: jax.Array,
+    used: jax.Array | int,
+    dtype: Any,
+    layout: Layout,
+) -> Arrays:
     """The sum of `function(inputs[i], *labels[i])` over the first `used` chunks. Only its `total` has a gradient.
 
-    That is taken while a chunk is at hand, so nothing is computed twice.
+    That is taken while a chunk is at hand, so nothing is computed twice. `dtype` is the compute type, or None.
     """
-    function, weights = jax.closure_convert(function, inputs[0], *(x[0] for x in labels))
+    first = [x[0] for x in (inputs, *labels)]
+    function, weights = jax.closure_convert(function, *first)
     fixed_inputs, fixed_weights = jax.lax.stop_gradient((inputs, weights))
+    if dtype:  # cast once, and not for each chunk
+        narrow = read_only_as(dtype, lambda own: function(*first, *own.values()), dict(enumerate(weights)))
+        fixed_weights = [x.astype(dtype) if index in narrow else x for index, x in enumerate(fixed_weights)]
 
-    def total(chunk: jax.Array, weights: list[jax.Array], index: jax.Array) -> tuple[jax.Array, Arrays]:
-        sums = function(chunk, *(x[index] for x in labels), *weights)
+    def total(chunk: jax.Array, own: list[jax.Array], index: jax.Array) -> tuple[jax.Array, Arrays]:
+        own = [x.astype(like.dtype) for x, like in zip(own, weights, strict=True)]
+        sums = function(chunk, *(x[index] for x in labels), *own)
         return sums["total"], sums
 
     def add(index: jax.Array, carry: Any) -> Any:
@@ -49,7 +63,10 @@ def sum_chunks(function: Callable[..., Arrays], inputs: jax.Array, *labels: jax.
     like = inputs, (weights, jax.eval_shape(total, inputs[0], weights, 0)[1])
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
     input_grads, (weight_grads, sums) = jax.lax.fori_loop(0, used, add, zeros)
-    return sums | {"total": _with_gradients(sums["total"], [inputs, *weights], [input_grads, *weight_grads])}
+    grads = [input_grads, *weight_grads]
+    if layout.shards_weights:  # before the backward pass, which needs the memory
+        grads = jax.lax.optimization_barrier([input_grads, *map(layout.scatter_sum, weight_grads)])
+    return sums | {"total": _with_gradients(sums["total"], [inputs, *weights], grads)}
 
 
 @jax.custom_jvp
