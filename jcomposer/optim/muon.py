@@ -142,7 +142,7 @@ class Muon(Optimizer):
 
     def _orthogonalized(self, updates: optax.Updates, params: optax.Params | None) -> optax.Updates:
         dtype = jnp.bfloat16 if self.ns_dtype == "bf16" else None
-        whole = orthogonalize(updates, params, _fans, self.ns_steps, dtype)
+        whole = orthogonalize(updates, _fans, self.ns_steps, dtype)
         return jax.tree.map_with_path(self._scaled_by_shape, whole)
 
     def _scaled_by_shape(self, path: Any, update: jax.Array) -> jax.Array:

@@ -7,33 +7,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import NamedSharding, PartitionSpec
+
+from ..core.model.layout import current_layout
 
 __all__ = ["orthogonalize"]
 
 Fans = Callable[[Any, jax.Array], tuple[int, int]]  # a leaf's inputs and outputs, from its path
 
 
-def orthogonalize(updates: Any, params: Any, fans: Fans, steps: int, dtype: Any) -> Any:
+def orthogonalize(updates: Any, fans: Fans, steps: int, dtype: Any) -> Any:
     """Each leaf is a matrix or a stack of them. The iterations run in `dtype`, or else in the leaf's own."""
-    leaves, tree = jax.tree.flatten_with_path(updates)
-    weights = jax.tree.leaves(params)
-    mesh = jax.typeof(weights[0]).sharding.mesh if weights and isinstance(weights[0], jax.core.Tracer) else None
-    narrow, sides = [x.astype(dtype or x.dtype) for _, x in leaves], [fans(*leaf) for leaf in leaves]
-
-    def stacked(arrays: list[jax.Array]) -> list[jax.Array]:
-        return [x.reshape(-1, *own) for x, own in zip(arrays, sides, strict=True)]
-
-    def like_the_weights(arrays: list[jax.Array]) -> list[jax.Array]:
-        return [shard_alike(x.reshape(like.shape), like)[0] for x, like in zip(arrays, weights, strict=True)]
-
-    if mesh is None or mesh.size <= 1 or mesh.auto_axes != mesh.axis_names:
-        results = [_iterate(x, steps) for x in stacked(narrow)]
+    layout = current_layout.get()
+    like_the_weights = layout.scatter if layout else lambda tree: tree
+    leaves, tree = jax.tree.flatten_with_path(like_the_weights(optax.tree.cast(updates, dtype)))
+    stacks = [x.reshape(-1, *fans(path, x)) for path, x in leaves]
+    if layout and layout.mesh.size > 1:
+        stacks = _iterate_apart(stacks, steps, layout.mesh)
     else:
-        results = like_the_weights(_iterate_apart(stacked(like_the_weights(narrow)), steps, mesh))
-    results = [x.reshape(like.shape).astype(like.dtype) for x, (_, like) in zip(results, leaves, strict=True)]
-    return jax.tree.unflatten(tree, results)
+        stacks = [_iterate(x, steps) for x in stacks]
+    results = jax.tree.unflatten(tree, [x.reshape(like.shape) for x, (_, like) in zip(stacks, leaves, strict=True)])
+    return optax.tree.cast_like(like_the_weights(results), updates)
 
 
 def _iterate_apart(stacks: list[jax.Array], steps: int, mesh: Any) -> list[jax.Array]:

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -18,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ..task.batch import count_rows
 from .variables import Variables
 
-__all__ = ["Layout", "Placement", "Rules", "Shape", "Sharded"]
+__all__ = ["Layout", "Placement", "Rules", "Shape", "Sharded", "current_layout"]
 
 Tree = TypeVar("Tree")
 Shape = tuple[int, ...]
@@ -66,6 +67,15 @@ class Layout:
     @classmethod
     def single(cls) -> "Layout":
         return cls(Mesh(np.array(jax.local_devices()[:1]), ("replicas",)))
+
+    @contextmanager
+    def in_effect(self) -> Iterator[None]:
+        """While this lasts, code that takes no layout, such as an optimizer, finds it in `current_layout`."""
+        token = current_layout.set(self)
+        try:
+            yield
+        finally:
+            current_layout.reset(token)
 
     def fitted(self, variables: Variables, tensor_plan: Mapping[str, str]) -> "Layout":
         shapes = {name: like.shape for name, like in (variables.params | variables.buffers).items()}
@@ -254,6 +264,9 @@ class Layout:
             return NamedSharding(self.mesh, getattr(self.placement(name, np.shape(leaf)), when))
 
         return jax.tree.map_with_path(sharding, tree)
+
+
+current_layout = ContextVar[Layout | None]("current_layout", default=None)
 
 
 class Sharded(nnx.Module):

@@ -98,7 +98,7 @@ class Program:
 
         forward, grads = differentiate(state.params)
         loss = forward.metrics["loss/train/total"]
-        with jax.named_scope("optimizer"):
+        with jax.named_scope("optimizer"), self.layout.in_effect():
             updated = apply_gradients(self.optimizer, state, loss, grads, objective)
         updated = updated.replace(buffers=forward.buffers)
         if state.amax_history and forward.amax:
