@@ -13,7 +13,7 @@ from flax import nnx
 from ..core.arguments import BelowOne, Positive, PositiveInt, checked
 from ..core.model.job import Job
 from ..core.model.modules import extend, layers_by_path
-from ..core.model.precision import COMPUTE_TYPES, Precision
+from ..core.model.precision import storage_type
 from ..core.model.variables import Frozen
 from ..core.random import named_key
 from ..core.step.method import Method, Stage
@@ -153,12 +153,13 @@ class LoRA(Method):
     target_modules: Names = None
     bias: Literal["none", "all", "lora_only"] = "none"
     modules_to_save: Names = None
-    base_dtype: Literal["auto", "fp32", "bf16"] = "auto"
+    base_dtype: Literal["fp32", "bf16"] | None = None
     adapter_only: bool | None = None
 
     name = "lora"
     stage = Stage.REWRITE + 80  # after the rewrites that build layers, which it then freezes too
     by_hand = "nnx.LoRA layers"
+    usual: ClassVar[dict[str, str]] = {"base_dtype": "fp32"}  # left out, it follows the precision
     renamed: ClassVar[dict[str, str]] = {"should_save_peft_only": "adapter_only"}
 
     def __post_init__(self) -> None:
@@ -166,12 +167,6 @@ class LoRA(Method):
             if isinstance(names := getattr(self, name), list):
                 object.__setattr__(self, name, tuple(names))
 
-    def base_dtype_for(self, precision: Precision) -> Literal["fp32", "bf16"]:
-        """Layers that compute in bf16 round their weights to it anyway."""
-        if self.base_dtype != "auto":
-            return self.base_dtype
-        return "bf16" if COMPUTE_TYPES[precision] == jnp.bfloat16 else "fp32"
-
     def rewrite(self, model: nnx.Module, key: jax.Array, job: Job) -> nnx.Module:
-        choice = self.target_modules, self.bias, self.modules_to_save, self.base_dtype_for(job.precision)
+        choice = self.target_modules, self.bias, self.modules_to_save, self.base_dtype or storage_type(job.precision)
         return apply_lora(model, self.r, self.lora_alpha, self.lora_dropout, *choice, key=key)

@@ -26,6 +26,8 @@ _SUMMED_OVER_TOKENS = (metrics.Accuracy, metrics.CrossEntropy, metrics.Perplexit
 
 
 class _OnTokens(Task):
+    reads_tokens = True
+
     def outputs(self, model: Any, batch: Batch) -> Any:
         if self.predict:
             return self.predict(model, batch)

@@ -7,15 +7,13 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from ..core.arguments import BelowOne, NonNegative, PositiveInt
-from ..core.model.job import Job
-from ..core.model.precision import COMPUTE_TYPES
 from ..core.paths import matches, path_name
 from ..core.timeline.timeline import Timeline
 from ..layers.experts import holds_experts
@@ -45,7 +43,7 @@ class Muon(Optimizer):
 
     Attributes:
         adjust_lr_fn: How the rate follows a matrix's shape, under the names of `torch.optim.Muon`.
-        ns_dtype: The type of the iterations. `auto` is bf16 in a run whose precision is bf16 or fp8, and else fp32.
+        ns_dtype: The type of the iterations. By default it is bf16 in a run that computes in bf16, and else fp32.
         renormalize: Whether to rescale each matrix to the norm √outputs before its update.
         fallback: The optimizer of embeddings, the head, norms and biases, such as `{"sgd": {"lr": 0.1}}`.
         head: Globs for the output layer. By default it is found by call order, or else by its name.
@@ -57,10 +55,12 @@ class Muon(Optimizer):
     ns_steps: PositiveInt = 5
     _: KW_ONLY
     adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original"
-    ns_dtype: Literal["auto", "fp32", "bf16"] = "auto"
+    ns_dtype: Literal["fp32", "bf16"] | None = None
     renormalize: bool = False
     fallback: Any = "adamw"
     head: str | Sequence[str] | None = None
+
+    usual: ClassVar[dict[str, str]] = {"ns_dtype": "fp32"}  # left out, it follows the precision
 
     def __post_init__(self) -> None:
         self._fallback()
@@ -76,10 +76,6 @@ class Muon(Optimizer):
         last = next(reversed(list(layers.values())), ())
         kernels = tuple(glob.escape(name) for name in last if name.rpartition(".")[2] == "kernel")
         return dataclasses.replace(self, head=kernels) if kernels and self.head is None else self
-
-    def for_job(self, job: Job) -> "Muon":
-        is_narrow = self.ns_dtype == "auto" and COMPUTE_TYPES[job.precision] == jnp.bfloat16
-        return dataclasses.replace(self.for_model(job.layers), ns_dtype="bf16" if is_narrow else self.ns_dtype)
 
     def check(self, timeline: Timeline) -> None:
         with at("fallback"):

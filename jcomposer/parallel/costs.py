@@ -133,8 +133,8 @@ def _attention_flops(each: Instruction) -> int:
 
 def _moved_bytes(each: Instruction) -> int:
     read, written = ([x.bytes for x in arrays] for arrays in (each.operands, each.results))
-    if re.search("dynamic.update.slice", each.name):  # in place
+    if "dynamic-update-slice" in each.kinds:  # in place
         return 2 * sum(size for size in read if size not in written)
-    if re.search("slice|gather", each.name):
+    if each.kinds & {"slice", "dynamic-slice", "gather"}:
         return sum(min(size, max(written)) for size in read) + sum(written)
     return sum(read) + sum(written)

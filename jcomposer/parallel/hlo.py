@@ -29,6 +29,7 @@ class Instruction(NamedTuple):
     text: str
     times: int = 1  # a step, by the loops around it
     is_fused: bool = False  # into another's kernel
+    kinds: frozenset[str] = frozenset()  # its own, and those that are fused into it
 
     @property
     def called(self) -> list[str]:
@@ -60,7 +61,8 @@ def executed(text: str) -> list[Instruction]:
 
     def walk(name: str, times: int, is_fused: bool) -> Iterator[Instruction]:
         for each in bodies[name]:
-            yield each._replace(times=times, is_fused=is_fused)
+            inner = (x.kind for called in each.called for x in bodies[called] if each.kind == "fusion")
+            yield each._replace(times=times, is_fused=is_fused, kinds=frozenset([each.kind, *inner]))
             runs_kernels = each.kind in ("while", "conditional", "call", "async-start")
             for called in each.called if not each.kind.endswith("-done") else ():
                 yield from walk(called, times * (each.trips or 1), is_fused or not runs_kernels)

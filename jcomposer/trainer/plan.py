@@ -13,13 +13,14 @@ import optax
 from ..callbacks import Monitor
 from ..checkpoint import Best, Checkpoint, Manifest
 from ..checkpoint.manifest import describe_shapes
+from ..config.defaults import with_defaults
 from ..config.kinds import name_of
 from ..config.resolve import RunConfig
 from ..config.schema import Role, keys_with
 from ..core.model.blocks import Checkpointing, Policy
 from ..core.model.job import Job
 from ..core.model.layout import Layout
-from ..core.model.precision import Precision, resolve_precision
+from ..core.model.precision import Precision, resolve_precision, storage_type
 from ..core.paths import matches
 from ..core.step.step import Step
 from ..core.task.batch import find_input, find_target
@@ -38,10 +39,10 @@ from ..optim.scheduling import plan_schedule
 from ..parallel import World, make_layout
 from ..parallel.mesh import devices_of
 from ..storage.credentials import without_secrets
-from ..utils.components import Component
+from ..utils.components import Component, as_list
 from ..utils.errors import ConfigError, JComposerError, at, require, warn
 from ..utils.time import Time
-from ..utils.validation import plain
+from ..utils.validation import plain, written_arguments
 from .checks import check_job, check_token_labels, checked, explaining_mismatches, trace_phases
 from .data import Data, build_data, check_tokenizer, following, learnt_conventions
 from .evaluators import EvalRunner, eval_runner_for
@@ -116,7 +117,7 @@ def plan_run(
     config = following(given, source, trains=trains)
     layouts = _layouts(config, devices or devices_of(config.device), source.continued(config))
     precision = _precision(config, source, layouts[0])
-    config = _with_base_dtype(config, precision, source.saved)
+    config = _with_types(config, precision, source)
     data = build_data(config, layouts[0], world, trains=trains)
     model = _build_model(config, source, data, precision)
     resume = source.resume_plan(config, model.identity, data.timeline)
@@ -199,17 +200,22 @@ def _precision(config: RunConfig, source: WeightSource, layout: Layout) -> Preci
     return resolve_precision(precision, layout.device)
 
 
-def _with_base_dtype(config: RunConfig, precision: Precision, saved: Manifest | None) -> RunConfig:
-    """`config` with the type of LoRA's frozen weights settled, since the stored arrays depend on it."""
-    methods, specs = list(config.methods), list(config.written["methods"])
-    rewrites = saved.rewrites if saved else []
-    stored = next((spec["lora"].get("base_dtype") for spec in rewrites if name_of(spec) == "lora"), None)
-    for index, method in enumerate(methods):
-        if isinstance(method, LoRA) and method.base_dtype == "auto" and name_of(specs[index]) == "lora":
-            dtype = stored or method.base_dtype_for(precision)
-            methods[index] = dataclasses.replace(method, base_dtype=dtype)
-            specs[index] = {"lora": specs[index]["lora"] | {"base_dtype": dtype}}
-    return dataclasses.replace(config, methods=methods, written=config.written | {"methods": specs})
+def _with_types(config: RunConfig, precision: Precision, source: WeightSource) -> RunConfig:
+    """`config` with the types that follow the precision settled, each as a stored run has it."""
+
+    def settled(component: Any, spec: Any, key: str, stored: Manifest | None) -> tuple[Any, Any]:
+        if not isinstance(component, LoRA | Muon) or getattr(component, field := next(iter(component.usual))):
+            return component, spec
+        earlier = as_list(with_defaults(key, stored.config[key])) if stored else []
+        dtype = next((written_arguments(x).get(field) for x in earlier if name_of(x) == name_of(spec)), None)
+        change: dict[str, Any] = {field: dtype or storage_type(precision)}
+        return dataclasses.replace(component, **change), {name: args | change for name, args in spec.items()}
+
+    written = config.written
+    optimizer, spec = settled(config.optimizer, written["optimizer"], "optimizer", source.continued(config))
+    methods = [settled(*pair, "methods", source.saved) for pair in zip(config.methods, written["methods"], strict=True)]
+    written = written | {"optimizer": spec, "methods": [spec for _, spec in methods]}
+    return dataclasses.replace(config, optimizer=optimizer, methods=[each for each, _ in methods], written=written)
 
 
 def _stored_recomputation(config: RunConfig, saved: Manifest | None) -> Any:
@@ -262,7 +268,7 @@ def _build_step(
             config.optimizer.check(timeline)
 
     def optimizer(job: Job) -> optax.GradientTransformation:
-        spec = config.optimizer.for_job(job) if isinstance(config.optimizer, Muon) else config.optimizer
+        spec = config.optimizer.for_model(job.layers) if isinstance(config.optimizer, Muon) else config.optimizer
         spec = spec.gradient_transformation() if isinstance(spec, optax.MultiSteps) else spec
         return make_optimizer(spec, schedule if config.schedulers else None)
 

@@ -153,6 +153,8 @@ class ResumePlan:
         """Every setting that differs from the run's own checkpoint, the harmless ones too."""
         current = without_secrets(through_json(now.config))
         earlier = current | without_secrets({key: with_defaults(key, value) for key, value in saved.config.items()})
+        if not earlier["activation_checkpointing"] and current["activation_checkpointing"] == "auto":
+            earlier["activation_checkpointing"] = "auto"  # which goes on without it
         keys = (
             key for key in current if key not in {*now.identity, "run_name", *keys_with(Role.CONTROL)} - {"val_dataset"}
         )

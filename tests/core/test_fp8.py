@@ -84,3 +84,22 @@ def test_a_language_model_ends_within_one_percent_of_bf16(tmp_path):
     fp8, bf16 = mean_loss("fp8"), mean_loss("bf16")
     assert fp8 != bf16 < 2.2  # from 5.5
     assert fp8 == pytest.approx(bf16, rel=0.01)
+
+
+def test_layers_that_no_gradient_reaches_and_stacked_ones_stay_in_16_bits():
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.teacher = nnx.Linear(16, 16, kernel_init=nnx.initializers.normal(1e-4), rngs=rngs)
+            self.stacked = nnx.vmap(lambda rngs: nnx.Linear(16, 16, rngs=rngs))(rngs.fork(split=16))
+            self.student = nnx.Linear(16, 16, rngs=rngs)
+
+    def loss(model, batch, key):
+        return 1e4 * abs(jax.lax.stop_gradient(model.teacher(batch["x"]))) + 0 * model.student(batch["x"])
+
+    def first_step(precision):
+        step, state = make_step(Model, jcomposer.Task(loss=loss), optax.sgd(0.1), precision=precision)
+        return step(state, POINTS)
+
+    state, metrics = first_step("fp8")
+    assert list(state.amax_history) == ["student", "teacher"]
+    assert_close(metrics, first_step("bf16")[1], 1e-3)

@@ -137,6 +137,7 @@ def test_full_recomputation_keeps_little_beside_the_state():
     figures, costs = compiled(job(llama(num_hidden_layers=16), activation_checkpointing="full", **CHUNKED, **SHARDED))
     assert {x.dtype for x in arrays(costs) if x.shape == (16, 1, LENGTH, WIDTH)} == {"bf16"}  # the blocks' inputs
     assert figures["estimated"]["activations"] < 450 * MIB
+    assert 1.5 < figures["step_seconds"] / (figures["product_flops"]["bf16"] / 989e12) < 4
 
 
 def test_lora_holds_its_frozen_weights_once_and_in_16_bits(monkeypatch):

@@ -245,3 +245,20 @@ def test_a_loss_that_differentiates_the_model_runs_without_the_kernels(interpret
     with pytest.warns(JComposerWarning, match="only a first derivative"):
         actual = update(Model, Task(loss=penalty))
     assert_near(actual, update(Model, Task(loss=penalty), fast_paths=False), 1e-3)
+
+
+def test_a_model_s_own_calls_of_its_functions_still_work(interpreted):
+    class Own(nnx.Module):
+        def __init__(self):
+            self.act_fn, self.attention_fn = nnx.gelu, nnx.dot_product_attention
+
+        def __call__(self, x):
+            hidden = self.act_fn(x, approximate=False)
+            return self.attention_fn(hidden, x, x, None, np.tri(4, dtype=bool)[None, None]) + self.attention_fn(
+                x, x[:, :1], x[:, :1]
+            )
+
+    x = jnp.asarray(rng.normal(size=(1, 4, 2, 16)), jnp.bfloat16)
+    use_fast_paths(model := Own(), make_layout(fsdp=1))
+    assert_near(with_gradients(lambda x: model(x), x), with_gradients(lambda x: Own()(x), x), 0)
+    assert not validation.refused()

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 from jcomposer import Task, make_step
-from jcomposer.models import MLP, Classification
+from jcomposer.models import MLP, Classification, LanguageModeling
 from jcomposer.optim import make_optimizer
 from jcomposer.parallel import make_layout
 from tests.support import assert_close, points
@@ -29,18 +29,23 @@ class Mixed(nnx.Module):
 def test_only_weights_that_are_never_read_in_32_bits_are_narrowed():
     task, batch = Task(loss=lambda model, batch, key: model(batch["x"])), {"x": np.zeros(8, int)}
     step, _ = make_step(Mixed, task, optax.sgd(1), precision="bf16", sample=batch)
-    assert step.job.narrow_weights == {"embed.embedding", "plain.kernel", "looped.kernel"}
+    assert step.job.narrow_weights == {"plain.kernel", "looped.kernel"}
 
 
 def test_a_frequent_token_s_gradient_is_summed_in_32_bits():
     """In 16, a sum of equal terms stops at 256 of them."""
-    task, batch = Task(loss=lambda model, batch, key: model(batch["x"]).mean((1, 2))), {"x": np.full((4, 4096), 3)}
-    layout = make_layout(fsdp=2)
-    options = {"precision": "bf16", "sample": batch, "layout": layout}
-    step, state = make_step(lambda rngs: nnx.Embed(64, 32, rngs=rngs), task, optax.sgd(32), **options)
-    before = np.array(state.params["embedding"])
-    assert "bf16[64,32]" in str(step.trace(batch).jaxpr)
-    assert_close(before - step(state, layout.put(batch))[0].params["embedding"], np.eye(64)[3][:, None].repeat(32, 1))
+
+    def trained(devices):
+        def model(rngs):
+            return nnx.Sequential(nnx.Embed(64, 32, rngs=rngs), nnx.Linear(32, 64, rngs=rngs))
+
+        layout, batch = make_layout(fsdp=devices), {"input_ids": np.full((4, 4096), 3)}
+        task = LanguageModeling(predict=lambda model, batch: model(batch["input_ids"]))
+        step, state = make_step(model, task, optax.sgd(1), precision="bf16", sample=batch, layout=layout)
+        assert "layers.0.embedding" in step.job.narrow_weights
+        return step(state, layout.put(batch))[0].params["layers.0.embedding"]
+
+    assert_close(trained(2), trained(1), 5e-3)
 
 
 @pytest.mark.long

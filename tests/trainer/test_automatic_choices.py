@@ -6,6 +6,8 @@ import pytest
 
 import jcomposer
 from jcomposer import JComposerError, JComposerWarning
+from jcomposer.config.resolve import resolve
+from jcomposer.trainer.naming import default_name
 from tests.support import StopAt, assert_close, assert_same_bits, command, losses, tiny
 
 ROWS = {"input_ids": np.random.default_rng(0).integers(64, size=(8, 256))}
@@ -94,3 +96,11 @@ def test_a_target_that_cannot_be_planned_for_is_refused(capsys, monkeypatch, tar
     status, _, error = command(capsys, "plan", "digits", "--target", target)
     assert (status, error.count("\n")) == (2, 1)
     assert message in error
+
+
+def test_float32_for_lora_or_muon_leaves_the_default_name_as_it_is():
+    def name(method, optimizer):
+        data = {"train_dataset": "digits", "methods": [{"lora": method}], "optimizer": {"muon": optimizer}}
+        return default_name(resolve(jcomposer.load(tiny(**data))))
+
+    assert name({}, {}) == name({"base_dtype": "fp32"}, {"ns_dtype": "fp32"}) != name({"base_dtype": "bf16"}, {})

@@ -151,7 +151,8 @@ class AbstractModel:
             guard_batch_norms(model)
         pass_mode(model, train=train)
         compute_in(model, self.job.precision)
-        if self.job.precision != "fp32" and (layout.shards_weights or layout.shards("features") > 1):
+        is_split = layout.shards_weights or layout.shards("features") > 1
+        if is_split and self.job.task.reads_tokens and self.job.precision != "fp32":
             look_up_in(model, dtype)
         if amax:
             use_fp8(model, amax)

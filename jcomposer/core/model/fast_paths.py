@@ -32,7 +32,8 @@ def use_fast_paths(model: nnx.Module, layout: Layout) -> None:
             layer.attention_fn = attend
         if isinstance(layer, Sharded):
             layer.gpu_kernels = True
-        if isinstance(getattr(layer, "act_fn", None), FunctionType | functools.partial):
+        is_built_in = type(layer).__module__.startswith("jcomposer.")  # and so calls it with an array alone
+        if is_built_in and isinstance(getattr(layer, "act_fn", None), FunctionType | functools.partial):
             layer.act_fn = _recomputed(layer.act_fn)
 
 
@@ -42,11 +43,11 @@ def _recomputed(activation: Callable[..., Any]) -> Any:
     return jax.checkpoint(activation)
 
 
-def _dot_product_attention(layout: Layout, query: Any, key: Any, value: Any, **options: Any) -> jax.Array:
+def _dot_product_attention(layout: Layout, query: Any, key: Any, value: Any, *more: Any, **options: Any) -> jax.Array:
     """`nnx.dot_product_attention`, fused where it has no bias, no dropout, and no mask but one over the keys."""
     mask, causal = options.get("mask"), options.get("is_causal", False)
     drops = options.get("dropout_rate", 0.0) > 0 and not options.get("deterministic", False)
-    is_simple = not drops and options.get("bias") is None and options.get("module") is None
+    is_simple = not (more or drops) and options.get("bias") is None and options.get("module") is None
     if is_simple and (mask is None or (mask.ndim == 4 and mask.shape[1:3] == (1, 1))):
 
         def plain(form: FusedAttention, *operands: Any, present: Any, segment_ids: None) -> jax.Array:
@@ -63,4 +64,4 @@ def _dot_product_attention(layout: Layout, query: Any, key: Any, value: Any, **o
             present = None if mask is None else jnp.broadcast_to(mask[:, 0, 0], key.shape[:2])
             return kernel(query, key, value, layout, present=present)
     with jax.named_scope("plain_attention"):
-        return nnx.dot_product_attention(query, key, value, **options)
+        return nnx.dot_product_attention(query, key, value, *more, **options)

@@ -9,14 +9,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.linen.fp8_ops import fp8_scaled_dot_general
 
+from ..task.task import weighted_sums
+from .gradients import without_gradient
+from .job import Job
 from .modules import extend, layers_by_path
-from .precision import follows_precision
-from .variables import Arrays
+from .precision import compute_in, follows_precision
+from .variables import Arrays, Variables
 
-__all__ = ["first_histories", "fp8_layers", "recent_amax", "use_fp8", "with_observed"]
+__all__ = ["first_histories", "fp8_layers", "measured_layers", "recent_amax", "use_fp8", "with_observed"]
 
 _HISTORY = 16  # steps
 _in_head = ContextVar("in_head", default=False)
@@ -28,9 +32,23 @@ def fp8_layers(model: nnx.Module) -> list[str]:
     def suits(layer: Any) -> bool:
         is_linear = isinstance(layer, nnx.Linear | nnx.LinearGeneral) and follows_precision(layer)
         is_stock = is_linear and layer.dot_general in (None, jax.lax.dot_general)
-        return is_stock and layer.kernel.shape[0] % 16 == layer.kernel.shape[-1] % 16 == 0
+        is_stacked = is_stock and layer.kernel.ndim != np.size(layer.in_features) + np.size(layer.out_features)
+        return is_stock and not is_stacked and layer.kernel.shape[0] % 16 == layer.kernel.shape[-1] % 16 == 0
 
     return [path for path, layer in layers_by_path(model).items() if suits(layer)]
+
+
+def measured_layers(job: Job) -> list[str]:
+    """Those of `fp8_layers` that a gradient reaches. The others, such as a teacher's, would never get a scale."""
+
+    def loss(amax: Arrays, variables: Variables, batch: Any) -> jax.Array:
+        model = job.skeleton.merge(variables, jax.random.key(0))
+        compute_in(model, "fp8")
+        use_fp8(model, amax)
+        return weighted_sums(job.losses(model, batch), job.task.loss_weights(batch))["total"]
+
+    amax = recent_amax(first_histories(job.inspect(fp8_layers)))
+    return sorted(amax.keys() - without_gradient(loss, amax, job.variables, job.batch))
 
 
 def first_histories(paths: list[str]) -> Arrays:
@@ -43,7 +61,7 @@ def recent_amax(histories: Arrays) -> Arrays:
 
 
 def with_observed(histories: Arrays, amax: Arrays) -> Arrays:
-    return {path: jnp.concatenate([amax[path][None], history[:-1]]) for path, history in histories.items()}
+    return histories | {path: jnp.concatenate([new[None], histories[path][:-1]]) for path, new in amax.items()}
 
 
 def use_fp8(model: nnx.Module, amax: Arrays) -> None:

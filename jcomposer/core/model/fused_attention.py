@@ -97,7 +97,7 @@ def valid_kernel(
     if not (query.ndim == 4 and query.dtype == key.dtype == value.dtype and query.dtype.itemsize == 2):
         return None
     (_, queries, heads, size), (_, keys, groups, _) = query.shape, key.shape
-    if size != value.shape[-1] or size > 256 or (form.causal and queries != keys):
+    if size != value.shape[-1] or size > 256 or keys == 1 or (form.causal and queries != keys):
         return None
     # cuDNN refuses odd lengths under a gradient, and some of its versions take a window only in whole tiles.
     is_even = queries % 2 == 0 and keys % (64 if form.window else 2) == 0

@@ -64,14 +64,14 @@ class Job:
     @functools.cached_property
     def layers(self) -> dict[str, tuple[str, ...]]:
         """Each layer's parameters, in the order that the loss first uses them. nnx would sort by name."""
-        return trace_layers(self.skeleton, self.variables, self._loss, self.batch)
+        return trace_layers(self.skeleton, self.variables, self.losses, self.batch)
 
     @functools.cached_property
     def jaxpr(self) -> Any:
         """The loss as a program, for what cannot be told from the layers."""
 
         def loss(variables: Variables, batch: Batch) -> Any:
-            return self._loss(self.skeleton.merge(variables, jax.random.key(0)), batch)
+            return self.losses(self.skeleton.merge(variables, jax.random.key(0)), batch)
 
         return jax.make_jaxpr(loss)(self.variables, self.batch).jaxpr
 
@@ -85,8 +85,9 @@ class Job:
             given = Variables(*({name: weights.get(name, x) for name, x in group.items()} for group in variables))
             model = self.skeleton.merge(given, jax.random.key(0))
             compute_in(model, self.precision)
-            look_up_in(model, COMPUTE_TYPES[self.precision])
-            return self._loss(model, batch)
+            if self.task.reads_tokens:
+                look_up_in(model, COMPUTE_TYPES[self.precision])
+            return self.losses(model, batch)
 
         weights = {name: x for name, x in self.skeleton.weights(self.variables).items() if x.ndim > 1}
         weights = {name: x for name, x in weights.items() if x.dtype == jnp.float32}
@@ -97,7 +98,7 @@ class Job:
         """The paths of the layers that stay in eval mode while the rest trains."""
 
         def loss(params: Arrays, buffers: Arrays, batch: Batch) -> jax.Array:
-            losses = self._loss(self.skeleton.merge(Variables(params, buffers), jax.random.key(0)), batch)
+            losses = self.losses(self.skeleton.merge(Variables(params, buffers), jax.random.key(0)), batch)
             return weighted_sums(losses, self.task.loss_weights(batch))["total"]
 
         fixed = without_gradient(loss, *self.variables, self.batch) if self.in_eval.loaded else ()
@@ -109,6 +110,7 @@ class Job:
         jax.eval_shape(lambda held: seen.append(look(self.skeleton.merge(held, jax.random.key(0)))), self.variables)
         return seen[0]
 
-    def _loss(self, model: Any, batch: Batch) -> Any:
+    def losses(self, model: Any, batch: Batch) -> Any:
+        """The task's, for tracing."""
         pass_mode(model, train=True)
         return self.task.losses(model, batch, jax.random.key(0))

@@ -1,4 +1,4 @@
-"""Embeddings that are sharded, and so travel between devices: they do so in 16 bits, as do their gradients."""
+"""A sharded table of tokens travels between devices in 16 bits, as does its gradient."""
 
 from typing import Any
 
@@ -13,10 +13,11 @@ __all__ = ["look_up_in"]
 
 
 def look_up_in(model: nnx.Module, dtype: Any) -> None:
-    """Changes `model` in place."""
-    for _, layer in nnx.iter_modules(model):
-        if isinstance(layer, nnx.Embed) and type(layer).__call__ is nnx.Embed.__call__:
-            extend(layer, _Lookup).table_dtype = dtype
+    """Changes the largest table in place, if the model's linear layers compute in `dtype`."""
+    layers: list[Any] = [layer for _, layer in nnx.iter_modules(model)]
+    tables = [layer for layer in layers if isinstance(layer, nnx.Embed) and type(layer).__call__ is nnx.Embed.__call__]
+    if tables and any(isinstance(layer, nnx.Linear | nnx.LinearGeneral) and layer.dtype == dtype for layer in layers):
+        extend(max(tables, key=lambda table: table.embedding.size), _Lookup).table_dtype = dtype
 
 
 class _Lookup(Sharded):

@@ -8,7 +8,15 @@ from flax import nnx
 
 from ...utils.errors import ConfigError, suggest
 
-__all__ = ["COMPUTE_TYPES", "LossScale", "Precision", "compute_in", "follows_precision", "resolve_precision"]
+__all__ = [
+    "COMPUTE_TYPES",
+    "LossScale",
+    "Precision",
+    "compute_in",
+    "follows_precision",
+    "resolve_precision",
+    "storage_type",
+]
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 
@@ -38,6 +46,11 @@ def resolve_precision(precision: str, device: Any) -> Precision:
         if major.isdigit() and int(major) < 8:
             return "fp16" if major == "7" else "fp32"
     return "fp32" if device.platform == "cpu" else "bf16"
+
+
+def storage_type(precision: Precision) -> Literal["fp32", "bf16"]:
+    """For what can be kept in bf16 where the run computes in it anyway. float16 has too small a range."""
+    return "bf16" if COMPUTE_TYPES[precision] == jnp.bfloat16 else "fp32"
 
 
 def follows_precision(layer: nnx.Module) -> bool:

@@ -16,7 +16,6 @@ _MOVES = {
     "reshape",
     "slice",
     "dynamic_slice",
-    "gather",
     "squeeze",
     "broadcast_in_dim",
     "stop_gradient",

@@ -1,6 +1,7 @@
 """The pure function that a training step compiles: every hook of every method, in order."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +14,7 @@ from flax import nnx
 from ...utils.errors import ConfigError, JComposerError
 from ..model.abstract_model import AbstractModel
 from ..model.blocks import Blocks
-from ..model.fp8 import recent_amax, with_observed
+from ..model.fp8 import measured_layers, recent_amax, with_observed
 from ..model.gradients import noting_gradients
 from ..model.job import Job
 from ..model.layout import Layout
@@ -58,6 +59,10 @@ class Program:
     @property
     def layout(self) -> Layout:
         return self.model.layout
+
+    @functools.cached_property
+    def _fp8(self) -> list[str]:
+        return measured_layers(self.job)
 
     def train(self, state: TrainState, batch: Batch, phase: Phase) -> tuple[TrainState, Arrays, Findings]:
         """One update, and its metrics."""
@@ -159,7 +164,7 @@ class Program:
 
         def gradient(params: Arrays) -> tuple[Forward, Arrays]:
             resharded, count = self.model.blocks.resharding(objective), self.job.microbatches
-            amax = recent_amax(state.amax_history or {})
+            amax = recent_amax({path: state.amax_history[path] for path in self._fp8} if state.amax_history else {})
             forward, grads = accumulate(resharded, params, amax, state.buffers, batch, count, self.layout)
             if state.loss_scale is not None:
                 grads = {name: (grad / scale).astype(grad.dtype) for name, grad in grads.items()}

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,6 +62,8 @@ class Task:
     weights: Callable[[Batch], jax.Array] | None = None
     input_key: Key | None = None
     target_key: Key | None = None
+
+    reads_tokens: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if (self.loss is None) == (self.criterion is None):
