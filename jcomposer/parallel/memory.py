@@ -14,6 +14,7 @@ from jax.extend.core import jaxprs_in_params
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 from ..core.model.layout import Layout
+from ..kernels.gpu.validation import is_simulated
 from ..utils.errors import ConfigError, first_line
 from .gpus import visible_gpus
 
@@ -62,7 +63,8 @@ def widen_pools() -> None:
 def pool_advice(layout: Layout) -> str | None:
     """Where a GPU's pool may be smaller than it could be."""
     name = _OLD_FRACTION if os.environ.get(_OLD_FRACTION) else _FRACTION
-    is_small = layout.device.platform == "gpu" and float(os.environ.get(name) or 0) < _POOL
+    is_real_gpu = layout.device.platform == "gpu" and not is_simulated(layout.device)
+    is_small = is_real_gpu and float(os.environ.get(name) or 0) < _POOL
     return f"{name}={_POOL} in the environment, for more of the card" if is_small else None
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,7 @@ WITHOUT_A_DEVICE = {
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_mock_custom_calls": True,
 }
+_BRIDGE = "jax._src.xla_bridge"
 _CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
 
 
@@ -52,14 +54,19 @@ def simulated(name: str, count: int) -> Iterator[list[Any]]:
 
     if name not in TARGETS:
         raise JComposerError(f"The target {name!r} is unknown. {suggest(name, TARGETS)}")
-    if not any(each.name.startswith("xla_cuda") for each in importlib.metadata.entry_points(group="jax_plugins")):
+    plugins = [
+        each for each in importlib.metadata.entry_points(group="jax_plugins") if each.name.startswith("xla_cuda")
+    ]
+    if not plugins:
         raise JComposerError("A target needs XLA's GPU compiler, on Linux. Run: pip install 'jcomposer[cuda13]'")
     target = TARGETS[name]
     with contextlib.ExitStack() as stack:
         try:
-            # The plugin loads its compiler first, and then logs that it found no GPU.
-            with mock.patch.object(logging.getLogger("jax._src.xla_bridge"), "disabled", True):
+            with mock.patch.object(logging.getLogger(_BRIDGE), "disabled", True):  # it logs that it found no GPU
                 jax.devices()
+            if "cuda" not in importlib.import_module(_BRIDGE)._topology_factories:
+                with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
+                    plugins[0].load().initialize()
             devices = _devices(target, f"1x1x{count}")
             for path, answer in _answers_for_the_driver(target).items():
                 stack.enter_context(mock.patch(path, answer))

@@ -167,3 +167,24 @@ def test_blocks_that_take_generators_as_an_argument_draw_as_they_do_unrolled():
         return step(state, np.ones((8, 4), np.float32))[0].params
 
     assert_close(stepped(scan_layers=True, activation_checkpointing=Checkpointing()), stepped())
+
+
+def test_a_block_that_changes_its_argument_is_refused():
+    class Noting(nnx.Module):
+        def __init__(self, rngs):
+            self.linear = nnx.Linear(6, 6, rngs=rngs)
+
+        def __call__(self, x, notes):
+            notes.append(x.sum())
+            return self.linear(x)
+
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.blocks = nnx.List([Noting(rngs)])
+
+        def __call__(self, x):
+            return self.blocks[0](x, notes := []) * sum(notes)
+
+    step, _ = make_step(Model, Classification(), optax.sgd(0.1), activation_checkpointing=Checkpointing())
+    with pytest.raises(JComposerError, match="cannot recompute or scan Noting, which changes a list"):
+        step.trace(points(8))

@@ -103,3 +103,9 @@ def test_layers_that_no_gradient_reaches_and_stacked_ones_stay_in_16_bits():
     state, metrics = first_step("fp8")
     assert list(state.amax_history) == ["student", "teacher"]
     assert_close(metrics, first_step("bf16")[1], 1e-3)
+
+
+def test_a_gradient_penalty_is_refused():
+    task = jcomposer.Task(loss=lambda model, batch, key: jax.grad(lambda x: model(x).sum())(batch["x"]) ** 2)
+    with pytest.raises(ConfigError, match="precision: is fp8, which has no second derivative"):
+        jcomposer.Trainer(tiny(model={"mlp": {"hidden": [32]}}, train_dataset=POINTS, task=task, precision="fp8"))

@@ -224,3 +224,8 @@ def test_a_version_of_jax_whose_insides_differ_is_refused_in_one_line(monkeypatc
     monkeypatch.delattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version")
     with pytest.raises(JComposerError, match=r"^JAX \S+ cannot compile for a GPU without one\. [^\n]+$"):
         jcomposer.plan(job(llama()), target="h100")
+
+
+def test_it_plans_from_python_after_jax_has_started_without_its_gpu():
+    script = "import jax, jcomposer; jax.numpy.ones(1); print(jcomposer.plan('digits', 2, 'h100')['target'])"
+    assert "H100" in finish(python("-c", script, variables={"JAX_PLATFORMS": ""}))

@@ -262,3 +262,12 @@ def test_a_model_s_own_calls_of_its_functions_still_work(interpreted):
     use_fast_paths(model := Own(), make_layout(fsdp=1))
     assert_near(with_gradients(lambda x: model(x), x), with_gradients(lambda x: Own()(x), x), 0)
     assert not validation.refused()
+
+
+@pytest.mark.long
+def test_keys_and_masks_of_one_row_serve_all_rows(interpreted):
+    layer, _, (query, key, value) = attention_case(length=40, rows=4, causal=False)
+    inputs, mask = (query, key[:1], value[:1]), np.arange(40)[None] < 30
+    fast = fused(layer, make_layout(fsdp=4))
+    whole = with_gradients(lambda query, *rest: layer(query, *(x.repeat(4, 0) for x in rest), mask), *inputs)
+    assert_near(with_gradients(lambda *x: fast(*x, mask), *inputs), whole)

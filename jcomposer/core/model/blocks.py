@@ -208,7 +208,14 @@ class _Block(nnx.Module):
             copies = nnx.merge(nodes_def, nodes_state, copy=True)
             own = dict(zip(map(id, nodes), copies, strict=True))
             inputs, settings = jax.tree.map(lambda x: own.get(id(x), x), (args, options), is_leaf=_is_node)
+            before = _contents((inputs, settings))
             y = super(_Block, block).__call__(*inputs, **settings)
+            if _contents((inputs, settings)) != before:
+                raise ConfigError(
+                    f"cannot recompute or scan {type(block).__mro__[2].__name__}, which changes a list or a dict that "
+                    "it is given. Return those values instead, or set this key and scan_layers to false.",
+                    ("activation_checkpointing",),
+                )
             return y, nnx.state(block, _MUTABLE), nnx.state(copies, _MUTABLE)
 
         run = jax.checkpoint(run, policy=handling.policy) if handling.policy else run
@@ -216,6 +223,11 @@ class _Block(nnx.Module):
         nnx.update(self, state)
         nnx.update(nodes, nodes_state)
         return y
+
+
+def _contents(arguments: Any) -> Any:
+    leaves, tree = jax.tree.flatten(arguments, is_leaf=_is_node)
+    return tree, list(map(id, leaves))
 
 
 def _is_node(x: Any) -> bool:

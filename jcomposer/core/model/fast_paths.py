@@ -6,7 +6,6 @@ from types import FunctionType
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from .fused_attention import FusedAttention, valid_kernel
@@ -61,7 +60,7 @@ def _dot_product_attention(layout: Layout, query: Any, key: Any, value: Any, *mo
 
         form = FusedAttention(causal=causal, padded=mask is not None)
         if kernel := valid_kernel(form, query, key, value, layout, fused, plain):
-            present = None if mask is None else jnp.broadcast_to(mask[:, 0, 0], key.shape[:2])
+            present = None if mask is None else mask[:, 0, 0]
             return kernel(query, key, value, layout, present=present)
     with jax.named_scope("plain_attention"):
         return nnx.dot_product_attention(query, key, value, *more, **options)

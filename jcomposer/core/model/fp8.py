@@ -4,6 +4,7 @@ A layer's scales follow the largest magnitudes (amax) that its input, kernel and
 Flax returns the new magnitudes as the gradient with respect to the old ones.
 """
 
+import re
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from flax import nnx
 from flax.linen.fp8_ops import fp8_scaled_dot_general
 
+from ...utils.errors import require
 from ..task.task import weighted_sums
 from .gradients import without_gradient
 from .job import Job
@@ -48,6 +50,8 @@ def measured_layers(job: Job) -> list[str]:
         return weighted_sums(job.losses(model, batch), job.task.loss_weights(batch))["total"]
 
     amax = recent_amax(first_histories(job.inspect(fp8_layers)))
+    is_nested = re.search("e5m2|custom_lin", str(jax.make_jaxpr(loss)(amax, job.variables, job.batch)))
+    require(not is_nested, "precision", "is fp8, which has no second derivative, and this loss needs one. Use bf16.")
     return sorted(amax.keys() - without_gradient(loss, amax, job.variables, job.batch))
 
 

@@ -47,13 +47,14 @@ class FusedAttention:
     ) -> jax.Array:
         """Each device takes whole sequences for some of the heads. `seeds` are those of `Dropout.seeds`."""
         (rows, _, heads, _), groups, shards = query.shape, key.shape[2], layout.shards("heads")
+        key, value = (jnp.broadcast_to(x, (rows, *x.shape[1:])) for x in (key, value))
         if groups % shards:  # a device needs the key heads of its own query heads
             split = math.lcm(groups, shards)
             key, value = (jnp.repeat(x, (heads if heads % split else split) // groups, axis=2) for x in (key, value))
         attend: Callable[..., jax.Array] = self._cudnn
         extras, axes = list[Any](), list[Any]()
         if self.kernel == "Pallas":
-            present = None if present is None else (present != 0).astype(jnp.int32)
+            present = None if present is None else jnp.broadcast_to(present != 0, key.shape[:2]).astype(jnp.int32)
             attend, extras = self._pallas, [*self._ranges(query, key, segment_ids), present, slopes, *seeds]
             axes = [*[("batch",)] * 3, ("heads",), *[("batch", "heads")] * len(seeds)]
         with jax.named_scope("causal_attention" if self.causal else "attention"):
@@ -97,7 +98,7 @@ def valid_kernel(
     if not (query.ndim == 4 and query.dtype == key.dtype == value.dtype and query.dtype.itemsize == 2):
         return None
     (_, queries, heads, size), (_, keys, groups, _) = query.shape, key.shape
-    if size != value.shape[-1] or size > 256 or keys == 1 or (form.causal and queries != keys):
+    if len(query) < len(key) or size != value.shape[-1] or size > 256 or keys == 1 or (form.causal and queries != keys):
         return None
     # cuDNN refuses odd lengths under a gradient, and some of its versions take a window only in whole tiles.
     is_even = queries % 2 == 0 and keys % (64 if form.window else 2) == 0

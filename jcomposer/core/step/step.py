@@ -264,7 +264,7 @@ class Step:
                 if not (program.model.fast_paths and has_gpu_kernels(program.layout.device)):
                     raise
             plain = dataclasses.replace(program, model=dataclasses.replace(program.model, fast_paths=False))
-            outputs = plain.train(state, batch, phase)
+            outputs, self.program = plain.train(state, batch, phase), plain  # for the evaluations too
             warn(
                 "The GPU's fused kernels have only a first derivative, and this step needs more. It runs without them."
             )
