@@ -11,6 +11,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from ..core.model.modules import extend, layers_by_path
 from ..core.model.variables import Arrays
+from ..layers import Attention
 from ..utils.components import as_list
 from ..utils.errors import ConfigError
 from ..utils.time import Time
@@ -48,10 +49,17 @@ class ActivationMonitor(Monitor):
                     for name, value in _statistics(x.astype(jnp.float32)).items():
                         found.setdefault(f"activations/{name}/{path or 'model'}_{side}.{index}", value)
 
-        for path, layer in layers_by_path(model).items():
+        layers = layers_by_path(model)
+        fused = [x.dropout for x in layers.values() if isinstance(x, Attention) and x.gpu_kernels]  # inside a kernel
+        for path, layer in layers.items():
             names = f"{path} {type(layer).__name__}".lower()
             is_leaf = not path and len(list(nnx.iter_modules(layer))) == 1
-            if (path or is_leaf) and callable(layer) and not any(x in names for x in self._ignored):
+            if (
+                (path or is_leaf)
+                and callable(layer)
+                and layer not in fused
+                and not any(x in names for x in self._ignored)
+            ):
                 extend(layer, _Watched).watch = functools.partial(watch, path)
         seen.job.task.losses(model, batch, key)
         if not found:

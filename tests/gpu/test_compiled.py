@@ -229,3 +229,9 @@ def test_a_version_of_jax_whose_insides_differ_is_refused_in_one_line(monkeypatc
 def test_it_plans_from_python_after_jax_has_started_without_its_gpu():
     script = "import jax, jcomposer; jax.numpy.ones(1); print(jcomposer.plan('digits', 2, 'h100')['target'])"
     assert "H100" in finish(python("-c", script, variables={"JAX_PLATFORMS": ""}))
+
+
+def test_watching_activations_leaves_attention_fused():
+    assert compiled(job(llama(num_hidden_layers=1), length=256, callbacks=["activation_monitor"]), 1)[0][
+        "fused_attention"
+    ]
