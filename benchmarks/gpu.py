@@ -1,94 +1,184 @@
-"""One GPU: tokens and images a second beside plain PyTorch with `torch.compile`, and a check of auto microbatching.
+"""One GPU, in ten minutes: the tests marked `gpu`, the speed of jobs and kernels, and a check of auto microbatching.
 
-    python benchmarks/gpu.py           # sized for an H100, in bf16
-    python benchmarks/gpu.py --tiny    # at toy sizes on a CPU, in float32 and with a made-up memory limit
+    python benchmarks/gpu.py [PART...]    # sized for an H100 and 16 cores
+    python benchmarks/gpu.py --tiny       # at toy sizes on a CPU, with a made-up memory limit
 
-Inputs are synthetic. The two sides share the GPU and take turns. MFU counts 6 operations for each
-weight and token, and 12 x layers x width x length for attention, as llm-foundry does.
+Compiles take most of the time, so the parts of a group compile side by side, and hold little memory meanwhile. Then
+each is timed while the others wait. XLA chooses kernels by timing them, so name one job alone for its best figure.
+
+Inputs are synthetic. MFU is of the peak in bf16, also under fp8. As in llm-foundry, it counts 6 operations for each
+token and each weight that it meets (4 under LoRA), and 12 x layers x width x length for attention.
 """
 
 import argparse
+import contextlib
 import json
 import os
+import select
+import signal
 import statistics
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
-from gpu_jobs import JOBS, TINY
-from turns import HERE, block, ratio
+from gpu_jobs import BESIDE_PYTORCH, JOBS, TINY
+from turns import HERE, block, ratio, start
 
-MINUTES = 9.5  # for all of it
-SECONDS_KEPT = 90  # for each job that is still to come, however long an earlier one takes
+# Each group, with the second by which it must have compiled. A group is as much as the GPU's memory allows.
+GROUPS = {
+    ("tests", "gpt2", "llama", "scanned"): 270,
+    ("resnet50", "packed", "fp8", "muon", "mixtral", "lora", "kernels"): 500,
+    ("microbatching",): 570,
+}
+SECONDS, SECONDS_A_TURN = 580, 90
+SHARE = {"XLA_CLIENT_MEM_FRACTION": "0.48", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+BEGAN = time.monotonic()
 
-
-def start(script, name, tiny, deadline, **variables):
-    command = [sys.executable, str(HERE / script), name, *["tiny"] * tiny]
-    env = os.environ | variables | ({"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"} if tiny else {})
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE.parent), env.get("PYTHONPATH")]))
-    side = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
-    timer = threading.Timer(deadline - time.monotonic(), side.kill)
-    timer.daemon = True
-    timer.start()
-    return side
+failed = []
 
 
-def speed(name, tiny, rounds, deadline):
-    job = (TINY if tiny else JOBS)[name]
-    ours = start("gpu_jcomposer_side.py", name, tiny, deadline, XLA_PYTHON_CLIENT_MEM_FRACTION="0.48")
-    theirs = start("gpu_torch_side.py", name, tiny, deadline)
-    times, facts, first = {ours: [], theirs: []}, {}, {}
+def now():
+    return time.monotonic() - BEGAN
+
+
+def say(text):
+    print(f"[{now():3.0f} s] {text}", flush=True)
+
+
+@contextlib.contextmanager
+def going_on_after(name):
+    """The other parts are still worth the machine's time."""
     try:
-        for side in times:  # one compiles at a time, since both time their kernels to choose them
-            began = time.monotonic()
-            block(side, "go")
-            first[side], facts[side] = time.monotonic() - began, json.loads(side.stdout.readline())
-            if side is ours:  # so that a fault on the other side does not lose everything
-                print(f"{name} alone: {job.units / block(side, 'go'):,.0f} a second", file=sys.stderr, flush=True)
-        assert facts[ours]["parameters"] == facts[theirs]["parameters"], "The sides' models differ."
-        for index in range(rounds + 1):
-            for side in list(times)[:: 1 if index % 2 else -1]:
-                times[side].append(block(side, "go"))
+        yield
+    except Exception as error:
+        failed.append(name)
+        say(f"{name} failed: {error}")
+
+
+@contextlib.contextmanager
+def ending_by(second, *processes, how=signal.SIGKILL):
+    def end():
+        say("Out of time.")
+        for process in processes:
+            process.send_signal(how)
+
+    timer = threading.Timer(min(second, SECONDS) - now(), end)
+    timer.start()
+    try:
+        yield
     finally:
-        for side in times:
-            side.kill()
-            side.wait()
-    cells = [f"{name}, {facts[ours]['parameters'] / 1e6:,.0f}M, on {facts[ours]['device']}"]
-    for side in times:
-        rate = job.units / statistics.median(times[side][1:])
-        flops, peak = job.flops_a_unit(facts[side]["parameters"]), facts[ours]["peak"]
-        cells += [f"{rate:,.0f}", f"{rate * flops / peak:.1%}" if flops and peak else "", f"{first[side]:.0f}"]
-    print("|", " | ".join([*cells, ratio(times[theirs][1:], times[ours][1:])]), "|", flush=True)
+        timer.cancel()
+        stop(*processes)
 
 
-def microbatching(tiny, deadline):
-    side = start("gpu_jcomposer_side.py", "microbatching", tiny, deadline)
-    print(f"\n{side.communicate()[0]}", end="")
-    if side.returncode:
-        sys.exit("The check of microbatching failed.")
+def stop(*processes):
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def launch(name, args):
+    """A job's or the kernels' processes, by what they are called. Each prints a line of facts once it has compiled."""
+    tiny = ["tiny"] * args.tiny
+    if name == "kernels":
+        return {name: start(sys.executable, "gpu_kernels.py", *tiny, env=SHARE)}
+    sides = {name: start(sys.executable, "gpu_jcomposer_side.py", name, args.out, *tiny, env=SHARE)}
+    if name in BESIDE_PYTORCH:
+        sides[f"{name} in PyTorch"] = start(sys.executable, "gpu_torch_side.py", name, *tiny)
+    return sides
+
+
+def facts_of(side, deadline):
+    is_in_time = select.select([side.stdout], [], [], max(deadline - now(), 0))[0]
+    if is_in_time and (line := side.stdout.readline()):
+        return json.loads(line)
+    stop(side)
+    raise ChildProcessError("Its process ended." if is_in_time else "It did not compile in time.")
+
+
+def run_tests(tiny, deadline):
+    options = ["-m", "gpu", "-n", "0" if tiny else "8", "-q", "--tb=short", "--show-capture=no", "-rs"]
+    tests = subprocess.Popen([sys.executable, "-m", "pytest", "tests/gpu", *options], cwd=HERE.parent)
+    with ending_by(deadline + 15, tests), ending_by(deadline, tests, how=signal.SIGINT):  # so that it still reports
+        if tests.wait():
+            raise ChildProcessError("See pytest's report above.")
+
+
+def speed(name, job, sides, facts, rounds):
+    ours, own = sides[name], facts[name]
+
+    def rate(times):
+        units = job.units / statistics.median(times)
+        mfu = f", {units * job.flops_a_unit / own['peak_flops']:.1%} MFU" if job.flops_a_unit else ""
+        return f"{units:,.0f} {job.unit} a second{mfu}"
+
+    _, *times = (block(ours, "go") for _ in range(4))
+    say(f"{name}: {rate(times)}. A step takes {1000 * statistics.median(times):.0f} ms.")
+    if (peer := f"{name} in PyTorch") in facts:
+        with going_on_after(peer):
+            assert own["parameters"] == facts[peer]["parameters"], "The sides' models differ."
+            turns = {sides[peer]: [], ours: []}
+            block(sides[peer], "go")
+            for index in range(rounds):
+                for side in list(turns)[:: 1 if index % 2 else -1]:
+                    turns[side].append(block(side, "go"))
+            say(f"{peer}: {rate(turns[sides[peer]])}. jcomposer is {ratio(*turns.values())} times as fast.")
+    relay(ours, "profile")
+
+
+def relay(side, mode):
+    """Lets a process run to its end, and prints what it says."""
+    print(mode, file=side.stdin, flush=True)
+    for line in side.stdout:
+        say(line.rstrip())
+    if side.wait():
+        raise ChildProcessError("Its process ended early.")
+
+
+def run_group(names, deadline, args):
+    parts = {name: launch(name, args) for name in names if name in (*JOBS, "kernels")}
+    if "tests" in names:
+        with going_on_after("tests"):
+            run_tests(args.tiny, deadline)
+    facts = {}
+    for sides in parts.values():
+        for name, side in sides.items():
+            with going_on_after(name):
+                facts[name] = facts_of(side, deadline)
+                say(f"{name} compiled {facts[name]['summary']}")
+    for name, sides in parts.items():
+        with going_on_after(name), ending_by(now() + SECONDS_A_TURN, *sides.values()):
+            if name in facts and name in JOBS:
+                speed(name, (TINY if args.tiny else JOBS)[name], sides, facts, 2 if args.tiny else 6)
+            elif name in facts:
+                relay(sides[name], "go")
+    if "microbatching" in names:
+        side = start(sys.executable, "gpu_jcomposer_side.py", "microbatching", args.out, *["tiny"] * args.tiny)
+        with going_on_after("microbatching"), ending_by(deadline, side):
+            relay(side, "go")
 
 
 def main():
+    parts = [name for group in GROUPS for name in group]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("jobs", nargs="*", default=[*JOBS, "microbatching"], help=", ".join([*JOBS, "microbatching"]))
+    parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
+    parser.add_argument("--out", default="runs/profiles", help="the folder for a profile of each job's step")
     parser.add_argument("--tiny", action="store_true", help="to see that it runs; its figures mean nothing")
     args = parser.parse_args()
-    end, failed = time.monotonic() + 60 * MINUTES, []
-    print(
-        "| Work | Tokens or images/s | MFU | First block, s | PyTorch's | MFU | First block, s | Speed over PyTorch |"
-    )
-    print("|---|---|---|---|---|---|---|---|", flush=True)
-    for done, name in enumerate(args.jobs, 1):
-        deadline = end - SECONDS_KEPT * (len(args.jobs) - done)
-        try:
-            if name == "microbatching":
-                microbatching(args.tiny, deadline)
-            else:
-                speed(name, args.tiny, 2 if args.tiny else 6, deadline)
-        except (SystemExit, Exception) as error:  # the other jobs are still worth the machine's time
-            failed.append(f"{name}: {'out of time' if time.monotonic() > deadline else error}")
-    sys.exit("\n".join(failed) or None)
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"There is no part called {min(unknown)}. Choose from {', '.join(parts)}.")
+    if not (args.tiny or Path("/dev/nvidiactl").exists()):
+        parser.error("There is no NVIDIA GPU here. Pass --tiny to try the benchmark on a CPU.")
+    Path(args.out).mkdir(parents=True, exist_ok=True)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"} if args.tiny else {"JAX_PLATFORMS": "cuda,cpu"}
+    chosen = {names: by for group, by in GROUPS.items() if (names := tuple(x for x in group if x in args.parts))}
+    for index, (names, deadline) in enumerate(chosen.items(), 1):
+        is_last = index == len(chosen)
+        run_group(names, max(deadline, SECONDS - 60) if is_last else deadline, args)
+    sys.exit(f"These failed: {', '.join(failed)}." if failed else None)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 
 import torch
 from gpu_jobs import JOBS, TINY, ResNet50
@@ -9,11 +10,14 @@ from torch import nn
 from torch.nn import functional
 from turns import Turns
 
+DROPOUT = {"gpt2": 0.1, "llama": 0.0}
+
 
 class Block(nn.Module):
     def __init__(self, job):
         super().__init__()
         self.heads, self.is_llama, width = job.heads, job.family == "llama", job.width
+        self.dropout = nn.Dropout(DROPOUT[job.family])
         norm, bias = nn.RMSNorm if self.is_llama else nn.LayerNorm, not self.is_llama
         self.first_norm, self.second_norm = norm(width), norm(width)
         self.into_heads, self.from_heads = nn.Linear(width, 3 * width, bias), nn.Linear(width, width, bias)
@@ -32,13 +36,13 @@ class Block(nn.Module):
         )
         if self.is_llama:
             query, key = self.rotated(query), self.rotated(key)
-        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.from_heads(attended.transpose(1, 2).flatten(2))
+        attended = functional.scaled_dot_product_attention(query, key, value, dropout_p=self.dropout.p, is_causal=True)
+        x = x + self.dropout(self.from_heads(attended.transpose(1, 2).flatten(2)))
         inner = self.up(self.second_norm(x))
         if self.is_llama:
             gate, inner = inner.chunk(2, -1)
             return x + self.down(functional.silu(gate) * inner)
-        return x + self.down(functional.gelu(inner, approximate="tanh"))
+        return x + self.dropout(self.down(functional.gelu(inner, approximate="tanh")))
 
 
 class Head(nn.Module):
@@ -61,9 +65,10 @@ class Decoder(nn.Module):
         if job.family == "gpt2":
             self.tokens.weight = head.linear.weight
         self.blocks, self.head = nn.Sequential(*(compiled(Block(job)) for _ in range(job.layers))), compiled(head)
+        self.dropout = nn.Dropout(DROPOUT[job.family])
 
     def forward(self, ids, targets):
-        return self.head(self.blocks(self.tokens(ids) + self.positions), targets)
+        return self.head(self.blocks(self.dropout(self.tokens(ids) + self.positions)), targets)
 
 
 def conv_bn(inputs, outputs, size, stride=1):
@@ -97,7 +102,7 @@ class ResNet(nn.Module):
 
 def main(name, tiny):
     job, device = (TINY if tiny else JOBS)[name], "cpu" if tiny else "cuda"
-    turns = Turns(job)
+    began, data = time.monotonic(), job.data()
     torch.backends.cudnn.benchmark = True
     torch.set_float32_matmul_precision("high")
 
@@ -106,21 +111,30 @@ def main(name, tiny):
 
     with torch.device(device):
         if isinstance(job, ResNet50):
-            model, (inputs, targets) = compiled(ResNet().to(memory_format=torch.channels_last)), job.data()
+            model, inputs, targets = compiled(ResNet().to(memory_format=torch.channels_last)), data["x"], data["y"]
             optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=True)
         else:
-            model, inputs, targets = Decoder(job, compiled), job.data(), job.data()[:, ::-1].copy()
+            model, inputs, targets = Decoder(job, compiled), data["input_ids"], data["input_ids"][:, ::-1].copy()
             optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     inputs, targets = torch.from_numpy(inputs).to(device), torch.from_numpy(targets).long().to(device)
-    facts = json.dumps({"parameters": sum(x.numel() for x in model.parameters())})
-    while True:
+
+    def add_gradients():
         for microbatch in zip(inputs.chunk(job.microbatches), targets.chunk(job.microbatches), strict=True):
             with torch.autocast(device, torch.bfloat16, enabled=not tiny):
                 loss = model(*microbatch) / job.microbatches
             loss.backward()
+
+    add_gradients()
+    optimizer.zero_grad()
+    torch.cuda.empty_cache()  # for the jobs whose turn comes first
+    summary = f"in {time.monotonic() - began:.0f} s, with PyTorch {torch.__version__}."
+    print(json.dumps({"parameters": sum(x.numel() for x in model.parameters()), "summary": summary}), flush=True)
+    turns = Turns(job)
+    while True:
+        add_gradients()
         optimizer.step()
         optimizer.zero_grad()
-        turns.after_step(loss.item if tiny else torch.cuda.synchronize, facts)
+        turns.after_step(torch.cpu.synchronize if tiny else torch.cuda.synchronize)
 
 
 if __name__ == "__main__":
