@@ -111,7 +111,6 @@ def test_attention_is_fused_with_no_array_over_all_pairs(model, columns, length,
     figures, costs = compiled(job(model, columns, length, **settings))
     assert figures["fused_attention"]
     assert not [x for x in arrays(costs) if sum(size in (LENGTH, LENGTH - 1) for size in x.shape) > 1]
-    assert "CustomSPMDPartitioning" not in "".join(each.text for each in costs.instructions)
     assert sum(figures["product_flops"].values()) < 1.15 * 6 * figures["parameters"] * LENGTH
 
 
@@ -235,3 +234,13 @@ def test_watching_activations_leaves_attention_fused():
     assert compiled(job(llama(num_hidden_layers=1), length=256, callbacks=["activation_monitor"]), 1)[0][
         "fused_attention"
     ]
+
+
+def test_cudnn_puts_no_pointer_into_the_program_so_that_the_compile_cache_finds_it_again(monkeypatch):
+    texts, compile = [], jax.stages.Lowered.compile
+    monkeypatch.setattr(
+        jax.stages.Lowered, "compile", lambda self, *x: texts.append(self.as_text()) or compile(self, *x)
+    )
+    compiled(job(llama(num_hidden_layers=1), (), 256))
+    assert "cudnn$fmha" in texts[-1]
+    assert "CustomSPMDPartitioning" not in texts[-1]

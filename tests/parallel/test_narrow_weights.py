@@ -60,3 +60,15 @@ def test_muon_gives_the_same_with_each_matrix_on_one_device(axes):
         return step(step(state, layout.put(points(16)))[0], layout.put(points(16)))[0].params
 
     assert_close(trained(**axes), trained(fsdp=1), 1e-4)
+
+
+def test_evaluation_reads_every_weight_in_32_bits():
+    options = {"precision": "bf16", "sample": points(8), "layout": make_layout(fsdp=2)}
+    step, state = make_step(lambda rngs: MLP(6, 4, [256], rngs=rngs), Classification(), optax.sgd(1), **options)
+
+    def kernel(train):
+        read = jax.jit(lambda x: step.abstract_model.instantiate(x, jax.random.key(0), train=train).fc1.kernel[...])
+        return read(state.variables)
+
+    assert np.array_equal(kernel(False), state.params["fc1.kernel"])
+    assert np.array_equal(kernel(True), state.params["fc1.kernel"].astype(jnp.bfloat16).astype(jnp.float32))

@@ -143,7 +143,7 @@ class AbstractModel:
         layout, skeleton = self.layout, self.job.skeleton
         weights = skeleton.weights(variables)
         dtype = COMPUTE_TYPES[self.job.precision]
-        narrow = {name: weights[name].astype(dtype) for name in self._narrowed}
+        narrow = {name: weights[name].astype(dtype) for name in (self._narrowed if train else ())}
         gathered = self.blocks.gather_rest(variables, narrow, weights, layout)
         model = skeleton.merge(gathered, named_key(key, "model"), step)
         set_mode(model, train=train, eval_parts=self.job.eval_parts if train else ())
@@ -152,7 +152,7 @@ class AbstractModel:
         pass_mode(model, train=train)
         compute_in(model, self.job.precision)
         is_split = layout.shards_weights or layout.shards("features") > 1
-        if is_split and self.job.task.reads_tokens and self.job.precision != "fp32":
+        if train and is_split and self.job.task.reads_tokens and self.job.precision != "fp32":
             look_up_in(model, dtype)
         if amax:
             use_fp8(model, amax)
@@ -167,7 +167,7 @@ class AbstractModel:
 
     @functools.cached_property
     def _narrowed(self) -> list[str]:
-        """The weights that are cast before they are gathered, or stacked for a scan."""
+        """The weights that training casts before it gathers them, or stacks them for a scan."""
         if self.layout.shards_weights:
             return sorted(self.job.narrow_weights)
         return sorted(filter(self.blocks.owner, self.job.narrow_weights)) if self.blocks.scanned else []
