@@ -44,14 +44,11 @@ class Turns:
         self.block, self.steps = workload.steps_per_block, 0
         self._wait()
 
-    def after_step(self, finish=lambda: None, facts=None):
-        """`facts` are a line that follows the first block's time."""
+    def after_step(self, finish=lambda: None):
         self.steps += 1
         if self.steps % self.block == 0:
             finish()
             print((time.perf_counter() - self.began) / self.block, flush=True)
-            if facts and self.steps == self.block:
-                print(facts, flush=True)
             self._wait()
 
     def _wait(self):

@@ -5,6 +5,7 @@ from .importing import from_pretrained, from_torch
 from .mapping import Rules
 from .modules import apply_rewrites, to_torch_module
 from .state_dict import to_numpy, to_torch
+from .torch_models import from_torch_module
 from .verification import MismatchError
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "export",
     "from_pretrained",
     "from_torch",
+    "from_torch_module",
     "to_numpy",
     "to_torch",
     "to_torch_module",

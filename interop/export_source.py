@@ -28,6 +28,7 @@ from .bases import with_base
 from .families.preprocessing import exact_share
 from .hazards import check_hazards, input_of
 from .mapping import Layers, Rules
+from .torch_models import as_flax
 
 __all__ = ["ExportSource", "export_source_of", "saved_export_source"]
 
@@ -144,7 +145,7 @@ def saved_export_source(
     reader = functools.cache(lambda: checkpoint.reader(stored.values()))
 
     def rebuild() -> tuple[Skeleton, Variables]:
-        job = rebuild_job(checkpoint, model, allow_imports=allow_imports)
+        job = rebuild_job(checkpoint, model, allow_imports=allow_imports, convert=as_flax)
         return job.skeleton, job.variables
 
     like = {name: checkpoint.shape_of(array) for name, array in stored.items()}

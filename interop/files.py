@@ -96,7 +96,11 @@ def export(
     is_needed = kind in _PROGRAMS or into is not None
     difference, unverified = None, _TURNED_OFF
     try:
-        if verify or kind in _PROGRAMS:
+        if exported.model_class == "TorchModel" and kind not in _PROGRAMS:
+            unverified = "the run compared its model with PyTorch's, and the weights are written as they are."
+            if into is not None:
+                loaded_module(exact, into)
+        elif verify or kind in _PROGRAMS:
             module, trial = _trial(exact, into, sample, whole=is_needed)
             difference = trial.check(module) if verify else None
     except JComposerError as error:

@@ -142,6 +142,7 @@ def with_adapter(layer: Layer, entries: Entries, *, merged: bool) -> Entries:
 RULES: dict[str, Callable[[Layer], Entries]] = {
     **dict.fromkeys(("Linear", "LinearGeneral", "Dense", "DenseGeneral"), _linear),
     "ExpertLinear": lambda layer: {"weight": layer.link("kernel", (0, 2, 1))},
+    **dict.fromkeys(("TorchModel", "TorchLayer"), lambda layer: {name: layer.link(name) for name in layer.variables}),
     "Predictions": _renamed,
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,

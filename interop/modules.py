@@ -42,6 +42,8 @@ def to_torch_module(
     exported = export_source_of(source, model, sample, raw=raw, allow_imports=allow_imports)
     state = StateDict(exported, Rules(**rules), "float32")
     module = loaded_module(state, into)
+    if exported.model_class == "TorchModel":  # nothing was converted, and the run compared the two before it began
+        return module
     if (inputs := made_up_inputs(exported) if sample is None else sample) is None:
         exported.check_hazards(state.rules)
         warn("Not verified: the model's input is not known. Pass one as sample=.")
@@ -64,7 +66,8 @@ def loaded_module(state: StateDict, into: Any = None) -> Any:
     torch = import_torch()
     if into is not None and not isinstance(into, torch.nn.Module):
         raise JComposerError(f"into: expected a torch.nn.Module, not a {type(into).__name__}.")
-    module = _twin(state) if into is None else _rewrite(into, state.exported, state.rules)
+    is_pytorch_s = state.exported.model_class == "TorchModel"
+    module = _twin(state) if into is None else into if is_pytorch_s else _rewrite(into, state.exported, state.rules)
     _check_names(module, state)
     tensors = state.tensors()
     if into is None:  # it has no memory of its own, and tied weights must be one parameter
@@ -98,6 +101,8 @@ def streaming_twin(state: StateDict) -> Any:
 def _twin(state: StateDict) -> Any:
     from .twins import NoCounterpart, build_twin
 
+    if state.exported.model_class == "TorchModel":
+        raise NoCounterpart("a checkpoint holds no PyTorch code. Pass your module as into= (--into).")
     if state.rules.rename:
         raise NoCounterpart("renamed weights have no built-in PyTorch counterpart. Pass your module as into=.")
     try:

@@ -101,7 +101,7 @@ def as_batch(collated: Any, channels_first: bool | None, *, copy: bool) -> Batch
     """Batches are read ahead, so they need a `copy` where the user's code may fill one buffer again and again."""
     batch = checked(_as_numpy(collated))
     batch = jax.tree.map(np.copy, batch) if copy else batch
-    return channels_last(batch) if channels_first else batch
+    return channels_last(batch, required=channels_first is True) if channels_first else batch
 
 
 def _as_numpy(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """A run's model from its manifest alone. No code that it names is imported, unless that is allowed."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..core.model.abstract_model import AbstractModel
@@ -28,9 +28,13 @@ def rebuild_model(
     task: Task | None = None,
     *,
     allow_imports: bool = False,
+    convert: Callable[[Any], Any] = lambda model: model,
     **options: Any,
 ) -> AbstractModel:
-    """`model`, `methods` and `task` stand for those that a manifest cannot hold. `options` are those of `Step`."""
+    """`model`, `methods` and `task` stand for those that a manifest cannot hold. `options` are those of `Step`.
+
+    `convert` turns another library's model into a Flax one.
+    """
     if task is None and manifest.config["task"] and not _foreign(manifest.config["task"]):
         task = TASKS.build(manifest.config["task"], Task)
     if model is None:
@@ -38,17 +42,18 @@ def rebuild_model(
     if methods is None:
         refuse_foreign("methods", manifest.rewrites, allow_imports)
     with at("model"):
-        model = MODELS.parse(manifest.model if model is None else from_class(model, manifest.model))
+        model = convert(MODELS.parse(manifest.model if model is None else from_class(model, manifest.model)))
     built = METHODS.build_all(manifest.rewrites if methods is None else list(methods), Method)
     rewrites = [method for method in built if method.overrides("rewrite")]
     timeline, sample = Timeline.from_dict(manifest.timeline), manifest.sample_shapes()
-    return AbstractModel.trace(model_source(model), task_for(model, task), rewrites, timeline, sample=sample, **options)
+    task = task_for(model, task, sample)
+    return AbstractModel.trace(model_source(model), task, rewrites, timeline, sample=sample, **options)
 
 
-def rebuild_job(checkpoint: Checkpoint, model: Any = None, *, allow_imports: bool = False) -> Job:
+def rebuild_job(checkpoint: Checkpoint, model: Any = None, **options: Any) -> Job:
     """The run's model as shapes, for computing in float32. No weight is read."""
     with warnings.catch_warnings(action="ignore", category=JComposerWarning):  # of methods for 16 bits
-        job = rebuild_model(checkpoint.manifest, model, allow_imports=allow_imports, precision="fp32").job
+        job = rebuild_model(checkpoint.manifest, model, precision="fp32", **options).job
     saved = {name: checkpoint.manifest.arrays[stored] for name, stored in checkpoint.manifest.weights.items()}
     Selection().choose(saved, job.variables.params | job.variables.buffers, checkpoint.source)
     return job

@@ -16,6 +16,7 @@ from ..core.step.method import Method
 from ..core.task.task import Task
 from ..data import DATASETS, ICL, Dataset
 from ..data.datasets import Examples, as_dataset
+from ..interop.torch_models import as_flax
 from ..loggers import LOGGERS, Logger
 from ..methods import METHODS
 from ..models import MODELS, TASKS
@@ -102,6 +103,9 @@ def resolve(config: Config, keys: tuple[str, ...] = KEYS) -> RunConfig:
         for key, is_set in (loading | {"load_strict_model_weights": not config.load_strict_model_weights}).items():
             require(config.load_path or not is_set or key not in keys, key, "needs a load_path.")
     public = {key: without_secrets(x, lost_query=LOST_QUERY if "dataset" in key else "") for key, x in written.items()}
+    if "model" in values:
+        with config.locating_errors(), at("model"):
+            values["model"] = as_flax(values["model"], values.get("seed", 0))
     if "train_dataset" in values:
         values["train_dataset"] = with_torch_loader(values["train_dataset"])
     if "val_dataset" in values:
@@ -172,12 +176,6 @@ def _globs(value: Any) -> list[str]:
     return validate(list[str], as_list(value))
 
 
-def _model(spec: Any) -> Any:
-    if any(kind.__module__ == "torch.nn.modules.module" for kind in type(spec).__mro__):
-        raise ConfigError("is a PyTorch module. Give a Flax one; docs/pytorch.md shows how to bring its weights over.")
-    return MODELS.parse(spec)
-
-
 def _task(spec: Any) -> Task | None:
     if inspect.isfunction(spec):
         raise ConfigError("is a function. Give your loss as Task(loss=...), or as Task(criterion=...).")
@@ -237,7 +235,7 @@ def _evaluator(spec: Any) -> Evaluator:
 
 
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
-    "model": _model,
+    "model": MODELS.parse,
     "task": _task,
     "train_dataset": _dataset,
     "val_dataset": _evaluators,

@@ -23,7 +23,7 @@ from .medical.brats import BraTS
 from .own_classes import classes_of
 from .pipeline.loader import Loader
 from .pipeline.source import ArraySource, Source, StreamSource, source_of
-from .vision.channels import channels_last
+from .vision.channels import IF_ANY, channels_last
 from .vision.image_folder import ImageFolder, ImageNet
 from .vision.small_images import CIFAR10, MNIST, Digits
 
@@ -47,6 +47,10 @@ class Examples(Dataset):
         require(self.split is None, "split", "has no meaning for your own examples. Pass each part separately.")
         return super().loader(batch_size, seed, training=training)
 
+    def for_pytorch(self) -> "Examples":
+        """A PyTorch module's own images have their channels first, unless the user says otherwise."""
+        return dataclasses.replace(self, channels_first=IF_ANY) if self.channels_first is None else self
+
     def read(self, train: bool) -> Source:
         return self.source(0, training=train)
 
@@ -54,8 +58,9 @@ class Examples(Dataset):
         source = source_of(self.data, self.limit, seed, per_process=self.per_process)
         problem = "is for streams. Give every process all of this data set: each reads only its share."
         require(isinstance(source, StreamSource) or not self.per_process, "per_process", problem)
-        if self.channels_first:
-            problem = "is for arrays and PyTorch's data sets. Transpose these examples in a .map()."
+        has_no_images = self.channels_first == IF_ANY and all(x.ndim < 4 for x in jax.tree.leaves(source.known()))
+        if self.channels_first and not has_no_images:
+            problem = "is for arrays and PyTorch's data sets. Move the channels last in a .map(), and set it to False."
             require(isinstance(source, ArraySource), "channels_first", problem)
             return dataclasses.replace(source, data=channels_last(source.data))
         return source

@@ -35,12 +35,18 @@ def model_source(model: Any) -> ModelSource:
     return build
 
 
-def task_for(model: Any, task: Task | None) -> Task:
-    """The user's, else the one that the model names as its `default_task`, else classification."""
+def task_for(model: Any, task: Task | None, sample: Any = None) -> Task:
+    """The user's, else the one that the model names as its `default_task`, else classification.
+
+    A model that takes its batches in another layout, as PyTorch's do, adapts the task to a `sample` of them.
+    """
+    task = task or _default_task(model)
+    return model.adapted_task(task, sample) if sample is not None and hasattr(model, "adapted_task") else task
+
+
+def _default_task(model: Any) -> Task:
     is_named = isinstance(model, Component)
     default = getattr(model.factory if is_named else model, "default_task", "classification")
-    if task or not isinstance(default, str):
-        return task or TASKS.build(default, Task)
     settings = model.args if is_named else getattr(model, "settings", {})
     if default == "sequence_classification" and "num_labels" in settings:
         return TASKS.build({default: {"num_labels": settings["num_labels"]}}, Task)

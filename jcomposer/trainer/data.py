@@ -11,10 +11,12 @@ from ..core.model.layout import Layout
 from ..core.step.method import plan_timeline
 from ..core.timeline.timeline import Timeline
 from ..data.conventions import PREPROCESSING, Conventions, Heritage, check_fine_tuning, names_classes
+from ..data.datasets import Examples
 from ..data.language.tokenizer import load_tokenizer
 from ..data.language.tokenizer_files import absolute_name
 from ..data.pipeline.durations import with_tokens_counted
 from ..data.pipeline.loader import Loader
+from ..interop.torch_models import is_torch_model
 from ..models import LanguageModeling, MaskedLanguageModeling
 from ..models.building import task_for, vocabulary_of
 from ..parallel import World
@@ -50,6 +52,7 @@ def following(config: RunConfig, source: WeightSource, *, trains: bool = True) -
         require(is_same, "tokenizer", "differs from the one that train_dataset names. Remove one of the two.")
     name = config.tokenizer or own or source.heritage.tokenizer
     dataset = config.train_dataset.for_model(name, source.is_masked(config))
+    dataset = dataset.for_pytorch() if is_torch_model(model) and isinstance(dataset, Examples) else dataset
     # Fewer classes than the model has get a head of their own, where that may be replaced.
     of_all = trains and bool(source.hub or may_replace_head(config)) and not source.resumed
     with at("train_dataset"):

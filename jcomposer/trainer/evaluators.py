@@ -22,8 +22,10 @@ from ..core.task.batch import Batch, count_rows
 from ..core.timeline.clock import Interval
 from ..data import ICL, Dataset
 from ..data.conventions import Conventions, check_inputs, check_targets
+from ..data.datasets import Examples
 from ..data.pipeline.loader import Loader, prefetch
 from ..data.pipeline.source import Source
+from ..interop.torch_models import is_torch_model
 from ..models import MaskedLanguageModeling
 from ..parallel import World
 from ..prompting.exams import exam_for
@@ -172,7 +174,7 @@ def _for_model(dataset: Dataset, config: RunConfig, model: AbstractModel) -> Dat
     settled = dataset.for_model(config.tokenizer, isinstance(model.job.task, MaskedLanguageModeling))
     is_a_guess = not config.tokenizer and getattr(settled, "tokenizer", None) != getattr(dataset, "tokenizer", None)
     require(not is_a_guess, "tokenizer", "is needed, since the model's is not known. Name the one it was trained with.")
-    return settled
+    return settled.for_pytorch() if isinstance(settled, Examples) and model.job.inspect(is_torch_model) else settled
 
 
 def _check_numbering(learnt: Conventions, dataset: Dataset, source: Source, job: Job) -> None:

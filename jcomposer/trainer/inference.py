@@ -31,6 +31,7 @@ from ..data.conventions import (
 from ..data.datasets import DATASETS, as_dataset
 from ..interop.bases import with_base
 from ..interop.pretrained import Pretrained, find_pretrained
+from ..interop.torch_models import as_flax
 from ..models.building import model_source, task_for
 from ..parallel import initialize, make_layout
 from ..parallel.mesh import devices_of
@@ -58,7 +59,7 @@ class EvalModel(NamedTuple):
     def from_checkpoint(cls, checkpoint: Checkpoint, *own: Any, **options: Any) -> "EvalModel":
         """The other arguments are those of `rebuild_model`."""
         manifest = checkpoint.manifest
-        abstract = rebuild_model(manifest, *own, **options)
+        abstract = rebuild_model(manifest, *own, convert=as_flax, **options)
         variables = with_base(checkpoint).variables(abstract.variables, Selection())
         return cls(abstract, variables, Heritage(manifest.conventions, manifest.tokenizer))
 

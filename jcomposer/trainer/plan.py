@@ -29,6 +29,7 @@ from ..core.timeline.clock import Interval
 from ..core.timeline.timeline import Timeline
 from ..data.pipeline.loader import Loader
 from ..data.pipeline.source import ArraySource
+from ..interop.torch_models import is_torch_model, verify_on
 from ..kernels.gpu.validation import refused
 from ..layers.description import describe_layers
 from ..methods import LoRA
@@ -135,6 +136,9 @@ def plan_run(
         loader = checked(loader, step.job, "train_dataset")
         keys = trace_phases(step, loader, resume.clock.batch)
         check_job(step.abstract_model, loader, config.methods)
+    if is_torch_model(config.model) and not resume.is_finished:
+        known = loader.source.known()
+        verify_on(config.model, step.job, loader.source.prepare(known, None) if loader.source.prepare else known)
     if not config.task:
         check_token_labels(loader.source.known(), step.job.task, "train_dataset")
     if config.tokenizer:
@@ -224,7 +228,7 @@ def _stored_recomputation(config: RunConfig, saved: Manifest | None) -> Any:
 
 def _build_model(config: RunConfig, source: WeightSource, data: Data, precision: Precision) -> _Model:
     model = _sized(config.model, config.task, data.loader)
-    identity = identity_of(config.written, _spec(model), data.loader, precision)
+    identity = identity_of(config.written, _spec(model, config), data.loader, precision)
     return _Model(source.architecture(model, config, data.loader.source, trains=data.trains), precision, identity)
 
 
@@ -274,7 +278,7 @@ def _build_step(
 
     return Step(
         model_source(model.built_from),
-        task_for(model.built_from, config.task),
+        task_for(model.built_from, config.task, loader.sample()),
         optimizer,
         config.methods,
         timeline,
@@ -351,7 +355,7 @@ def _manifest(
         config=written,
         identity=identity,
         start=start,
-        model=_spec(model.built_from),
+        model=_spec(model.built_from, config),
         rewrites=[specs[method.name] for method in step.program.methods if method.overrides("rewrite")],
         layers=step.job.inspect(describe_layers),
         sample=describe_shapes(step.job.batch),
@@ -363,7 +367,9 @@ def _manifest(
     )
 
 
-def _spec(model: Any) -> Any:
+def _spec(model: Any, config: RunConfig) -> Any:
+    if is_torch_model(model):
+        return config.written["model"]
     return without_secrets(model.plain() if isinstance(model, Component) else plain(model))
 
 

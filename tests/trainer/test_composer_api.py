@@ -152,7 +152,6 @@ def test_reset_time_starts_a_new_run_from_the_weights():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"model": torch.nn.Linear(6, 3)}, "is a PyTorch module"),
         ({"max_epochs": 1, "max_duration": "3ep"}, "max_duration: and max_epochs set the same thing"),
     ],
 )

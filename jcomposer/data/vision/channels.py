@@ -1,5 +1,7 @@
 """PyTorch keeps an image's channels before its rows, and Flax after its columns."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -7,12 +9,14 @@ from ...core.paths import path_name
 from ...core.task.batch import Batch
 from ...utils.errors import JComposerError
 
-__all__ = ["channels_last", "refuse_channels_first"]
+__all__ = ["IF_ANY", "channels_last", "refuse_channels_first"]
+
+IF_ANY: Any = "if any"  # a value of `channels_first`, for data that may have no images
 
 
-def channels_last(batch: Batch) -> Batch:
+def channels_last(batch: Batch, *, required: bool = True) -> Batch:
     """Moves axis 1 to the end in every array of four or more axes."""
-    if all(x.ndim < 4 for x in jax.tree.leaves(batch)):
+    if required and all(x.ndim < 4 for x in jax.tree.leaves(batch)):
         raise JComposerError("channels_first is set, but no array of a batch has four axes or more. Remove it.")
     return jax.tree.map(lambda x: np.moveaxis(x, 1, -1) if x.ndim >= 4 else x, batch)
 

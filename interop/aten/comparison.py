@@ -1,0 +1,182 @@
+"""A converted model against the module itself, in outputs, gradients and buffers. Both have random draws fixed."""
+
+import copy
+import random
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from flax import nnx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from jcomposer.core.model.variables import Variables, split
+
+from .exporting import is_array, refusal, torch_dtype
+
+__all__ = ["compare"]
+
+Results = dict[str, np.ndarray]  # by what each is, in words
+
+_TOLERANCE = 1e-3  # of each array's norm
+_OVER_ROUNDING = 30  # where 32 bits are not enough for that: how many times PyTorch's own error to accept
+_UNSEEN = "Its graph leaves out backward hooks and a custom backward; write those with detach. Integers have 32 bits."
+
+
+def compare(model: Any, args: Any, kwargs: Any) -> None:
+    inputs = pytree.tree_map(lambda x: np.asarray(x) if is_array(x) else x, (args, kwargs))
+    for training in (True, False):
+        model.torch_exporter.program(training, *inputs)  # its refusals say more than PyTorch's errors would
+        expected = _in_torch(model.torch_exporter.in_mode(training), inputs, torch.float32, training)
+        actual = _in_jax(model, inputs, training)
+        if not (gaps := {name: gap for name, gap in _gaps(actual, expected).items() if not gap <= _TOLERANCE}):
+            continue
+        exact = _in_torch(model.torch_exporter.in_mode(training), inputs, torch.float64, training)
+        rounding = max(_gaps(expected, exact or expected).values())
+        for name, gap in gaps.items():
+            if not gap <= min(_OVER_ROUNDING * rounding, 0.1):
+                mode = "training" if training else "eval"
+                raise refusal(f"would compute something else here: in {mode} mode, {name} is {gap:.1%} off. {_UNSEEN}")
+
+
+def _gaps(actual: Results, expected: Results) -> dict[str, float]:
+    """A gradient or a running mean may be zero but for rounding, so each has a least norm."""
+    norms = {name: _norm(np.nan_to_num(x, posinf=0, neginf=0)) for name, x in expected.items()}
+    floor = 1e-3 * max((norm for name, norm in norms.items() if "gradient" in name), default=0)
+
+    def gap(name: str) -> float:
+        got, wanted = np.asarray(actual[name], np.float32), expected[name].astype(np.float32)
+        with np.errstate(invalid="ignore"):
+            errors = np.where((got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0, got - wanted)
+        least = floor if "gradient" in name else 1e-2 * wanted.size**0.5 if "buffer" in name else 0
+        return _norm(errors) / max(norms[name], least, 1e-6)
+
+    return {name: gap(name) for name in expected}
+
+
+def _norm(x: np.ndarray) -> float:
+    return float(np.linalg.norm(np.ravel(x)))
+
+
+def _direction(shape: tuple[int, ...]) -> np.ndarray:
+    """In which the outputs' gradient is taken."""
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def _in_jax(model: Any, inputs: Any, training: bool) -> Results:
+    skeleton, variables = split(model)
+    leaves, tree = pytree.tree_flatten(inputs)
+
+    def outputs(params: Any, buffers: Any, arrays: Any) -> tuple[Any, Any]:
+        own: Any = skeleton.merge(Variables(params, buffers), jax.random.key(0))
+        own.deterministic = not training
+        given = pytree.tree_unflatten([arrays.get(index, x) for index, x in enumerate(leaves)], tree)
+        outputs = [x for x in pytree.tree_leaves(_as_dicts(own.run_graph(None, *given))) if is_array(x)]
+        total = sum(jnp.vdot(x, _direction(x.shape)) for x in outputs if jnp.issubdtype(x.dtype, jnp.floating))
+        changed = {name: x for name, x in split(own)[1].buffers.items() if name not in skeleton.frozen}
+        return total * 1.0, (outputs, changed)
+
+    def run(*arguments: Any) -> Any:
+        return jax.grad(outputs, has_aux=True)(*arguments) if training else ({}, outputs(*arguments)[1])
+
+    with (
+        jax.default_device(jax.local_devices()[0]),
+        jax.default_matmul_precision("highest"),
+        jax.transfer_guard("allow"),
+    ):
+        arrays = {index: x for index, x in enumerate(leaves) if is_array(x)}
+        compiled = jax.jit(
+            run, compiler_options={"xla_backend_optimization_level": 1, "xla_gpu_shard_autotuning": False}
+        )
+        grads, (found, buffers) = jax.device_get(compiled(*variables, arrays))
+    for first, *others in (sorted(".".join(map(str, path)) for path in group) for group in nnx.find_duplicates(model)):
+        for held in (grads, buffers):  # PyTorch may know a shared weight by another of its names
+            inside = [name for name in held if f"{name}.".startswith(f"{first}.")]
+            held |= {alias + name.removeprefix(first): held[name] for alias in others for name in inside}
+    return _named(found, grads, buffers)
+
+
+def _as_dicts(tree: Any) -> Any:
+    """PyTorch's trees take a subclass of dict for a leaf."""
+    return pytree.tree_map(lambda x: _as_dicts(dict(x)) if isinstance(x, dict) else x, tree)
+
+
+def _in_torch(module: Any, inputs: Any, dtype: Any, training: bool) -> Results:
+    """Nothing, if the module does not take 64 bits."""
+    shared = {id(x): torch.nn.Parameter(x.detach().to(dtype), x.requires_grad) for x in module.parameters()}
+    module = copy.deepcopy(module, shared).to(dtype)
+
+    def tensor(x: np.ndarray) -> Any:
+        return (
+            torch.tensor(x.astype(np.float32), dtype=dtype)
+            if torch_dtype(x) == torch.float32
+            else torch.tensor(x).to(torch_dtype(x))
+        )
+
+    args, kwargs = pytree.tree_map_only(np.ndarray, tensor, inputs)
+    if dtype == torch.float32:
+        _refuse_python_state(copy.deepcopy(module, {id(x): x for x in module.parameters()}), args, kwargs)
+    try:
+        # With gradients on in both modes, since without them some layers take a path that zeroes padding.
+        with _FixedDraws(), torch.enable_grad(), torch.random.fork_rng([]):
+            outputs = [x for x in pytree.tree_leaves(module(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+            totals = [(x * torch.from_numpy(_direction(x.shape))).sum() for x in outputs if x.requires_grad]
+            if training and totals:
+                sum(totals).backward()  # type: ignore[union-attr]
+    except RuntimeError:
+        if dtype == torch.float32:
+            raise
+        return {}
+
+    trained = {name: x for name, x in module.named_parameters() if x.requires_grad and training}
+    grads = {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in trained.items()}
+    stored = module.state_dict().keys()
+    buffers = {name: x for name, x in module.named_buffers() if name in stored}
+    return _named(*pytree.tree_map(lambda x: x.detach().float().numpy(), (outputs, grads, buffers)))
+
+
+def _named(outputs: Any, grads: Any, buffers: Any) -> Results:
+    return {
+        **{f"output {index}": x for index, x in enumerate(outputs)},
+        **{f"the gradient of {name}": x for name, x in grads.items()},
+        **{f"the buffer {name}": x for name, x in buffers.items()},
+    }
+
+
+def _refuse_python_state(module: Any, args: Any, kwargs: Any) -> None:
+    """What the first call sets once, such as a size, does no harm."""
+    states = [_python_state(module)]
+    with torch.no_grad(), torch.random.fork_rng([]):
+        while len(states) < 3 and (len(states) == 1 or states[0] != states[1]):
+            module(*copy.deepcopy(args), **copy.deepcopy(kwargs))
+            states.append(_python_state(module))
+    for name in (name for name, value in states[-1].items() if states[-2].get(name) != value):
+        raise refusal(f"changes {name} in each call, which a compiled step would freeze. Use tensors and buffers.")
+
+
+def _python_state(module: Any) -> dict[str, Any]:
+    plain = {
+        f"{path}.{name}".lstrip("."): x
+        for path, part in module.named_modules()
+        for name, x in vars(part).items()
+        if type(x) in (int, float, bool) and x == x
+    }
+    numpy: Any = np.random.get_state()
+    return plain | {"Python's random state": random.getstate(), "NumPy's random state": (bytes(numpy[1]), numpy[2])}
+
+
+class _FixedDraws(TorchDispatchMode):
+    """Gives the values that the rules give without a key."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = operator(*args, **kwargs or {}), operator._opname.removesuffix("_like").rstrip("_")
+        if name == "native_dropout" and args[2] is not False:
+            return args[0] * (1 / (1 - args[1])), torch.ones_like(result[1])
+        if name == "uniform":
+            return result.fill_(sum([*args[1:3], *(0.0, 1.0)[len(args) - 1 :]]) / 2)
+        if name == "normal" and operator._opname.endswith("_"):
+            return result.fill_(args[1] if args[1:] else 0)
+        fixed = {"bernoulli": 1, "rand": 0.5, "randn": 0}.get(name)
+        return result if fixed is None else result.fill_(fixed)

@@ -1,0 +1,144 @@
+"""A module's functional graph, for each mode and each set of input shapes."""
+
+import contextlib
+import copy
+import os
+import re
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from torch._decomp import get_decompositions
+from torch.utils import _pytree as pytree
+
+from jcomposer.utils.errors import JComposerError, first_line
+
+__all__ = ["Exporter", "is_array", "refusal", "torch_dtype", "user_line"]
+
+aten = torch.ops.aten
+_stop = torch.library.custom_op("jcomposer::stop_gradient", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor")
+_stop.register_fake(torch.empty_like)
+
+# These have rules of their own. PyTorch would unroll the recurrent layers, and lose the dropout between them.
+_WHOLE = (
+    *(aten.linear.default, aten.scaled_dot_product_attention.default, aten.silu.default),
+    *(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input),
+)
+_DECOMPOSED = (
+    *(aten.addmm, aten.grid_sampler_2d, aten.col2im, aten.roll, aten.diagonal),
+    *(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d, aten.upsample_bicubic2d),
+    *(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten.select_scatter),
+    *(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d),
+    *(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d),
+)
+_NOT_THE_MODEL = ("<", contextlib.__file__, *(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__)))
+_DEPENDS_ON_DATA = re.compile("data-dependent|unbacked|\\.item\\(\\)|\\.numpy\\(\\)|specializ", re.IGNORECASE)
+_STATIC = "Use torch.where or a mask in place of a branch or a shape that depends on a tensor's values."
+_CURES = {
+    "layerdrop": "Set layerdrop=0 in the model's config.",
+    "skip_the_layer": "Set layerdrop=0 in the model's config.",
+    "num_batches_tracked": "Give the batch norm a momentum.",
+    "pack_": "Pass padded sequences, and mask the outputs.",
+    "_mask_indices": "Set apply_spec_augment=False in the model's config.",
+}
+
+
+class Exporter:
+    """Holds a copy of the module that shares its tensors, so that the user's own is never changed."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        tensors = [*module.parameters(), *module.buffers()]
+        self.module = copy.deepcopy(module, {id(x): _on_the_cpu(x) for x in tensors})
+        self._programs: dict[Any, Any] = {}
+        # A part that came in eval mode stays so, unless all did, as every loaded model does.
+        self._in_eval = [part for part in self.module.modules() if not any(x.training for x in part.modules())]
+        self._in_eval = [] if self.module in self._in_eval else self._in_eval
+        for config in (part.config for part in self.module.modules() if hasattr(part, "config_class")):
+            config.use_cache = False
+            if getattr(config, "_experts_implementation", None) in ("auto", "grouped_mm"):
+                config._experts_implementation = "batched_mm"
+
+    def in_mode(self, training: bool) -> torch.nn.Module:
+        self.module.train(training)
+        for part in self._in_eval:
+            part.training = False
+        return self.module
+
+    def program(self, training: bool, args: Any, kwargs: Any) -> Any:
+        """It reads only the shapes and types of the arrays, so it can run while JAX traces."""
+        leaves, tree = pytree.tree_flatten((args, kwargs))
+        key = training, str(tree), *((x.shape, torch_dtype(x)) if is_array(x) else x for x in leaves)
+        if key not in self._programs:
+            empty = [torch.empty(x.shape, dtype=torch_dtype(x)) if is_array(x) else x for x in leaves]
+            with _refusing(), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+                program = torch.export.export(self.in_mode(training), *pytree.tree_unflatten(empty, tree), strict=False)
+                self._programs[key] = _decomposed(_with_stops(program))
+        return self._programs[key]
+
+
+def is_array(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype")
+
+
+def torch_dtype(x: Any) -> Any:
+    """JAX has 32 bits where PyTorch code expects 64-bit integers."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return torch.float32
+    return torch.int64 if jnp.issubdtype(x.dtype, jnp.signedinteger) else getattr(torch, jnp.dtype(x.dtype).name)
+
+
+def user_line(frames: list[tuple[str, int, str]]) -> str:
+    """Of these files, line numbers and sources, the innermost outside PyTorch itself."""
+    own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_MODEL)]
+    return "at {}:{} (`{}`)".format(*(own or frames)[-1]) if frames else "in its forward"
+
+
+def refusal(problem: str) -> JComposerError:
+    return JComposerError(f"This PyTorch module {problem}")
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        frames = [(x.filename, x.lineno or 0, x.line or "") for x in traceback.extract_tb(error.__traceback__)]
+        if not _DEPENDS_ON_DATA.search(f"{type(error).__name__} {error}"):
+            raise refusal(f"fails {user_line(frames)}: {first_line(error)}.") from error
+        cure = next((cure for word, cure in _CURES.items() if any(word in line for *_, line in frames)), _STATIC)
+        raise refusal(f"cannot be compiled, since it reads a tensor's values {user_line(frames)}. {cure}") from None
+
+
+def _on_the_cpu(x: Any) -> Any:
+    if torch.nn.parameter.is_lazy(x) or x.is_meta:
+        raise refusal("has weights with no values yet. Call it once, or load its weights, before you hand it over.")
+    own = x.detach().to("cpu", torch.float32 if x.is_floating_point() else x.dtype)
+    return torch.nn.Parameter(own, x.requires_grad) if isinstance(x, torch.nn.Parameter) else own.clone()
+
+
+def _with_stops(program: Any) -> Any:
+    """PyTorch's decompositions drop `detach` and `no_grad`, and gradients would then flow through both."""
+    stop = torch.ops.jcomposer.stop_gradient.default
+    for part in program.graph_module.modules():
+        for node in list(part.graph.nodes):
+            if node.target in (aten.detach.default, aten.detach_.default):
+                node.target = stop
+            elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
+                graph = getattr(part, node.args[1].target).graph
+                with graph.inserting_before(end := graph.output_node()):
+                    end.args = torch.fx.map_arg(end.args, lambda x, graph=graph: graph.call_function(stop, (x,)))
+    for part in program.graph_module.modules():
+        part.recompile()
+    return program
+
+
+def _decomposed(program: Any) -> Any:
+    table = torch.export.default_decompositions()
+    table.update(get_decompositions(_DECOMPOSED))
+    for operator in _WHOLE:
+        table.pop(operator, None)
+    return program.run_decompositions(table)

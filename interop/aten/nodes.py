@@ -1,0 +1,132 @@
+"""One node of a graph, computed by its operator's rule: in the run's precision, and with images' channels last."""
+
+import functools
+import inspect
+import operator
+import re
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from . import images, operators, sequences
+from .exporting import refusal, user_line
+from .operators import Call, Rule
+
+__all__ = ["compute", "in_torch_order", "is_skipped"]
+
+_RULES = operators.RULES | images.RULES | sequences.RULES
+_PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+# Under mixed precision, as under PyTorch's autocast.
+_NARROW = {"linear", "convolution", "mm", "bmm", "scaled_dot_product_attention"}
+_WIDE = {
+    *(
+        "_softmax",
+        "_log_softmax",
+        "native_layer_norm",
+        "linalg_vector_norm",
+        "sum",
+        "mean",
+        "var",
+        "var_mean",
+        "prod",
+        "cumsum",
+    ),
+    *("cumprod", "exp", "expm1", "log", "log1p", "pow", "reciprocal", "rsqrt", "avg_pool2d", "avg_pool3d"),
+}
+_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n +(.*)')
+
+
+class _ChannelsLast(NamedTuple):
+    """A tensor whose second axis is kept at the end, for as long as the operators on it allow."""
+
+    array: jax.Array
+
+
+def in_torch_order(value: Any) -> Any:
+    return jnp.moveaxis(value.array, -1, 1) if isinstance(value, _ChannelsLast) else value
+
+
+def is_skipped(node: Any) -> bool:
+    return node.op != "call_function" or "assert" in str(node.target)
+
+
+def compute(node: Any, args: Any, kwargs: Any, key: jax.Array | None, model: Any) -> Any:
+    if node.target is operator.getitem:
+        if (value := args[0][args[1]]) is None and node.users:
+            raise _refusal(node, f"uses a further output of {node.args[0].target}, which has no rule")
+        return value
+    name, out = getattr(node.target, "_opname", None), node.meta.get("val")
+    if name in ("_local_scalar_dense", "nonzero", "sym_size") or any(
+        _has_unknown_shape(x) for x in jax.tree.leaves(out)
+    ):
+        raise _refusal(node, "has a shape or a number that depends on a tensor's values", "Use torch.where or a mask.")
+    if name not in _RULES:
+        raise _refusal(node, f"calls {node.target}, which has no rule", "Write it with other operators.")
+
+    kwargs = {keyword: x for keyword, x in kwargs.items() if keyword not in _PLACEMENT}
+    if model.dtype and (name in _NARROW or name in _WIDE):
+        args = (*_cast(args[:3], model.dtype if name in _NARROW else jnp.float32), *args[3:])
+    args, keeps_channels_last = _arranged(name, args, out)
+    kwargs = jax.tree.map(in_torch_order, kwargs, is_leaf=_is_channels_last)
+    try:
+        result = _RULES[name](*args, **kwargs, **{"call": Call(node, key, model)} if _takes_call(_RULES[name]) else {})
+    except (NotImplementedError, TypeError) as error:
+        raise _refusal(node, f"calls {node.target} in a way that has no rule ({error})") from error
+
+    results, likes = (result, out) if isinstance(out, tuple | list) else ([result], [out])
+    results = [_typed(x, like, is_cast=name == "_to_copy") for x, like in zip(results, likes, strict=True)]
+    if keeps_channels_last:
+        results[0] = _ChannelsLast(results[0])
+    return results if isinstance(out, tuple | list) else results[0]
+
+
+def _arranged(name: str, args: Any, out: Any) -> tuple[Any, bool]:
+    """The operands as the rule takes them, and whether its first result will have its channels last."""
+    if name in images.RULES:
+        return (_with_channels_last(args[0], 0), *map(in_torch_order, args[1:])), True
+    if name in operators.POINTWISE and any(_is_channels_last(x) and x.array.ndim == out.ndim for x in args):
+        return tuple(_with_channels_last(x, out.ndim) for x in args), True
+    return jax.tree.map(in_torch_order, args, is_leaf=_is_channels_last), False
+
+
+def _with_channels_last(x: Any, rank: int) -> Any:
+    if _is_channels_last(x) and x.array.ndim >= rank:
+        return x.array
+    x = in_torch_order(x)
+    return jnp.moveaxis(jnp.expand_dims(x, range(rank - x.ndim)), 1, -1) if getattr(x, "ndim", 0) else x
+
+
+def _is_channels_last(x: Any) -> bool:
+    return isinstance(x, _ChannelsLast)
+
+
+def _cast(tree: Any, dtype: Any) -> Any:
+    return jax.tree.map(lambda x: x.astype(dtype) if _is_float(x) else x, tree)
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _typed(x: Any, like: Any, *, is_cast: bool) -> Any:
+    """PyTorch's own inference settles the type. What mixed precision has made 16 bits stays so, until a cast."""
+    if x is None or (like.dtype == torch.float32 and _is_float(x) and x.dtype.itemsize == 2 and not is_cast):
+        return x
+    dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(str(like.dtype).removeprefix("torch.")))
+    return jnp.asarray(x).astype(dtype)
+
+
+def _has_unknown_shape(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and not all(isinstance(size, int) for size in x.shape)
+
+
+@functools.cache
+def _takes_call(rule: Rule) -> bool:
+    return "call" in inspect.signature(rule).parameters
+
+
+def _refusal(node: Any, problem: str, cure: str = "") -> Exception:
+    frames = [(file, int(line), text) for file, line, text in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    return refusal(f"{problem}, {user_line(frames)}. {cure}".strip())

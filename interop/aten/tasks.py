@@ -1,0 +1,89 @@
+"""The task of a PyTorch module, and how a task's batches reach it."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jcomposer.core.task.batch import Batch
+from jcomposer.core.task.calling import call_model
+from jcomposer.core.task.metrics import Metric
+from jcomposer.core.task.task import Task
+from jcomposer.models import Classification
+from jcomposer.utils.errors import ConfigError
+
+__all__ = ["adapted", "task_of_head"]
+
+_HEADS = {
+    "(ForCausalLM|LMHeadModel)$": "language_modeling",
+    "ForMaskedLM$": "masked_language_modeling",
+    "For(Token|Image|Audio|Video)Classification$|ForMultipleChoice$": "classification",
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _SequenceToSequence(Classification):
+    """A class at each position of the labels, from which the model makes its decoder's inputs."""
+
+    def outputs(self, model: Any, batch: Batch) -> Any:
+        if self.predict:
+            return self.predict(model, batch)
+        return call_model(model, self.inputs(batch), self.columns(batch), labels=self.targets(batch))
+
+
+def task_of_head(module: Any) -> Any:
+    """That of a transformers model's head. Any other module classifies."""
+    name = next((cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("transformers.models.")), "")
+    config = module.config if name else None
+    if config is None:
+        return "classification"
+    if getattr(config, "problem_type", None) == "multi_label_classification":
+        return "multi_label"
+    if getattr(config, "problem_type", None) == "regression":
+        return "regression"
+    if name.endswith("ForSequenceClassification"):
+        return {"sequence_classification": {"num_labels": config.num_labels}}
+    if name.endswith("ForConditionalGeneration") and config.is_encoder_decoder:
+        return _SequenceToSequence()
+    if task := next((task for pattern, task in _HEADS.items() if re.search(pattern, name)), None):
+        return task
+    raise ConfigError(f"is needed, since none is built in for {name}. Give a Task with your own loss.", ("task",))
+
+
+def adapted(task: Task, sample: Batch, names: Sequence[str]) -> Task:
+    """`task`, for a module with these arguments. A run's images have their channels last, and PyTorch code's first."""
+    if task.input_key is None and isinstance(sample, Mapping) and names and names[0] in sample:
+        task = dataclasses.replace(task, input_key=names[0])
+    if all(x.ndim < 4 for x in jax.tree.leaves(sample)):
+        return task
+
+    def on_a_batch(function: Any) -> Any:
+        return functools.wraps(function)(lambda model, batch, *rest: function(model, _channels_first(batch), *rest))
+
+    changes: dict[str, Any] = {
+        "predict": lambda model, batch: _channels_last(task.outputs(model, _channels_first(batch))),
+        "metrics": {name: x if _takes_outputs(x) else on_a_batch(x) for name, x in task.metrics.items()},
+    }
+    if task.loss:
+        changes["loss"] = on_a_batch(task.loss)
+    if (criterion := task.criterion) and not getattr(criterion, "__module__", "").startswith("jcomposer."):
+        changes["criterion"] = lambda *operands: criterion(*_channels_first(operands))
+    if weights := task.weights:
+        changes["weights"] = lambda batch: weights(_channels_first(batch))
+    return dataclasses.replace(task, **changes)
+
+
+def _takes_outputs(metric: Any) -> bool:
+    return isinstance(metric, Metric) or hasattr(metric, "update")
+
+
+def _channels_first(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1) if x.ndim >= 4 else x, tree)
+
+
+def _channels_last(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.moveaxis(x, 1, -1) if x.ndim >= 4 else x, tree)
