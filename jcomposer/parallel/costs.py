@@ -75,7 +75,7 @@ class Costs:
         work = sum(flops / speedups.get(dtype[:3], 1) for dtype, flops in self.product_flops.items())
         busy = (work / _OF_PRODUCTS + self.attention_flops / _OF_ATTENTION) / target.flops
         for each in self.instructions:
-            is_counted = each.kind.startswith((*_SENT, "async", "custom-call"))
+            is_counted = each.kind.startswith((*_SENT, "async", "custom-call")) or each.kind.endswith("-done")
             if not (each.is_fused or is_counted or each.kind in _MOVE_NOTHING):
                 busy += each.times * max(_moved_bytes(each) / (_OF_BANDWIDTH * target.bandwidth), _LAUNCH)
         blocking, link = sum(x.times * x.sent for x in self.collectives if x.blocks), _OF_BANDWIDTH * target.link
@@ -134,7 +134,8 @@ def _attention_flops(each: Instruction) -> int:
 def _moved_bytes(each: Instruction) -> int:
     read, written = ([x.bytes for x in arrays] for arrays in (each.operands, each.results))
     if "dynamic-update-slice" in each.kinds:  # in place
-        return 2 * sum(size for size in read if size not in written)
+        return 2 * sum(size for size in read if size < max(written))
     if each.kinds & {"slice", "dynamic-slice", "gather"}:
+        written = written[-1:] if each.kind.endswith("-start") else written  # which lists its operands first
         return sum(min(size, max(written)) for size in read) + sum(written)
     return sum(read) + sum(written)

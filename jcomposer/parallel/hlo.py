@@ -61,7 +61,7 @@ def executed(text: str) -> list[Instruction]:
 
     def walk(name: str, times: int, is_fused: bool) -> Iterator[Instruction]:
         for each in bodies[name]:
-            inner = (x.kind for called in each.called for x in bodies[called] if each.kind == "fusion")
+            inner = (x.kind for called in each.called for x in bodies[called] if each.kind.startswith("fusion"))
             yield each._replace(times=times, is_fused=is_fused, kinds=frozenset([each.kind, *inner]))
             runs_kernels = each.kind in ("while", "conditional", "call", "async-start")
             for called in each.called if not each.kind.endswith("-done") else ():

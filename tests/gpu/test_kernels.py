@@ -142,7 +142,7 @@ def test_the_experts_kernel_equals_the_plain_path(device, shift):
         return lambda params, x: nnx.merge(graphdef, params, rest)(x), params, x
 
     fast = call(fused(layer, make_layout(devices=[device])))
-    assert "grouped_product" in str(jax.make_jaxpr(fast[0])(*fast[1:]))
+    assert "pallas_call" in str(jax.make_jaxpr(fast[0])(*fast[1:]))
     assert_near(with_gradients(*fast), with_gradients(*call(layer)))
 
 
