@@ -13,8 +13,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jcomposer.core.model.variables import Variables, split
+from jcomposer.utils.errors import first_line
 
-from .exporting import is_array, refusal, torch_dtype
+from .exporting import copy_of, is_array, refusal, torch_dtype
 
 __all__ = ["compare"]
 
@@ -29,7 +30,10 @@ def compare(model: Any, args: Any, kwargs: Any) -> None:
     inputs = pytree.tree_map(lambda x: np.asarray(x) if is_array(x) else x, (args, kwargs))
     for training in (True, False):
         model.torch_exporter.program(training, *inputs)  # its refusals say more than PyTorch's errors would
-        expected = _in_torch(model.torch_exporter.in_mode(training), inputs, torch.float32, training)
+        try:
+            expected = _in_torch(model.torch_exporter.in_mode(training), inputs, torch.float32, training)
+        except IndexError as error:
+            raise refusal(f"fails on its inputs: {first_line(error)}. Check the range of their ids.") from error
         actual = _in_jax(model, inputs, training)
         if not (gaps := {name: gap for name, gap in _gaps(actual, expected).items() if not gap <= _TOLERANCE}):
             continue
@@ -65,6 +69,11 @@ def _direction(shape: tuple[int, ...]) -> np.ndarray:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
+def _nonzero(weight: Any) -> Any:
+    """A layer that starts at zero would hide the gradients of all those before it."""
+    return weight if np.any(weight) else np.asarray(0.02 * _direction(weight.shape))
+
+
 def _in_jax(model: Any, inputs: Any, training: bool) -> Results:
     skeleton, variables = split(model)
     leaves, tree = pytree.tree_flatten(inputs)
@@ -90,7 +99,9 @@ def _in_jax(model: Any, inputs: Any, training: bool) -> Results:
         compiled = jax.jit(
             run, compiler_options={"xla_backend_optimization_level": 1, "xla_gpu_shard_autotuning": False}
         )
-        grads, (found, buffers) = jax.device_get(compiled(*variables, arrays))
+        grads, (found, buffers) = jax.device_get(
+            compiled(jax.tree.map(_nonzero, variables.params), variables.buffers, arrays)
+        )
     for first, *others in (sorted(".".join(map(str, path)) for path in group) for group in nnx.find_duplicates(model)):
         for held in (grads, buffers):  # PyTorch may know a shared weight by another of its names
             inside = [name for name in held if f"{name}.".startswith(f"{first}.")]
@@ -105,8 +116,11 @@ def _as_dicts(tree: Any) -> Any:
 
 def _in_torch(module: Any, inputs: Any, dtype: Any, training: bool) -> Results:
     """Nothing, if the module does not take 64 bits."""
-    shared = {id(x): torch.nn.Parameter(x.detach().to(dtype), x.requires_grad) for x in module.parameters()}
-    module = copy.deepcopy(module, shared).to(dtype)
+    values = {x: torch.from_numpy(_nonzero(x.detach().numpy())) if x.requires_grad else x for x in module.parameters()}
+    shared = {
+        id(x): torch.nn.Parameter(value.detach().to(dtype, copy=True), x.requires_grad) for x, value in values.items()
+    }
+    module = copy_of(module, shared).to(dtype)
 
     def tensor(x: np.ndarray) -> Any:
         return (
@@ -117,7 +131,7 @@ def _in_torch(module: Any, inputs: Any, dtype: Any, training: bool) -> Results:
 
     args, kwargs = pytree.tree_map_only(np.ndarray, tensor, inputs)
     if dtype == torch.float32:
-        _refuse_python_state(copy.deepcopy(module, {id(x): x for x in module.parameters()}), args, kwargs)
+        _refuse_python_state(copy_of(module, {id(x): x for x in module.parameters()}), args, kwargs)
     try:
         # With gradients on in both modes, since without them some layers take a path that zeroes padding.
         with _FixedDraws(), torch.enable_grad(), torch.random.fork_rng([]):
@@ -147,21 +161,29 @@ def _named(outputs: Any, grads: Any, buffers: Any) -> Results:
 
 def _refuse_python_state(module: Any, args: Any, kwargs: Any) -> None:
     """What the first call sets once, such as a size, does no harm."""
-    states = [_python_state(module)]
+    states, versions = [_python_state(module)], [x._version for x in module.parameters()]
     with torch.no_grad(), torch.random.fork_rng([]):
         while len(states) < 3 and (len(states) == 1 or states[0] != states[1]):
             module(*copy.deepcopy(args), **copy.deepcopy(kwargs))
             states.append(_python_state(module))
+    for (name, x), version in zip(module.named_parameters(), versions, strict=True):
+        if x._version != version:
+            raise refusal(f"changes the weight {name} as it runs, as max_norm does. Leave it to the optimizer.")
     for name in (name for name, value in states[-1].items() if states[-2].get(name) != value):
-        raise refusal(f"changes {name} in each call, which a compiled step would freeze. Use tensors and buffers.")
+        raise refusal(f"changes {name} in each call, which a compiled step would freeze. Use buffers and torch.rand.")
 
 
 def _python_state(module: Any) -> dict[str, Any]:
+    def value(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return x.detach().float().numpy().tobytes()
+        return repr(x) if type(x) in (int, float, bool) else None
+
     plain = {
-        f"{path}.{name}".lstrip("."): x
+        f"{path}.{name}".lstrip("."): list(map(value, pytree.tree_leaves(x)))
         for path, part in module.named_modules()
         for name, x in vars(part).items()
-        if type(x) in (int, float, bool) and x == x
+        if name not in ("_parameters", "_buffers", "_modules")
     }
     numpy: Any = np.random.get_state()
     return plain | {"Python's random state": random.getstate(), "NumPy's random state": (bytes(numpy[1]), numpy[2])}

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from jcomposer.utils.errors import JComposerError, first_line
 
-__all__ = ["Exporter", "is_array", "refusal", "torch_dtype", "user_line"]
+__all__ = ["NO_AUTOCAST", "Exporter", "copy_of", "is_array", "refusal", "torch_dtype", "user_line"]
 
 aten = torch.ops.aten
 _stop = torch.library.custom_op("jcomposer::stop_gradient", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor")
@@ -37,6 +37,7 @@ _DECOMPOSED = (
 )
 _NOT_THE_MODEL = ("<", contextlib.__file__, *(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__)))
 _DEPENDS_ON_DATA = re.compile("data-dependent|unbacked|\\.item\\(\\)|\\.numpy\\(\\)|specializ", re.IGNORECASE)
+NO_AUTOCAST = "\n(autocast is off)"  # in a node's stack trace, which alone survives the decompositions
 _STATIC = "Use torch.where or a mask in place of a branch or a shape that depends on a tensor's values."
 _CURES = {
     "layerdrop": "Set layerdrop=0 in the model's config.",
@@ -51,16 +52,21 @@ class Exporter:
     """Holds a copy of the module that shares its tensors, so that the user's own is never changed."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        tensors = [*module.parameters(), *module.buffers()]
-        self.module = copy.deepcopy(module, {id(x): _on_the_cpu(x) for x in tensors})
+        self.module = copy_of(module, {id(x): _on_the_cpu(x) for x in (*module.parameters(), *module.buffers())})
         self._programs: dict[Any, Any] = {}
-        # A part that came in eval mode stays so, unless all did, as every loaded model does.
-        self._in_eval = [part for part in self.module.modules() if not any(x.training for x in part.modules())]
-        self._in_eval = [] if self.module in self._in_eval else self._in_eval
+        self._in_eval = _kept_in_eval(self.module)
         for config in (part.config for part in self.module.modules() if hasattr(part, "config_class")):
             config.use_cache = False
             if getattr(config, "_experts_implementation", None) in ("auto", "grouped_mm"):
                 config._experts_implementation = "batched_mm"
+
+    @property
+    def inner(self) -> torch.nn.Module:
+        """The module inside PEFT's or `torch.compile`'s wrapper, whose `forward` passes all its arguments on."""
+        module: Any = getattr(self.module, "_orig_mod", self.module)
+        return (
+            module.get_base_model() if hasattr(module, "peft_config") and hasattr(module, "get_base_model") else module
+        )
 
     def in_mode(self, training: bool) -> torch.nn.Module:
         self.module.train(training)
@@ -74,10 +80,30 @@ class Exporter:
         key = training, str(tree), *((x.shape, torch_dtype(x)) if is_array(x) else x for x in leaves)
         if key not in self._programs:
             empty = [torch.empty(x.shape, dtype=torch_dtype(x)) if is_array(x) else x for x in leaves]
+            # A copy, since tracing leaves fake tensors in the attributes that the module sets.
+            module = copy_of(self.in_mode(training), {id(x): x for x in self.module.parameters()})
             with _refusing(), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-                program = torch.export.export(self.in_mode(training), *pytree.tree_unflatten(empty, tree), strict=False)
+                program = torch.export.export(module, *pytree.tree_unflatten(empty, tree), strict=False)
                 self._programs[key] = _decomposed(_with_stops(program))
         return self._programs[key]
+
+
+def copy_of(module: torch.nn.Module, replaced: dict[int, Any]) -> Any:
+    """With these tensors, by the ids of those that they replace. PyTorch would not copy a computed weight."""
+    attributes = (x for part in module.modules() for x in pytree.tree_leaves(list(vars(part).values())))
+    computed = {id(x): x.detach() for x in attributes if isinstance(x, torch.Tensor) and not x.is_leaf}
+    return copy.deepcopy(module, computed | replaced)
+
+
+def _kept_in_eval(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The parts that came in eval mode, except where that says nothing: a loaded model always does."""
+    if not any(part.training for part in module.modules()):
+        return []
+    loaded = (part for part in module.modules() if hasattr(part, "config_class") and not part.training)
+    learning = {id(x) for part in loaded if any(w.requires_grad for w in part.parameters()) for x in part.modules()}
+    return [
+        part for part in module.modules() if id(part) not in learning and not any(x.training for x in part.modules())
+    ]
 
 
 def is_array(x: Any) -> bool:
@@ -116,17 +142,24 @@ def _refusing() -> Iterator[None]:
 def _on_the_cpu(x: Any) -> Any:
     if torch.nn.parameter.is_lazy(x) or x.is_meta:
         raise refusal("has weights with no values yet. Call it once, or load its weights, before you hand it over.")
+    if x._backward_hooks or x._post_accumulate_grad_hooks:
+        raise refusal("has a hook on a weight's gradient, which would not run. Remove it.")
     own = x.detach().to("cpu", torch.float32 if x.is_floating_point() else x.dtype)
     return torch.nn.Parameter(own, x.requires_grad) if isinstance(x, torch.nn.Parameter) else own.clone()
 
 
 def _with_stops(program: Any) -> Any:
-    """PyTorch's decompositions drop `detach` and `no_grad`, and gradients would then flow through both."""
+    """PyTorch's decompositions drop `detach` and `no_grad`, and gradients would then flow through both.
+
+    They also drop `autocast(enabled=False)`, so its nodes are marked.
+    """
     stop = torch.ops.jcomposer.stop_gradient.default
     for part in program.graph_module.modules():
         for node in list(part.graph.nodes):
             if node.target in (aten.detach.default, aten.detach_.default):
                 node.target = stop
+            elif node.target is torch.ops.higher_order.wrap_with_autocast and not node.args[2]:
+                node.meta["stack_trace"] = f"{node.meta.get('stack_trace', '')}{NO_AUTOCAST}"
             elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
                 graph = getattr(part, node.args[1].target).graph
                 with graph.inserting_before(end := graph.output_node()):

@@ -64,15 +64,18 @@ class TorchModel(Sharded):
 
     @property
     def argument_names(self) -> list[str]:
-        taken = inspect.signature(self.torch_exporter.module.forward).parameters.values()
+        taken = inspect.signature(self.torch_exporter.inner.forward).parameters.values()
         return [each.name for each in taken if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
     @property
     def default_task(self) -> Any:
-        return task_of_head(self.torch_exporter.module)
+        return task_of_head(self.torch_exporter.inner)
 
     def adapted_task(self, task: Any, sample: Any) -> Any:
-        return adapted(task, sample, self.argument_names)
+        forward = self.torch_exporter.inner.forward
+        is_open = any(each.kind == each.VAR_KEYWORD for each in inspect.signature(forward).parameters.values())
+        takes_others = is_open and not forward.__module__.startswith("transformers.")  # whose **kwargs are options
+        return adapted(task, sample, self.argument_names, takes_others=takes_others)
 
     def verify(self, *args: Any, **kwargs: Any) -> None:
         """Refuses a module whose outputs, gradients or buffers on these inputs differ from PyTorch's."""

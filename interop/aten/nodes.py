@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import torch
 
 from . import images, operators, sequences
-from .exporting import refusal, user_line
+from .exporting import NO_AUTOCAST, refusal, user_line
 from .operators import Call, Rule
 
 __all__ = ["compute", "in_torch_order", "is_skipped"]
@@ -67,7 +67,8 @@ def compute(node: Any, args: Any, kwargs: Any, key: jax.Array | None, model: Any
 
     kwargs = {keyword: x for keyword, x in kwargs.items() if keyword not in _PLACEMENT}
     if model.dtype and (name in _NARROW or name in _WIDE):
-        args = (*_cast(args[:3], model.dtype if name in _NARROW else jnp.float32), *args[3:])
+        is_narrow = name in _NARROW and NO_AUTOCAST not in (node.meta.get("stack_trace") or "")
+        args = (*_cast(args[:3], model.dtype if is_narrow else jnp.float32), *args[3:])
     args, keeps_channels_last = _arranged(name, args, out)
     kwargs = jax.tree.map(in_torch_order, kwargs, is_leaf=_is_channels_last)
     try:

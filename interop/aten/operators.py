@@ -168,7 +168,7 @@ def _grid(index: jax.Array, dim: int) -> tuple[Any, ...]:
 def _embedding(weight: jax.Array, ids: jax.Array, padding_idx: int = -1, by_frequency: bool = False, *_: Any) -> Any:
     if by_frequency:
         raise NotImplementedError("scale_grad_by_freq")
-    rows = jnp.take(weight, ids, axis=0)
+    rows = weight.at[ids].get(mode="fill", wrap_negative_indices=False)
     return rows if padding_idx < 0 else jnp.where((ids == padding_idx)[..., None], lax.stop_gradient(rows), rows)
 
 

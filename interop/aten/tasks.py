@@ -13,13 +13,15 @@ from jcomposer.core.task.batch import Batch
 from jcomposer.core.task.calling import call_model
 from jcomposer.core.task.metrics import Metric
 from jcomposer.core.task.task import Task
+from jcomposer.data.vision.channels import has_channels
 from jcomposer.models import Classification
-from jcomposer.utils.errors import ConfigError
+from jcomposer.utils.errors import ConfigError, require
 
 __all__ = ["adapted", "task_of_head"]
 
+_SHIFTS = re.compile("(ForCausalLM|LMHeadModel)$")
 _HEADS = {
-    "(ForCausalLM|LMHeadModel)$": "language_modeling",
+    _SHIFTS.pattern: "language_modeling",
     "ForMaskedLM$": "masked_language_modeling",
     "For(Token|Image|Audio|Video)Classification$|ForMultipleChoice$": "classification",
 }
@@ -38,9 +40,11 @@ class _SequenceToSequence(Classification):
 def task_of_head(module: Any) -> Any:
     """That of a transformers model's head. Any other module classifies."""
     name = next((cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("transformers.models.")), "")
-    config = module.config if name else None
-    if config is None:
+    if not name:
+        inner = next((own for part in module.modules() if _SHIFTS.search(own := type(part).__name__)), None)
+        require(not inner, "task", f"is needed, since the module wraps a {inner}. Set task: language_modeling.")
         return "classification"
+    config = module.config
     if getattr(config, "problem_type", None) == "multi_label_classification":
         return "multi_label"
     if getattr(config, "problem_type", None) == "regression":
@@ -54,10 +58,15 @@ def task_of_head(module: Any) -> Any:
     raise ConfigError(f"is needed, since none is built in for {name}. Give a Task with your own loss.", ("task",))
 
 
-def adapted(task: Task, sample: Batch, names: Sequence[str]) -> Task:
+def adapted(task: Task, sample: Batch, names: Sequence[str], *, takes_others: bool) -> Task:
     """`task`, for a module with these arguments. A run's images have their channels last, and PyTorch code's first."""
     if task.input_key is None and isinstance(sample, Mapping) and names and names[0] in sample:
         task = dataclasses.replace(task, input_key=names[0])
+    for name in task.columns(sample) if takes_others and not (task.loss or task.predict) else ():
+        problem = (
+            f"has the entry {name!r}, which would not reach the module's **kwargs. Name it in its forward, or drop it."
+        )
+        require(name in names, "train_dataset", problem)
     if all(x.ndim < 4 for x in jax.tree.leaves(sample)):
         return task
 
@@ -82,8 +91,8 @@ def _takes_outputs(metric: Any) -> bool:
 
 
 def _channels_first(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1) if x.ndim >= 4 else x, tree)
+    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1) if has_channels(x, tree) else x, tree)
 
 
 def _channels_last(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.moveaxis(x, 1, -1) if x.ndim >= 4 else x, tree)
+    return jax.tree.map(lambda x: jnp.moveaxis(x, 1, -1) if has_channels(x, tree) else x, tree)

@@ -26,11 +26,12 @@ from ..core.task.calling import arguments_by_name
 from ..core.task.task import Task, weighted_sums
 from ..data.pipeline.loader import Loader
 from ..data.pipeline.source import ArraySource, Source
-from ..methods import Alibi, SeqLengthWarmup
+from ..methods import Alibi, GradientClipping, SeqLengthWarmup
 from ..models import LanguageModeling, MaskedLanguageModeling
 from ..models.building import vocabulary_of
 from ..models.language import context_length
-from ..utils.errors import ConfigError, JComposerError, first_line, warn
+from ..optim import Muon
+from ..utils.errors import ConfigError, JComposerError, first_line, require, warn
 
 __all__ = [
     "check_job",
@@ -39,6 +40,7 @@ __all__ = [
     "couples_rows",
     "explaining_mismatches",
     "explaining_splits",
+    "refuse_flax_layouts",
     "refuse_pairs",
     "refuse_table",
     "trace_phases",
@@ -120,6 +122,14 @@ def explaining_splits() -> Iterator[None]:
 def _came_through_user_code(error: Exception) -> bool:
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES for frame in frames)
+
+
+def refuse_flax_layouts(optimizer: Any, methods: Sequence[Method]) -> None:
+    """For a PyTorch module. These take a weight's last axis for its outputs, and it has them first."""
+    problem = "does not know the layouts of PyTorch's weights."
+    require(not isinstance(optimizer, Muon), "optimizer", f"is muon, which {problem} Use adamw.")
+    is_adaptive = any(isinstance(each, GradientClipping) and each.clipping_type == "adaptive" for each in methods)
+    require(not is_adaptive, "methods", f"has adaptive gradient_clipping, which {problem} Clip by norm.")
 
 
 def refuse_table(key: str, source: Source, task: Task) -> None:

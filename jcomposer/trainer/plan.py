@@ -44,7 +44,7 @@ from ..utils.components import Component, as_list
 from ..utils.errors import ConfigError, JComposerError, at, require, warn
 from ..utils.time import Time
 from ..utils.validation import plain, written_arguments
-from .checks import check_job, check_token_labels, checked, explaining_mismatches, trace_phases
+from .checks import check_job, check_token_labels, checked, explaining_mismatches, refuse_flax_layouts, trace_phases
 from .data import Data, build_data, check_tokenizer, following, learnt_conventions
 from .evaluators import EvalRunner, eval_runner_for
 from .first_weights import first_weights_record
@@ -116,6 +116,8 @@ def plan_run(
     """Unless it `trains`, its `train_dataset` is held-out data that only tells the shapes."""
     source = open_source(given, resumed)
     config = following(given, source, trains=trains)
+    if is_torch_model(config.model):
+        refuse_flax_layouts(config.optimizer, config.methods)
     layouts = _layouts(config, devices or devices_of(config.device), source.continued(config))
     precision = _precision(config, source, layouts[0])
     config = _with_types(config, precision, source)

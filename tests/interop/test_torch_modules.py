@@ -22,7 +22,7 @@ from jcomposer.interop import from_torch_module, to_torch, to_torch_module
 from jcomposer.interop.aten import TorchModel
 from jcomposer.interop.aten.comparison import _FixedDraws
 from tests.interop.architectures import ARCHITECTURES, UNet
-from tests.support import StopAt, assert_close, assert_same_bits, case, command, losses, tiny
+from tests.support import StopAt, assert_close, assert_same_bits, case, command, losses, points, tiny
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +44,8 @@ def test_three_steps_of_sgd_end_where_pytorch_s_do(name):
     module, inputs = ARCHITECTURES[name]()
     args, kwargs = as_call(inputs)
     arrays = jax.tree.map(lambda x: x.numpy(), (args, kwargs))
-    rate = 1e-7 if name == "mobilenet" else 0.02  # at 1e-4, PyTorch's own 32 and 64 bits part after one step
+    # A random MobileNet has huge gradients, on which PyTorch's own 32 and 64 bits disagree by 1%.
+    rate, tolerance = (1e-7, 0.05) if name == "mobilenet" else (0.02, 0.02)
     task = Task(loss=lambda model, batch, key: jnp.sin(main_output(model.run_graph(None, *batch))).mean())
     step, state = make_step(TorchModel(module), task, optax.sgd(rate))
     optimizer = torch.optim.SGD(module.parameters(), rate)
@@ -61,7 +62,7 @@ def test_three_steps_of_sgd_end_where_pytorch_s_do(name):
     assert ours.keys() == theirs.keys()
     for names in (dict(module.named_parameters()), [name for name in theirs if "running" in name]):
         moved, error = (sum((theirs[n] - other[n]).double().square().sum() for n in names) for other in (before, ours))
-        assert error <= 0.02**2 * moved
+        assert error <= tolerance**2 * moved
 
 
 def probe(function, *shape):
@@ -313,3 +314,92 @@ def test_a_model_from_the_hub_is_fine_tuned_and_loads_in_transformers(name, head
     after = auto.from_pretrained("tuned")(**inputs).loss.item()
     assert after == pytest.approx(result.metrics["loss/eval/total"], abs=1e-3)
     assert after < 0.8 * before
+
+
+@pytest.mark.parametrize("setting", [{"optimizer": "muon"}, {"methods": ["lora"]}, {"methods": ["blurpool"]}])
+def test_what_needs_flax_s_layers_is_refused_by_name(setting):
+    with pytest.raises(JComposerError, match="muon|lora|blurpool"):
+        jcomposer.Trainer(tiny(model=network(), train_dataset=pictures(), **setting))
+
+
+@pytest.mark.long
+def test_each_voxel_keeps_its_label():
+    module, x, y = nn.Conv3d(2, 3, 1), torch.randn(8, 2, 5, 5, 5), torch.randint(3, (8, 5, 5, 5))
+    result = jcomposer.train(tiny(model=module, train_dataset=TensorDataset(x, y), max_duration="1ba"))
+    assert_close(losses(result), [F.cross_entropy(module(x), y).item()])
+
+
+@pytest.mark.long
+def test_a_language_model_inside_peft_gets_its_own_loss_and_mask():
+    peft = pytest.importorskip("peft")
+    module, inputs = ARCHITECTURES["gpt_neox"]()
+    module = peft.get_peft_model(module, peft.LoraConfig(target_modules=["query_key_value"]))
+    data = {key: x.numpy() for key, x in inputs.items()}
+    result = jcomposer.train(tiny(model=module, train_dataset=data, batch_size=4, max_duration="1ba"))
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    assert_close(losses(result), [module(**inputs, labels=labels).loss.item()], 1e-4)
+    assert all("lora_" in name for name in result.state.params)
+
+
+def test_a_loaded_backbone_inside_a_new_module_trains_with_its_dropout():
+    backbone = ARCHITECTURES["distilbert"]()[0].eval()
+    parts = TorchModel(nn.ModuleList([backbone, nn.Dropout(), nn.Dropout().eval()])).torch_exporter.in_mode(True)
+    assert [part.training for part in (parts[0].dropout, *parts[1:])] == [True, True, False]
+
+
+class Averaging(nn.Linear):
+    def forward(self, x, **options):
+        self.average = getattr(self, "average", torch.zeros(())) + 1
+        return super().forward(x) + self.average
+
+
+def hooked():
+    module = nn.Linear(6, 4)
+    module.weight.register_hook(torch.neg)
+    return module
+
+
+def reversed_before_zeros():
+    head = nn.Linear(6, 4)
+    nn.init.zeros_(head.weight)
+    return nn.Sequential(probe(Reversed.apply, 6)[0], head)
+
+
+@pytest.mark.parametrize(
+    ("module", "columns", "message"),
+    [
+        (hooked, (), "has a hook on a weight's gradient"),
+        (reversed_before_zeros, (), "the gradient of 0.weight is 200.0% off"),
+        (lambda: Averaging(6, 4), (), "changes average in each call"),
+        (lambda: Averaging(6, 4), ("mask",), r"has the entry 'mask', which would not reach the module's \*\*kwargs"),
+    ],
+)
+def test_what_a_run_would_silently_lose_is_refused(module, columns, message):
+    data = points()
+    with pytest.raises(JComposerError, match=message):
+        jcomposer.Trainer(tiny(model=module(), train_dataset=data | dict.fromkeys(columns, data["y"])))
+
+
+def test_what_a_module_keeps_out_of_autocast_stays_in_32_bits():
+    def angles(x):
+        with torch.autocast("cpu", enabled=False):
+            return x @ torch.ones(1, 1)
+
+    model, x = TorchModel(probe(angles, 1024, 1)[0]), np.arange(1024, dtype=np.float32)[:, None]
+    model.dtype = jnp.bfloat16
+    assert_same_bits(model(x), x)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_computed_weight_is_copied():
+    module = nn.utils.weight_norm(nn.Linear(6, 4))
+    assert_close(from_torch_module(module, x := torch.randn(4, 6))(x.numpy()), module(x).detach())
+
+
+def test_a_module_that_changes_its_weights_is_refused_and_left_as_it_was():
+    module = nn.Embedding(9, 4, max_norm=0.5)
+    before = module.weight.detach().clone()
+    with pytest.raises(JComposerError, match="changes the weight weight as it runs"):
+        from_torch_module(module, torch.arange(4))
+    assert torch.equal(module.weight, before)

@@ -140,6 +140,7 @@ def test_several_processes_compile_no_size_whose_kernels_could_not_be_timed(monk
 def test_a_refusal_on_a_gpu_names_the_pool_that_could_be_larger(monkeypatch):
     plan = plan_run(resolve(jcomposer.load(wide())), "run")
     monkeypatch.setitem(vars(plan.step.layout), "device", SimpleNamespace(platform="gpu"))
+    monkeypatch.setattr("jcomposer.parallel.memory.is_simulated", lambda device: False)
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.5")
     with pytest.raises(JComposerError, match="Try XLA_CLIENT_MEM_FRACTION=0.9 in the environment"):
         sizing.fit_to_memory(plan, 2**10)
