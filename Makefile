@@ -55,9 +55,9 @@ docs: .venv-docs/installed
 	touch $@
 
 # Apart, since without a GPU the CUDA build slows every start of JAX.
-.venv-cuda/installed: pyproject.toml
+.venv-cuda/installed: pyproject.toml | .venv/installed
 	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/pip install --quiet --no-compile --editable ".[cuda13]" pytest pytest-xdist hypothesis
+	.venv/bin/uv pip install --quiet --python .venv-cuda --editable ".[cuda13]" pytest pytest-xdist hypothesis
 	touch $@
 
 # Where there is an NVIDIA GPU, JAX gets its CUDA build, so that the GPU tests run too.
