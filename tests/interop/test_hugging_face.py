@@ -103,7 +103,7 @@ def test_weights_go_straight_into_shards_and_come_out_in_several_files(monkeypat
     module = saved("mixtral", vocab_size=256)
     model = interop.from_pretrained("mixtral", layout=make_layout(fsdp=2, expert=2, tensor=2))
     kernel = model.model.layers[0].mlp.experts.up_proj.kernel[...]
-    assert kernel.addressable_shards[0].data.shape == (2, 16, 24)
+    assert kernel.addressable_shards[0].data.shape == (4, 16, 12)
     monkeypatch.setattr(hugging_face, "_SHARD_SIZE", 20_000)
     interop.export(model, "out", format="hf", tokenizer="bytes", dtype="bf16")
     assert len(list(Path("out").glob("model-*.safetensors"))) > 1

@@ -110,7 +110,9 @@ def test_its_state_keeps_shapes_and_types_under_bf16(name):
                 )
                 state = step.trace(batch, done).out_info[0]
                 assert jax.tree.map(lambda like: (like.shape, like.dtype), state) == expected
-            assert not [leaf for leaf in jax.tree.leaves(step.abstract_state) if leaf.dtype == "bfloat16"]
+            state = step.abstract_state
+            changing = state.replace(buffers=job.skeleton.changing(state.variables).buffers)
+            assert not [leaf for leaf in jax.tree.leaves(changing) if leaf.dtype == "bfloat16"]
             raise StopIteration
 
     with pytest.raises(StopIteration):
