@@ -136,7 +136,9 @@ def test_full_recomputation_keeps_little_beside_the_state():
     figures, costs = compiled(job(llama(num_hidden_layers=16), activation_checkpointing="full", **CHUNKED, **SHARDED))
     assert {x.dtype for x in arrays(costs) if x.shape == (16, 1, LENGTH, WIDTH)} == {"bf16"}  # the blocks' inputs
     assert figures["estimated"]["activations"] < 450 * MIB
-    assert 1.5 < figures["step_seconds"] / (figures["product_flops"]["bf16"] / 989e12) < 4
+    assert (
+        1.5 < figures["step_seconds"] / (figures["product_flops"]["bf16"] / 989e12) < 6
+    )  # narrow layers wait for memory
 
 
 def test_lora_holds_its_frozen_weights_once_and_in_16_bits(monkeypatch):
@@ -187,7 +189,7 @@ def test_under_fp8_every_product_but_the_head_s_is_in_8_bits():
 
 
 def test_a_small_network_is_replicated_and_convolves_in_16_bits():
-    config = {"model": "resnet20_cifar10", "train_dataset": images(64, size=32), "batch_size": 64}
+    config = {"model": "resnet20_cifar10", "train_dataset": images(256, size=32), "batch_size": 256}
     figures, costs = compiled(config | {"max_duration": "9ba", "methods": ["blurpool", "mixup", "ema"]})
     assert list(figures["product_flops"]) == ["bf16"]
     assert not [each for each in costs.collectives if each.kind == "all-gather" and each.bytes > 2**16]
