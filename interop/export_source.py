@@ -66,6 +66,11 @@ class ExportSource:
         return self.layers[""]["type"]
 
     @property
+    def is_torch_model(self) -> bool:
+        """Whether it came as a PyTorch module, so that its weights need no conversion."""
+        return self.model_class == "TorchModel"
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: like.shape for name, like in self.like.items()}
 

@@ -86,7 +86,7 @@ def export(
     if option := next(filter(meaningless.get, meaningless), None):
         raise JComposerError(f"{option} has no meaning for {target.name}. Leave it out.")
     exported = export_source_of(source, model, sample, raw=raw, allow_imports=allow_imports)
-    if exported.model_class == "TorchModel" and kind not in ("torch", "safetensors"):
+    if exported.is_torch_model and kind not in ("torch", "safetensors"):
         raise JComposerError(
             "This run trained a PyTorch module, so it exports only to .pt and .safetensors. For another format, load "
             "the weights with jcomposer.interop.to_torch_module(run, into=module), and save that module in PyTorch."
@@ -101,7 +101,7 @@ def export(
     is_needed = kind in _PROGRAMS or into is not None
     difference, unverified = None, _TURNED_OFF
     try:
-        if exported.model_class == "TorchModel":
+        if exported.is_torch_model:
             unverified = "the run compared its model with PyTorch's, and the weights are written as they are."
             if into is not None:
                 loaded_module(exact, into)

@@ -42,7 +42,7 @@ def to_torch_module(
     exported = export_source_of(source, model, sample, raw=raw, allow_imports=allow_imports)
     state = StateDict(exported, Rules(**rules), "float32")
     module = loaded_module(state, into)
-    if exported.model_class == "TorchModel":  # nothing was converted, and the run compared the two before it began
+    if exported.is_torch_model:  # nothing was converted, and the run compared the two before it began
         return module
     if (inputs := made_up_inputs(exported) if sample is None else sample) is None:
         exported.check_hazards(state.rules)
@@ -66,8 +66,10 @@ def loaded_module(state: StateDict, into: Any = None) -> Any:
     torch = import_torch()
     if into is not None and not isinstance(into, torch.nn.Module):
         raise JComposerError(f"into: expected a torch.nn.Module, not a {type(into).__name__}.")
-    is_pytorch_s = state.exported.model_class == "TorchModel"
-    module = _twin(state) if into is None else into if is_pytorch_s else _rewrite(into, state.exported, state.rules)
+    if into is None:
+        module = _twin(state)
+    else:
+        module = into if state.exported.is_torch_model else _rewrite(into, state.exported, state.rules)
     _check_names(module, state)
     tensors = state.tensors()
     if into is None:  # it has no memory of its own, and tied weights must be one parameter
@@ -101,7 +103,7 @@ def streaming_twin(state: StateDict) -> Any:
 def _twin(state: StateDict) -> Any:
     from .twins import NoCounterpart, build_twin
 
-    if state.exported.model_class == "TorchModel":
+    if state.exported.is_torch_model:
         raise NoCounterpart("a checkpoint holds no PyTorch code. Pass your module as into= (--into).")
     if state.rules.rename:
         raise NoCounterpart("renamed weights have no built-in PyTorch counterpart. Pass your module as into=.")

@@ -103,7 +103,7 @@ def _group_size(text: str) -> int:
 
 def _kernel(each: Instruction) -> str | None:
     found = _KERNEL.search(each.text) if each.kind == "custom-call" else None
-    return found and (found[1] or found[2] or "") if found else None
+    return (found[1] or found[2] or "") if found else None
 
 
 def _product_flops(each: Instruction) -> int:

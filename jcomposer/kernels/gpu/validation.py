@@ -33,9 +33,21 @@ def is_valid(
     """Whether both agree on random arrays of these shapes. `name` must tell all that selects the kernel's code."""
     if is_simulated(device):
         return True
+
+    def run(function: Function) -> list[np.ndarray]:
+        def with_gradients(key: jax.Array) -> Any:
+            last, *keys = jax.random.split(key, len(shapes) + 1)
+            inputs = (jax.random.normal(own, shape).astype(dtype) for own, shape in zip(keys, shapes, strict=True))
+            out, pull_back = jax.vjp(function, *inputs)
+            return out, *pull_back(jax.random.normal(last, out.shape).astype(out.dtype))
+
+        with jax.default_device(device), jax.transfer_guard("allow"):
+            results = jax.jit(with_gradients, compiler_options={**options, **_ALONE})(jax.random.key(0))
+            return [np.asarray(x, np.float32) for x in results]
+
     if (key := (name, device, str(options))) not in _problems:
         with ThreadPoolExecutor(1) as pool:  # a new thread is outside the caller's trace
-            _problems[key] = pool.submit(_compare, fused, plain, shapes, dtype, device, options).result()
+            _problems[key] = pool.submit(_compare, run, fused, plain).result()
         if _problems[key]:
             warn(f"{name} is not used on this GPU, because it {_problems[key]}. A slower path gives the same results.")
     return not _problems[key]
@@ -54,25 +66,7 @@ def refused() -> list[str]:
     return sorted({name for (name, *_), problem in _problems.items() if problem})
 
 
-def _compare(
-    fused: Function,
-    plain: Function,
-    shapes: Sequence[tuple[int, ...]],
-    dtype: Any,
-    device: Any,
-    options: Mapping[str, Any],
-) -> str | None:
-    def run(function: Function) -> list[np.ndarray]:
-        def with_gradients(key: jax.Array) -> Any:
-            last, *keys = jax.random.split(key, len(shapes) + 1)
-            inputs = (jax.random.normal(own, shape).astype(dtype) for own, shape in zip(keys, shapes, strict=True))
-            out, pull_back = jax.vjp(function, *inputs)
-            return out, *pull_back(jax.random.normal(last, out.shape).astype(out.dtype))
-
-        with jax.default_device(device), jax.transfer_guard("allow"):
-            results = jax.jit(with_gradients, compiler_options={**options, **_ALONE})(jax.random.key(0))
-            return [np.asarray(x, np.float32) for x in results]
-
+def _compare(run: Callable[[Function], list[np.ndarray]], fused: Function, plain: Function) -> str | None:
     expected = run(plain)
     try:
         actual = run(fused)
