@@ -1,31 +1,22 @@
 """Labelled image files: in class folders, tar shards or ArrayRecord shards."""
 
 import contextlib
-import dataclasses
 import json
-import math
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, get_args
-
-from PIL import Image
 
 from ...storage import locate
 from ...storage.credentials import redact
 from ...storage.ownership import in_the_way
-from ...utils.errors import ConfigError, JComposerError, at, printable, require, require_choice, suggest, warn
-from ..conventions import Conventions
-from ..dataset import Dataset
+from ...utils.errors import ConfigError, JComposerError, at, printable, require, suggest, warn
 from ..io.cache import Cache
-from ..pipeline.source import Source
 from .array_records import write_records
 from .class_folders import ClassFolders
 from .class_index import read_class_index
-from .crops import MOST_SIDE, Cropping
-from .image_source import HOW_TO_HOLD_OUT, ImageSource, available_workers, without_damaged
-from .images import ImagePipeline, check_normalization
+from .image_dataset import ImageDataset
+from .image_source import HOW_TO_HOLD_OUT, ImageSource
 from .listing import Listing
 from .packs import Pack, Split, split_named
 from .splits import find_splits
@@ -33,102 +24,40 @@ from .splits import find_splits
 __all__ = ["ImageFolder", "ImageNet"]
 
 Splits = Mapping[str | None, Split]
-Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest", "box", "hamming"]
-
-_MOST_WORKERS = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class ImageFolder(Dataset):
-    """Random resized crops and flips for training, and centre crops for evaluation.
+class _InFolder:
+    """A base of its own makes `datadir` the first argument."""
 
-    The crop, the filter, `mean`, `std` and `class_index` are by default those that the model was trained with.
+    datadir: Path | str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ImageFolder(ImageDataset, _InFolder):
+    """Images whose folders or shards tell their classes.
 
     Attributes:
         datadir: Holds `train` and `val`, or is one split itself. Shards may be behind a URL.
-        resize_size: The shorter side before cropping. With None or -1, training crops the picture as it is, and
-            evaluation takes `crop_size / crop_pct`.
-        crop_pct: The share of the shorter side that evaluation keeps. It is usually 224/256.
-        crop_mode: With `squash`, evaluation resizes both sides alike, and not only the shorter one.
-        center_crop: Whose centre is taken, since they may differ by a pixel. By default torchvision's with the bilinear
-            filter and transformers' with the bicubic one, as each library's ResNets have it.
-        class_index: Numbers by folder name, or a JSON file of them. By default, the sorted training folders'.
+        class_index: Numbers by folder name, or a JSON file of them. By default the model's, or else in sorted order.
         val_fraction: The share of each training class that is the held-out split, chosen by `val_seed`.
-        reduced_decoding: Whether a JPEG that has pixels to spare is decoded smaller. By default, in training.
-        exif_orientation: Whether pictures are turned as a viewer would show them.
-        skip_damaged: Whether all files are tried at the start, and those that fail left out.
-        num_workers: Threads that decode. By default, one a core.
         cache_dir: For copies of remote shards, and the indexes of all.
     """
 
-    datadir: Path | str
-    resize_size: int | None = None
-    crop_size: int | None = None
-    _: KW_ONLY
-    crop_pct: float | None = None
-    crop_mode: Literal["center", "squash"] | None = None
-    interpolation: Interpolation | None = None
-    center_crop: Literal["torchvision", "transformers"] | None = None
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
     class_index: Path | str | Mapping[str | int, int] | None = None
     val_fraction: float | None = None
     val_seed: int = 0
-    reduced_decoding: bool | None = None
-    exif_orientation: bool = True
-    skip_damaged: bool = False
-    num_workers: int | None = None
     cache_dir: Path | str | None = None
-
-    usual: ClassVar[Mapping[str, Any]] = {
-        "crop_size": 224,
-        "interpolation": "bilinear",
-        "mean": (0.485, 0.456, 0.406),
-        "std": (0.229, 0.224, 0.225),
-        **dict.fromkeys(("crop_pct", "crop_mode", "center_crop")),
-    }
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "datadir", locate(self.datadir, "datadir").local or self.datadir)
         self._expand_paths("class_index", "cache_dir")
-        if self.resize_size == -1:
-            object.__setattr__(self, "resize_size", None)
-        sides = f"must lie between 1 and {MOST_SIDE:,} pixels."
-        require(1 <= self.setting("crop_size") <= MOST_SIDE, "crop_size", sides)
-        require(self.resize_size is None or 1 <= self.resize_size <= MOST_SIDE, "resize_size", sides)
-        require(self.crop_pct is None or 0.25 <= self.crop_pct <= 1, "crop_pct", "must lie between 0.25 and 1.")
-        require(
-            not (self.crop_pct and self.resize_size), "crop_pct", "and resize_size both set the resizing. Keep one."
-        )
-        require_choice(self.crop_mode or "center", "crop_mode", ("center", "squash"))
-        require_choice(self.center_crop or "torchvision", "center_crop", ("torchvision", "transformers"))
-        require_choice(self.setting("interpolation"), "interpolation", get_args(Interpolation))
-        check_normalization(self.setting("mean"), self.setting("std"))
         require(self.val_fraction is None or 0 < self.val_fraction < 1, "val_fraction", "must lie between 0 and 1.")
-        require(0 <= (self.num_workers or 0) <= _MOST_WORKERS, "num_workers", f"must be 0 to {_MOST_WORKERS:,}.")
         super().__post_init__()
-
-    def inherited(self, trained: Conventions) -> dict[str, Any]:
-        replaced = ("crop_pct", "crop_mode") if self.resize_size else ()
-        return {key: x for key, x in super().inherited(trained).items() if key not in replaced}
 
     def class_names(self, training: bool) -> Sequence[str]:
         splits, train = self._splits(), self.takes_train_split(training)
         return splits[self._split_name(splits, train)].classes()
-
-    def conventions(self, source: Source, *, training: bool) -> Conventions:
-        crop = {key: self.setting(key) for key in self.usual if key not in ("mean", "std") and self.setting(key)}
-        return {**crop, **super().conventions(source, training=training)}
-
-    def source(self, seed: int, *, training: bool) -> ImageSource:
-        size = self.setting("crop_size")
-        problem = f"is less than crop_size, {size}. Raise it, or leave it out."
-        require(training or (self.resize_size or size) >= size, "resize_size", problem)
-        source = self.read(self.takes_train_split(training))
-        if not training:
-            return source
-        cropping = dataclasses.replace(source.cropping, reduced=self.reduced_decoding is not False)
-        return dataclasses.replace(source, seed=seed, cropping=cropping)
 
     def read(self, train: bool) -> ImageSource:
         splits = self._splits()
@@ -136,21 +65,7 @@ class ImageFolder(Dataset):
         listing = self._listing(splits, train)
         if self.val_fraction and (train or is_carved):
             listing = listing.select(listing.held_out(self.val_fraction, self.val_seed) == is_carved)
-        listing = listing.select(slice(self.limit))
-        workers = available_workers() if self.num_workers is None else self.num_workers
-        if self.skip_damaged and not len(listing := without_damaged(listing, workers)):
-            raise JComposerError(f"No image in {self._shown} can be decoded. Check how they were copied.")
-        return ImageSource(
-            data=listing,
-            size=len(listing),
-            prepare=ImagePipeline(255, tuple(self.setting("mean")), tuple(self.setting("std"))),
-            facts={"num_classes": listing.num_classes},
-            origin=self._shown,
-            cropping=self._cropping(),
-            upright=self.exif_orientation,
-            workers=workers,
-            is_held_out=not train,
-        )
+        return self.images(listing.select(slice(self.limit)), self._shown, is_held_out=not train)
 
     def write_array_records(self, destination: Path | str, images_per_shard: int = 8192) -> None:
         """Packs the split, `train` by default, into shards in a folder or a store. No image is encoded again."""
@@ -175,19 +90,6 @@ class ImageFolder(Dataset):
     @property
     def _shown(self) -> str:
         return redact(self.datadir) if isinstance(self.datadir, str) else str(self.datadir)
-
-    def _cropping(self) -> Cropping:
-        size, interpolation = self.setting("crop_size"), self.setting("interpolation")
-        floors = self.center_crop == "transformers" if self.center_crop else interpolation == "bicubic"
-        return Cropping(
-            size,
-            self.resize_size,
-            Image.Resampling[interpolation.upper()],
-            reduced=bool(self.reduced_decoding),
-            rounding=math.floor if floors else round,
-            share=self.crop_pct,
-            squashes=self.crop_mode == "squash",
-        )
 
     def _splits(self) -> Splits:
         return find_splits(self.datadir, Cache(self.cache_dir))
