@@ -29,6 +29,7 @@ CLIENTS = {
     "cuda12": "jax_plugins.xla_cuda12",
     "cuda13": "jax_plugins.xla_cuda13",
     "text": "tokenizers, huggingface_hub, pyarrow.parquet",
+    "streaming": "pyarrow, xxhash",
     "s3": "s3fs",
     "gcs": "gcsfs",
     "azure": "adlfs",

@@ -4,6 +4,7 @@ from .datasets import CIFAR10, DATASETS, LM, MNIST, Dataset, Digits, Examples, S
 from .language.glue import GLUE
 from .language.icl import ICL
 from .language.tokenizer import load_tokenizer
+from .mds.dataset import Streaming
 from .medical.brats import BraTS
 from .vision.image_folder import ImageFolder, ImageNet
 
@@ -20,6 +21,7 @@ __all__ = [
     "Examples",
     "ImageFolder",
     "ImageNet",
+    "Streaming",
     "Synthetic",
     "load_tokenizer",
 ]

@@ -19,6 +19,7 @@ from .io.limits import MOST_BYTES, MOST_CLASSES
 from .language import LM, holds_text
 from .language.glue import GLUE
 from .language.icl import ICL
+from .mds.dataset import Streaming
 from .medical.brats import BraTS
 from .own_classes import classes_of
 from .pipeline.loader import Loader
@@ -128,6 +129,7 @@ DATASETS = Registry(
         "lm": LM,
         "glue": GLUE,
         "icl": ICL,
+        "streaming": Streaming,
     },
     for_locations="Say what it holds: {lm: {files: PATH}} for text or chats, or {image_folder: {datadir: PATH}}. "
     "Pass a table of numbers from Python, as (frame[features], frame[target]).",

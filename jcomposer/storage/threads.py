@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import TypeVar
 
-__all__ = ["in_order", "within"]
+__all__ = ["in_order", "start", "within"]
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 def within(seconds: float, action: Callable[[], T]) -> T:
     """The result of `action`, or a `TimeoutError`. A thread cannot be stopped, so a late one is left behind."""
-    future = _start(action)
+    future = start(action)
     if not wait([future], seconds).done:
         raise TimeoutError(f"no answer in {seconds:.0f} seconds")
     return future.result()
@@ -26,7 +26,7 @@ def in_order(action: Callable[[S], T], items: Iterable[S], width: int = 4) -> It
     window: deque[Future[T]] = deque()
     try:
         for item in items:
-            window.append(_start(partial(action, item)))
+            window.append(start(partial(action, item)))
             if len(window) == width:
                 yield window.popleft().result()
         while window:
@@ -36,7 +36,7 @@ def in_order(action: Callable[[S], T], items: Iterable[S], width: int = 4) -> It
         raise
 
 
-def _start(action: Callable[[], T]) -> Future[T]:
+def start(action: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
 
     def work() -> None:

@@ -28,9 +28,12 @@ __all__ = [
 ]
 
 # The data may move, since its content is compared.
-_LOCATIONS = ("datadir", "download", "files", "images", "labels", "class_index", "mix", "columns", "tokenizer")
+_LOCATIONS = (
+    *("datadir", "download", "files", "images", "labels", "remote", "local"),
+    *("class_index", "mix", "columns", "tokenizer"),
+)
 _DATA = ("train_dataset", "val_dataset")
-_TUNING = ("num_workers", "cache_dir")
+_TUNING = ("num_workers", "cache_dir", "cache_limit")
 ADVICE = "Change that back, choose another run_name or run_dir, or pass --restart (restart=True in Python)."
 _MOST_LINES = 8
 

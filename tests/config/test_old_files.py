@@ -377,7 +377,7 @@ def test_later_settings_keep_their_meaning(changes, path, expected):
     ("old", "new", "message"),
     [
         (", datadir: /a", "", "old.yaml:6: train_dataset.imagenet.use_ffcv: asks for FFCV's files"),
-        ("imagenet", "streaming_imagenet1k", "old.yaml:6: train_dataset.streaming_imagenet1k: is not implemented."),
+        ("imagenet", "wds_imagenet1k", "old.yaml:6: train_dataset.wds_imagenet1k: is not implemented."),
         ("weights: false", "weights: true", "train_with_ema_weights: is not implemented"),
         ("binary_cross", "focal", "old.yaml:4: model.resnet.loss_name: 'focal_entropy_with_logits' is"),
         ("progress_bar", "object_store", "object_store: is not implemented. Give a URL as save_folder"),
@@ -446,3 +446,9 @@ def test_any_value_anywhere_resolves_or_is_refused(place, junk):
         assert len(str(error)) < 1500
     else:
         assert "<python" in str(native) or resolve(load(native)).written == native  # a list is taken for examples
+
+
+def test_streaming_imagenet_becomes_streaming():
+    old = {"streaming_imagenet1k": {"version": 2, "remote": "/set", "local": "/cache", "resize_size": -1}}
+    new = written(RECIPE, train_dataset=old)["train_dataset"]["streaming"]
+    assert [new[key] for key in ("remote", "local", "resize_size", "num_classes")] == ["/set", "/cache", None, 1000]

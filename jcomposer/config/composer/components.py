@@ -27,8 +27,9 @@ _NOT_IMPLEMENTED = {
     },
     "dataset": {
         "ade20k wds_ade20k streaming_ade20k coco streaming_coco": "Give the examples from Python.",
-        "c4 streaming_c4": "Download C4's JSON shards, and give them to lm as files, with a tokenizer and a seq_len.",
-        "streaming_cifar10 streaming_imagenet1k wds_imagenet1k wds_tinyimagenet200": _AS_FOLDERS,
+        "c4 streaming_c4": "Give C4's JSON or MDS shards to lm as files, with a tokenizer and a seq_len.",
+        "streaming_cifar10": "Use cifar10, or for random resized crops streaming: {remote: URL, crop_size: 32}.",
+        "wds_imagenet1k wds_tinyimagenet200": _AS_FOLDERS,
         "wds_mnist wds_cifar10 wds_cifar20 wds_cifar100": _AS_FOLDERS,
     },
     "logger": {"object_store": "Give a URL as save_folder, or use the callback run_directory_uploader."},
@@ -114,6 +115,13 @@ def _images(entry: Entry) -> None:
         sizes = {"num_samples": counts[entry.key != "train_dataset"], "sample_pool_size": pool}
         entry.name, entry.args = "synthetic", {"shape": [side, side, shape[2]], "num_classes": classes} | sizes | kept
     _ffcv(entry)
+
+
+def _streaming_imagenet(entry: Entry) -> None:
+    require(entry.args.get("remote"), "remote", "is required, since Composer's default was a private bucket.")
+    entry.ignore("the shards' index tells their version", "version")
+    entry.ignore("the split names the examples", "is_train")
+    entry.name, entry.args = "streaming", {"num_classes": 1000, "exif_orientation": False} | entry.args
 
 
 def _ffcv(entry: Entry) -> None:
@@ -274,6 +282,7 @@ def _uploader(entry: Entry) -> None:
 _TRANSLATORS: dict[str, dict[str, Callable[[Entry], None]]] = {
     "dataset": {
         **dict.fromkeys((*_IMAGE_SETS, "brats"), _images),
+        "streaming_imagenet1k": _streaming_imagenet,
         "synthetic": _synthetic,
         "lm": _lm,
         "glue": _glue,

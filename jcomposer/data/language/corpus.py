@@ -15,6 +15,7 @@ from ..io.cache import Cache
 from .arrays import Append, cached_arrays
 from .documents import Encoder
 from .inputs import Input, Texts
+from .stored import Stored
 
 __all__ = ["Corpus"]
 
@@ -38,7 +39,7 @@ class Corpus:
     """
 
     name: str
-    tokens: np.ndarray
+    tokens: np.ndarray | Stored
     ends: np.ndarray
     learnt: np.ndarray
     digest: str
@@ -90,6 +91,17 @@ class Corpus:
             place_of=functools.partial(encoder.place_of, input=input),
         )
 
+    @classmethod
+    def in_place(cls, ids: Stored) -> "Corpus":
+        """One document. Its ids are checked as they are read."""
+        ends, learnt = np.array([len(ids)]), np.empty(0, bool)
+        return cls(ids.name, ids, ends, learnt, ids.digest, ids.origins, True, None, lambda id: ids.name)
+
+    @property
+    def width(self) -> int:
+        """The length of the longest row that was stored, or 0 if there were no rows."""
+        return self.tokens.width if isinstance(self.tokens, Stored) else int(np.diff(self.ends, prepend=0).max())
+
     @property
     def has_responses(self) -> bool:
         return len(self.learnt) > 0
@@ -100,6 +112,8 @@ class Corpus:
         if not held_out:
             return 0, size
         boundary = size - round(size * held_out)
+        if isinstance(self.tokens, Stored):
+            boundary -= boundary % (self.tokens.width or 1)
         if not self.is_prose:
             if len(self.ends) == 1:
                 raise JComposerError(f"There is one row in {self.name}, so none can be held out. Add more.")
@@ -115,13 +129,16 @@ class Corpus:
 
     def repeats(self, span: tuple[int, int], other: "Corpus", others: tuple[int, int]) -> bool:
         """Whether the first documents of the `other`'s split all stand in this split too."""
+        own, theirs = self.tokens, other.tokens
+        if isinstance(own, Stored) or isinstance(theirs, Stored):
+            return False
         starts, lengths = np.r_[0, self.ends[:-1]], np.diff(self.ends, prepend=0)
 
         def holds(start: int, length: int) -> bool:
             found = starts[(lengths == length) & (starts >= span[0]) & (starts < span[1])]
             for offset in np.linspace(0, length - 1, _PROBES, dtype=int):
-                found = found[self.tokens[found + offset] == other.tokens[start + offset]]
-            return any(np.array_equal(self.tokens[at : at + length], other.tokens[start:][:length]) for at in found)
+                found = found[own[found + offset] == theirs[start + offset]]
+            return any(np.array_equal(own[at : at + length], theirs[start:][:length]) for at in found)
 
         return all(itertools.starmap(holds, itertools.islice(other.documents(*others), _PROBES)))
 

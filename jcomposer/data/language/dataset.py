@@ -7,22 +7,26 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ...utils.errors import ConfigError, at, require, warn
 from ...utils.validation import validate_arguments
 from ..dataset import Dataset
+from ..io.bounded_cache import parse_limit
 from ..io.cache import Cache
+from ..mds.order import SHUFFLED_SHARDS
 from ..pipeline.loader import Loader
 from ..pipeline.source import Source
 from .columns import check_columns
 from .corpus import Corpus
 from .documents import Encoder
-from .inputs import check_files, is_split, open_input
+from .inputs import Input, check_files, is_split, open_input
 from .masking import Masking
 from .mixture import Mixture
 from .packing import Packing
+from .shards import Shards
 from .source import TokenSource
+from .stored import TokenType
+from .streamed import Streamed, samples_of
+from .token_files import TokenFiles
 from .tokenizer import Tokenizer, load_tokenizer
 from .tokenizer_files import absolute_name
 
@@ -50,7 +54,7 @@ class LM(Dataset):
     """Text, prompts with responses, or chats, as rows of `seq_len` tokens.
 
     Attributes:
-        files: Files, folders, globs and URLs, or a Hugging Face data set.
+        files: Files, folders, globs and URLs, MDS folders, or a Hugging Face data set.
         tokenizer: By default the model's, or else `bytes`.
         seq_len: With None, rows of ids stay as they were stored.
         val_fraction: The share at the end of the text that is the held-out split. It is 0.1 if only
@@ -64,6 +68,9 @@ class LM(Dataset):
         subsample_ratio: The share of the rows to use, from the first on.
         num_tokens: The same, as the tokens that they have room for. 0 takes all.
         cache_dir: For the tokens, and for copies of remote files.
+        token_dtype: Of ids that are bare bytes, in a `.bin` file or an MDS column. By default their values tell it.
+        cache_limit: The most that copies of MDS shards may take, such as `50GB`. By default, half of the free space.
+        shuffled_shards: How many MDS shards of ids are shuffled together, and so are in use at a time.
     """
 
     files: Any = None
@@ -80,6 +87,9 @@ class LM(Dataset):
     subsample_ratio: float = 1.0
     num_tokens: int = 0
     cache_dir: Path | str | None = None
+    token_dtype: TokenType | None = None
+    cache_limit: int | str | None = None
+    shuffled_shards: int = SHUFFLED_SHARDS
 
     def __post_init__(self) -> None:
         require(self.files is not None or self.mix, "files", "is required, unless there is a mix.")
@@ -93,6 +103,8 @@ class LM(Dataset):
         require(self.buckets >= 1, "buckets", "must be 1 or more.")
         require(self.buckets > 1 or not self.group_by_length, "group_by_length", "needs buckets, such as 4.")
         require(self.num_tokens >= 0, "num_tokens", "must be 0 or more.")
+        require(self.shuffled_shards >= 1, "shuffled_shards", "must be 1 or more.")
+        parse_limit(self.cache_limit)
         check_columns(self.columns)
         parts = self._parts()
         settled = {
@@ -138,7 +150,7 @@ class LM(Dataset):
         for part in parts:
             encoder = Encoder(tokenizer, part.columns, bare=bool(masking))
             splits, held_out = self._splits(part, train)
-            corpus = Corpus.of(open_input(part.files, cache, splits), encoder, cache)
+            corpus = self._corpus(self._open(part, splits), encoder)
             if masking and corpus.has_responses:
                 problem = f"a masked language model needs text, but there are responses in {corpus.name}."
                 raise ConfigError(f"{problem} Pick one column, as in columns: {{text: response}}.", ("files",))
@@ -147,7 +159,8 @@ class LM(Dataset):
         framing = sum(map(len, frame))
         packing = Packing(self.seq_len or _SEQ_LEN, self.pack, framing)
         if self.seq_len is None and self._is_tokenised():
-            longest = max(int(np.diff(corpus.ends, prepend=0).max()) for corpus, _ in corpora)
+            longest = max(corpus.width for corpus, _ in corpora)
+            require(all(corpus.width for corpus, _ in corpora), "seq_len", "is needed, since the ids are not in rows.")
             packing = Packing(longest + framing, False, framing)
         rows = [packing.rows(corpus, split, cache, keep_tail=seed is None) for corpus, split in corpora]
 
@@ -161,7 +174,7 @@ class LM(Dataset):
             facts={"vocab_size": tokenizer.vocab_size} if tokenizer else {},
             origin=", ".join(part.corpus.name for part in rows),
             parts=rows,
-            mixture=mixture,
+            mixture=Streamed.of(mixture, size, rows) if any(map(samples_of, rows)) else mixture,
             seq_len=packing.seq_len,
             tokenizer=tokenizer,
             frame=frame,
@@ -170,6 +183,18 @@ class LM(Dataset):
             limit=self.limit if self.subsample_ratio == 1 and not self.num_tokens else size,
             is_training_split=train,
         )
+
+    def _open(self, part: _Part, splits: Sequence[str]) -> Input:
+        limit = parse_limit(self.cache_limit)
+        return open_input(part.files, Cache(self.cache_dir), splits, self.token_dtype, limit, self.shuffled_shards)
+
+    def _corpus(self, input: Input, encoder: Encoder) -> Corpus:
+        """Ids are read where they lie, unless their rows must be framed or padded one by one."""
+        ids = input.stored(encoder.columns) if isinstance(input, Shards | TokenFiles) else None
+        is_running = (self.pack if self.seq_len else not self.mix) and not encoder.bare
+        if ids and (is_running or not ids.width):
+            return Corpus.in_place(ids.made_by(encoder.named))
+        return Corpus.of(input, encoder, Cache(self.cache_dir))
 
     def _parts(self) -> list[_Part]:
         parts = []
@@ -193,8 +218,7 @@ class LM(Dataset):
     def _is_tokenised(self) -> bool:
         splits = ("train", "val", "test") if self.takes_train_split(True) else ("val", "test", "train")
         kinds = {
-            Encoder(None, part.columns, bare=False).is_tokenised(open_input(part.files, Cache(self.cache_dir), splits))
-            for part in self._parts()
+            Encoder(None, part.columns, bare=False).is_tokenised(self._open(part, splits)) for part in self._parts()
         }
         require(len(kinds) == 1, "tokenizer", "is needed to mix text with ids. Name the tokenizer of the ids.")
         return kinds.pop()

@@ -13,18 +13,26 @@ from typing import Any
 from ...storage import Location, locate
 from ...utils.components import as_list
 from ...utils.errors import ConfigError, JComposerError, printable, require
+from ..io.bounded_cache import BoundedCache
 from ..io.cache import Cache
 from ..io.files import reading
 from ..io.finding import expand_ranges, find_files, find_remote_files
 from ..io.rows import Format, Record, format_of
 from ..io.text import TextFile
+from ..mds.index import find_indexes, holds_splits, is_shard, read_shards
+from ..mds.order import SHUFFLED_SHARDS
+from ..mds.samples import Samples
 from .columns import find_columns, has_columns
 from .saved import has_splits, saved_shards
+from .shards import Shards
+from .stored import TokenType
+from .token_files import TokenFiles, is_token_file
 
 __all__ = ["Input", "Texts", "check_files", "holds_text", "is_split", "open_input"]
 
 Advance = Callable[[int], None]
 
+_PICK_ONE = "Pick one kind with a glob, or list them apart, under mix."
 _REMEMBERED_SIZE = 1 << 22  # a smaller file is hashed about as quickly as its hash is looked up
 
 
@@ -120,7 +128,7 @@ class _HuggingFace:
         return self.table.format["type"] == "custom"
 
 
-Input = Texts | _Tables | _HuggingFace
+Input = Texts | _Tables | _HuggingFace | Shards | TokenFiles
 
 
 def holds_text(data: Any) -> bool:
@@ -150,10 +158,13 @@ def check_files(files: Any) -> Any:
 
 
 def is_split(files: Any) -> bool:
-    """Whether they are saved `DatasetDict`s, which bring their own splits."""
+    """Whether they are saved `DatasetDict`s or MDS folders that bring their own splits."""
     if _hugging_face_class(files):
         return False
-    kinds = {_may_be_folder(each) and has_splits(locate(each, "files")) for each in _expanded(files)}
+    kinds = {
+        holds_splits(_indexes(each)) or (_may_be_folder(each) and has_splits(locate(each, "files")))
+        for each in _expanded(files)
+    }
     require(
         len(kinds) == 1,
         "files",
@@ -162,16 +173,36 @@ def is_split(files: Any) -> bool:
     return kinds.pop()
 
 
-def open_input(files: Any, cache: Cache, splits: Sequence[str]) -> Input:
+def open_input(
+    files: Any,
+    cache: Cache,
+    splits: Sequence[str],
+    token_dtype: TokenType | None = None,
+    cache_limit: int | None = None,
+    shuffled_shards: int = SHUFFLED_SHARDS,
+) -> Input:
     """Finds the files, and fetches those that are remote. Where they have splits, it takes the first of `splits`."""
     if _hugging_face_class(files):
         return _HuggingFace(files)
+    folders = [(locate(entry, "files"), _indexes(entry)) for entry in _expanded(files)]
+    if any(indexes for _, indexes in folders):
+        problem = "names both MDS folders and other files. List them apart, under mix."
+        require(all(indexes for _, indexes in folders), "files", problem)
+        shards = [shard for folder in folders for shard in read_shards(*folder, splits)]
+        samples = Samples(shards, BoundedCache(cache.folder, cache_limit), shuffled_shards)
+        return Shards(printable(", ".join(str(folder) for folder, _ in folders)), samples, token_dtype)
     locations = [location for entry in _expanded(files) for location in _find(entry, splits)]
+    if shard := next((each for each in locations if is_shard(each.name)), None):
+        raise ConfigError(printable(f"{shard} is an MDS shard. Name the folder that holds its index."), ("files",))
     found = [TextFile(*pair) for pair in zip(cache.files(locations), map(printable, locations), strict=True)]
+    if ids := [file for file in found if is_token_file(file.name)]:
+        if other := next((file for file in found if not is_token_file(file.name)), None):
+            raise ConfigError(f"{ids[0].name} holds token ids, but {other.name} does not. {_PICK_ONE}", ("files",))
+        return TokenFiles(ids, token_dtype)
     texts, tables = ([file for file in found if bool(_format(file)) == is_table] for is_table in (False, True))
     if texts and tables:
         problem = f"{texts[0].name} is plain text, but {tables[0].name} is a table"
-        raise ConfigError(f"{problem}. Pick one kind with a glob, or list them apart, under mix.", ("files",))
+        raise ConfigError(f"{problem}. {_PICK_ONE}", ("files",))
     return Texts(texts, cache) if texts else _Tables(tables, cache)
 
 
@@ -207,6 +238,12 @@ def _may_be_folder(entry: Path | str) -> bool:
         return not (entry.lower().startswith("http") or format_of(entry) or re.search(r"[*?{]", entry))
     with reading(entry):
         return entry.is_dir()
+
+
+def _indexes(entry: Path | str) -> dict[str, Location]:
+    """Those of an MDS folder. On the web, only a final slash tells a folder."""
+    is_folder = _may_be_folder(entry) or (isinstance(entry, str) and entry.endswith("/"))
+    return find_indexes(locate(entry, "files")) if is_folder else {}
 
 
 def _find(entry: Path | str, splits: Sequence[str]) -> list[Location]:

@@ -13,8 +13,9 @@ from ...utils.errors import JComposerError, require, warn
 from ..io.cache import Cache
 from .arrays import Append, cached_arrays
 from .corpus import Corpus
+from .stored import Stored
 
-__all__ = ["Packing", "Rows"]
+__all__ = ["Packing", "Rows", "RunningRows"]
 
 Piece = tuple[int, int]  # its start in the corpus, and its length
 
@@ -38,6 +39,13 @@ class Rows:
     def __getitem__(self, row: int) -> list[Piece]:
         return self.pieces[self.firsts[row] : self.firsts[row + 1]].tolist()
 
+    def count_tokens(self, rows: np.ndarray) -> np.ndarray:
+        return self.lengths[rows]
+
+    @property
+    def shortest(self) -> int:
+        return int(self.lengths.min())
+
     @property
     def shares_rows(self) -> bool:
         return bool(self.firsts[len(self)] > len(self))
@@ -49,6 +57,35 @@ class Rows:
     def overlaps(self, other: "Rows") -> bool:
         (start, stop), (other_start, other_stop) = self.span, other.span
         return self.corpus.digest == other.corpus.digest and max(start, other_start) < min(stop, other_stop)
+
+
+@dataclass(frozen=True, eq=False)
+class RunningRows(Rows):
+    """`count` rows that each take the next `step` tokens and a `frame`. That is arithmetic, so the arrays are empty."""
+
+    count: int
+    step: int
+    frame: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, row: int) -> list[Piece]:
+        return [(start := int(self.starts(row)), min(self.step, self.span[1] - start))]
+
+    def starts(self, rows: Any) -> np.ndarray:
+        return self.span[0] + self.step * np.asarray(rows, np.int64)
+
+    def count_tokens(self, rows: np.ndarray) -> np.ndarray:
+        return np.minimum(self.step, self.span[1] - self.starts(rows)) + self.frame
+
+    @property
+    def shortest(self) -> int:
+        return self[self.count - 1][0][1] + self.frame
+
+    @property
+    def shares_rows(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True)
@@ -77,6 +114,12 @@ class Packing:
             return {"counts": counts}
 
         require(self.seq_len > self.frame, "seq_len", f"leaves no room beside the {self.frame} special tokens.")
+        if isinstance(corpus.tokens, Stored):
+            whole, tail = divmod(split[1] - split[0], step := self.seq_len - self.frame)
+            if not (count := whole + (keep_tail and tail > 0)):
+                raise _too_few(corpus, split)
+            none, digest = np.empty(0, np.int64), f"{corpus.digest} {split} {step}"
+            return RunningRows(corpus, split, none, none, none, digest, count, step, self.frame)
         key = [corpus.digest, split, self.seq_len, self.shared, self.frame]
         arrays, notes = cached_arrays(cache, key, {"pieces": "<i8", "firsts": "<i8", "lengths": "<i4"}, write)
         lengths, counts = arrays["lengths"], collections.Counter(notes["counts"])
@@ -86,8 +129,7 @@ class Packing:
         if not len(lengths) and corpus.has_responses:
             raise JComposerError(f"No response in {corpus.name} starts within {self.seq_len} tokens. Raise seq_len.")
         if not len(lengths):
-            fix = "Lower seq_len." if split[1] > split[0] else "Change val_fraction."
-            raise JComposerError(f"There are {split[1] - split[0]} tokens in {corpus.name}, too few for a row. {fix}")
+            raise _too_few(corpus, split)
         if counts["cut"] or counts["dropped"]:
             warn(
                 f"Of {counts['all']:,} examples in {corpus.name}, {counts['cut']:,} lose their end at {self.seq_len} "
@@ -141,3 +183,8 @@ class Packing:
                 rows[index].append((start, length))
                 bisect.insort(rooms, (room - length, index))
             yield from sorted(map(sorted, rows))  # near the files' order, and not by length
+
+
+def _too_few(corpus: Corpus, split: tuple[int, int]) -> JComposerError:
+    fix = "Lower seq_len." if split[1] > split[0] else "Change val_fraction."
+    return JComposerError(f"There are {split[1] - split[0]} tokens in {corpus.name}, too few for a row. {fix}")

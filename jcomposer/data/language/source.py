@@ -4,7 +4,7 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,10 +14,14 @@ from ...core.task.batch import Batch
 from ...core.task.losses import IGNORE_INDEX
 from ...utils.errors import ConfigError, JComposerError, printable, warn
 from ..conventions import Conventions
+from ..mds.samples import fetching_ahead
+from ..pipeline.order import Order
 from ..pipeline.source import Extreme, IndexedSource, Source
 from .masking import Masking
 from .mixture import Mixture
-from .packing import Rows
+from .packing import Rows, RunningRows
+from .stored import Stored
+from .streamed import Streamed, samples_of
 from .tokenizer import Tokenizer
 
 __all__ = ["TokenSource"]
@@ -59,6 +63,29 @@ class TokenSource(IndexedSource):
         tokens = sum(len(part.corpus.tokens) for part in self.parts)
         return f"rows from {tokens} tokens, {hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]}"
 
+    @property
+    def is_sampled(self) -> bool:
+        return any(isinstance(part, RunningRows) for part in self.parts)
+
+    def epoch_order(self, seed: int | None, epoch: int) -> Order | None:
+        if isinstance(self.mixture, Streamed):
+            return self.mixture.order(seed, epoch)
+        return super().epoch_order(seed, epoch)
+
+    def batches(self, groups: Sequence[np.ndarray], share: Callable[[int], slice], epoch: int) -> Iterator[Batch]:
+        batches = super().batches(groups, share, epoch)
+        for source, part in enumerate(self.parts):
+            if samples := samples_of(part):
+                rows = len(self.mixture) / max(self.mixture.counts[source], 1) * len(part) / len(samples.shards)
+                fetch = functools.partial(self._fetch, source, epoch)
+                batches = fetching_ahead(batches, groups, fetch, rows, samples.width)
+        return batches
+
+    def _fetch(self, source: int, epoch: int, rows: np.ndarray) -> None:
+        (sources, own), part = self._find(rows, epoch), self.parts[source]
+        if isinstance(part, RunningRows) and (samples := samples_of(part)):
+            samples.fetch(part.starts(own[sources == source]) // part.corpus.width)
+
     def conventions(self, *, training: bool) -> Conventions:
         return {"tokenizer": self.tokenizer.signature} if self.tokenizer else {}
 
@@ -88,7 +115,7 @@ class TokenSource(IndexedSource):
         made = f"The text in {self.origin} makes"
         if any(part.shares_rows for part in self.parts):
             made, fix = f"The {count:,} examples in {self.origin} are packed into", f"{fix}, set pack: false"
-        if rows < len(self.mixture):
+        if rows < len(self.mixture) or rows == self.limit:
             made, fix = f"The limit on {self.origin} leaves", "Raise it, lower batch_size"
         problem = f"{made} {rows} row(s) of {self.seq_len} tokens, too few for one batch of {batch_size}."
         raise JComposerError(printable(f"{problem} {fix}, or set drop_last: false on the data set."))
@@ -101,11 +128,13 @@ class TokenSource(IndexedSource):
         sources, own = self._find(rows, epoch)
         counts = np.empty(len(own), np.int64)
         for source, part in enumerate(self.parts):
-            counts[sources == source] = part.lengths[own[sources == source]]
+            counts[sources == source] = part.count_tokens(own[sources == source])
         return counts
 
     def take(self, rows: np.ndarray, epoch: int) -> Batch:
         shape = len(rows), self.seq_len
+        if self._keys == ["input_ids"] and all(isinstance(part, RunningRows) for part in self.parts):
+            return {"input_ids": self._whole_rows(rows, epoch)}
         ids, labels = np.full(shape, self._pad_id, np.int32), np.full(shape, IGNORE_INDEX, np.int32)
         segments, (before, after) = np.zeros(shape, np.int32), self.frame
         random = np.random.RandomState(0) if self.masking else None  # reseeding it is cheaper than a new one a row
@@ -126,6 +155,14 @@ class TokenSource(IndexedSource):
         batch = {"input_ids": ids, "attention_mask": np.sign(segments), "segment_ids": segments, "labels": labels}
         return {key: batch[key] for key in self._keys}
 
+    def _whole_rows(self, rows: np.ndarray, epoch: int) -> np.ndarray:
+        """Stored ids that need no padding or masking are read many rows at a time."""
+        (sources, own), ids = self._find(rows, epoch), np.empty((len(rows), self.seq_len), np.int32)
+        for source, part in enumerate(self.parts):
+            assert isinstance(part, RunningRows) and isinstance(part.corpus.tokens, Stored)
+            ids[sources == source] = part.corpus.tokens.read(part.starts(own[sources == source]), self.seq_len)
+        return ids
+
     def _find(self, rows: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         return self.mixture.find(rows, 0 if self.seed is None else epoch)
 
@@ -134,7 +171,7 @@ class TokenSource(IndexedSource):
         """Only those that say something, since a mask slows attention."""
         needed = {
             "input_ids": True,
-            "attention_mask": any(part.lengths.min() < self.seq_len for part in self.parts),
+            "attention_mask": any(part.shortest < self.seq_len for part in self.parts),
             "segment_ids": any(part.shares_rows for part in self.parts),
             "labels": self.masking or self.has_responses,
         }

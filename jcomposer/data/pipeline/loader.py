@@ -18,7 +18,7 @@ from ...core.timeline.timeline import Timeline
 from ...parallel import World
 from ...utils.errors import ConfigError, JComposerError, printable, warn
 from .buckets import Buckets
-from .order import Groups, batch_sizes, permutation, shuffled
+from .order import Groups, batch_sizes, permutation
 from .source import ArraySource, IndexedSource, Source, StreamSource, count_tokens, is_padded
 from .streams import Reading, StreamReader
 
@@ -152,11 +152,12 @@ class Loader:
 
     def groups(self, clock: Clock) -> Groups:
         """The rows of each batch in the rest of the clock's epoch, where the source is no stream."""
-        assert self.source.size is not None
-        draw = self.source.size, self.seed, clock.epoch
+        assert isinstance(self.source, IndexedSource) and self.source.size is not None
         if not (self.shuffle and self.group_by_length and self.buckets):
-            return Groups.of(self.plan, clock.batch, clock.sample_in_epoch, shuffled(*draw) if self.shuffle else None)
-        order, random = permutation(*draw), np.random.RandomState([self.seed, clock.epoch, 1])
+            own = self.source.epoch_order(self.seed if self.shuffle else None, clock.epoch)
+            return Groups.of(self.plan, clock.batch, clock.sample_in_epoch, own)
+        order = permutation(self.source.size, self.seed, clock.epoch)
+        random = np.random.RandomState([self.seed, clock.epoch, 1])
         self.buckets.group(order, lambda rows: self.count_tokens(rows, clock.epoch), self.plan.size, random)
         return Groups.of(self.plan, clock.batch, clock.sample_in_epoch, order)
 

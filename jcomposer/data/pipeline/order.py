@@ -4,17 +4,23 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ...core.timeline.batch_plan import BatchPlan
 
-__all__ = ["Groups", "batch_sizes", "permutation", "shuffled"]
+__all__ = ["Groups", "Order", "batch_sizes", "permutation", "shuffled"]
 
 _MOST_LISTED = 2**20
 _BLOCK = 2**14
 _ROUNDS = 6
+
+
+class Order(Protocol):
+    """The row at each place of an epoch."""
+
+    def __getitem__(self, places: slice, /) -> np.ndarray: ...
 
 
 def permutation(size: int, seed: int, epoch: int) -> np.ndarray:
@@ -23,7 +29,7 @@ def permutation(size: int, seed: int, epoch: int) -> np.ndarray:
     return order
 
 
-def shuffled(size: int, seed: int, epoch: int) -> "np.ndarray | Scrambled":
+def shuffled(size: int, seed: int, epoch: int) -> Order:
     return permutation(size, seed, epoch) if size <= _MOST_LISTED else Scrambled(size, seed, epoch)
 
 
@@ -73,12 +79,12 @@ class Groups(Sequence[np.ndarray]):
         end: Where the last batch stops.
     """
 
-    order: np.ndarray | Scrambled | None
+    order: Order | None
     starts: Sequence[range]
     end: int
 
     @classmethod
-    def of(cls, plan: BatchPlan, step: int, position: int, order: np.ndarray | Scrambled | None = None) -> "Groups":
+    def of(cls, plan: BatchPlan, step: int, position: int, order: Order | None = None) -> "Groups":
         """The rest of the epoch from `position`, which `step` starts at. That is one batch at least."""
         assert plan.examples is not None
         starts, only = [], range(position, plan.examples, plan.size_at(step))

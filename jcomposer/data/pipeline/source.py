@@ -16,6 +16,7 @@ from ...core.task.batch import Batch, count_rows
 from ...utils.errors import JComposerError
 from ..conventions import Conventions
 from .generators import keeping_generators, seed_generators
+from .order import Order, shuffled
 
 __all__ = [
     "ArraySource",
@@ -121,6 +122,10 @@ class IndexedSource(Source):
 
     def take(self, rows: np.ndarray, epoch: int) -> Batch:
         raise NotImplementedError
+
+    def epoch_order(self, seed: int | None, epoch: int) -> Order | None:
+        """Shuffled by the `seed`, if there is one. None is the rows' own order."""
+        return None if seed is None else shuffled(self.size or 0, seed, epoch)
 
     def count_tokens(self, rows: np.ndarray, epoch: int) -> np.ndarray:
         """Each row's tokens without padding, told without reading it. By default, the mean of the known rows."""

@@ -16,7 +16,7 @@ from .crops import Cropping
 from .decoding import DamagedImageError, Picture
 from .listing import Listing
 
-__all__ = ["HOW_TO_HOLD_OUT", "ImageSource", "available_workers", "without_damaged"]
+__all__ = ["HOW_TO_HOLD_OUT", "ImageSource", "available_workers", "crop_all", "without_damaged"]
 
 HOW_TO_HOLD_OUT = (
     "Give both data sets one val_fraction, as with train_dataset.val_fraction=0.1 val_dataset.val_fraction=0.1, "
@@ -59,19 +59,10 @@ class ImageSource(IndexedSource):
         return self.data.checksum
 
     def take(self, rows: np.ndarray, epoch: int) -> Batch:
-        size, numbers = self.cropping.size, rows.tolist()
-        images = np.empty((len(rows), size, size, 3), np.uint8)
+        def picture(row: int) -> Picture:
+            return Picture(self.data.read(row), self.data.path(row), self.upright)
 
-        def fill(index: int) -> None:
-            row = numbers[index]
-            picture = Picture(self.data.read(row), self.data.path(row), self.upright)
-            if self.seed is None:
-                image = self.cropping.centre(picture)
-            else:
-                image = self.cropping.random(picture, Random(f"{self.seed} {epoch} {row}"))
-            images[index] = np.asarray(image).reshape(size, size, -1)  # grey fills all three channels
-
-        _for_each(fill, len(rows), self.workers)
+        images = crop_all(picture, rows.tolist(), self.cropping, self.seed, epoch, self.workers)
         return {"image": images, "label": self.data.labels[rows]}
 
     def conventions(self, *, training: bool) -> Conventions:
@@ -82,6 +73,22 @@ class ImageSource(IndexedSource):
     def check_held_out(self, other: Source) -> None:
         if isinstance(other, ImageSource) and other.is_held_out and self.data.overlaps(other.data):
             raise ConfigError(f"has images that are also trained on. {HOW_TO_HOLD_OUT}", ("val_dataset",))
+
+
+def crop_all(
+    picture: Callable[[int], Picture], rows: list[int], cropping: Cropping, seed: int | None, epoch: int, workers: int
+) -> np.ndarray:
+    """At random, or without a `seed` at the centre."""
+    size = cropping.size
+    images = np.empty((len(rows), size, size, 3), np.uint8)
+
+    def fill(index: int) -> None:
+        whole = picture(row := rows[index])
+        image = cropping.centre(whole) if seed is None else cropping.random(whole, Random(f"{seed} {epoch} {row}"))
+        images[index] = np.asarray(image).reshape(size, size, -1)  # grey fills all three channels
+
+    _for_each(fill, len(rows), workers)
+    return images
 
 
 def available_workers() -> int:

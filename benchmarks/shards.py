@@ -1,0 +1,105 @@
+"""Reads shuffled epochs of MDS shards, by turns with MosaicML's `streaming`, which also writes them.
+
+    python benchmarks/shards.py PYTHON_WITH_STREAMING
+
+Each time covers opening the set and one epoch of batches, and the files are in the page cache. The library runs under
+PyTorch's `DataLoader`, with no workers and with two, and the faster counts.
+"""
+
+import argparse
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import numpy as np
+from turns import ALLOCATOR, block, ratio, start
+
+SETS = {  # the column, its type and its length; then the samples, and those of a batch
+    "small": ("x", "float32", 16, 100_000, 256),
+    "tokens": ("tokens", "int32", 2048, 30_000, 32),
+    "large": ("x", "uint8", 224 * 224 * 3, 2_000, 32),
+}
+SHARDS = 16
+
+
+def write(root):
+    from streaming import MDSWriter
+
+    for name, (column, dtype, length, count, _) in SETS.items():
+        columns = {column: f"ndarray:{dtype}"} | ({} if name == "tokens" else {"y": "int"})
+        limit = count * (length * np.dtype(dtype).itemsize + 24) // SHARDS
+        for form, settings in ("plain", {}), ("zstd", {"compression": "zstd", "hashes": ["xxh64"]}):
+            random = np.random.default_rng(0)
+            with MDSWriter(out=f"{root}/{name}-{form}", columns=columns, size_limit=limit, **settings) as writer:
+                for row in range(count):
+                    values = random.integers(50257 if name == "tokens" else 64, size=length).astype(dtype)
+                    writer.write({column: values, "y": row % 10})
+
+
+def ours(name, folder, cache, workers):
+    from jcomposer.data import LM, Streaming
+
+    if name == "tokens":
+        dataset = LM(folder, seq_len=None, cache_dir=cache, drop_last=False)
+    else:
+        dataset = Streaming(folder, cache, drop_last=False)
+    return sum(item.samples for item in dataset.loader(SETS[name][-1], 0, training=True).epoch())
+
+
+def theirs(name, folder, cache, workers):
+    from streaming import StreamingDataset
+    from torch.utils.data import DataLoader
+
+    column, *_, size = SETS[name]
+    places = {"remote": folder, "local": cache, "validate_hash": "xxh64"} if cache else {"local": folder}
+    dataset = StreamingDataset(**places, shuffle=True, batch_size=size)
+    return sum(len(batch[column]) for batch in DataLoader(dataset, size, num_workers=int(workers)))
+
+
+def serve(read, root, workers):
+    for line in sys.stdin:
+        name, form = line.split()
+        scratch = Path(root, uuid.uuid4().hex)  # the library refuses a folder that another of its data sets has used
+        if form == "plain":
+            scratch.symlink_to(f"{name}-plain")
+        folder, cache = (str(scratch), None) if form == "plain" else (f"{root}/{name}-zstd", str(scratch))
+        began = time.perf_counter()
+        assert read(name, folder, cache, workers) == SETS[name][3]
+        print(time.perf_counter() - began, flush=True)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def compare(python, rounds):
+    with tempfile.TemporaryDirectory() as root:
+        assert not start(python, "shards.py", "write", root).wait()
+        sides = [start(sys.executable, "shards.py", "ours", root, "0", env=ALLOCATOR)]
+        sides += [start(python, "shards.py", "theirs", root, workers, env=ALLOCATOR) for workers in "02"]
+        for side in sides:
+            block(side, "large zstd")  # for the imports
+        print("| Samples | Shards | Ours, a second | Theirs | Times as fast |\n|---|---|---|---|---|")
+        for name, (*_, count, _) in SETS.items():
+            for form in ("plain", "zstd"):
+                own, *others = zip(
+                    *([block(side, f"{name} {form}") for side in sides] for _ in range(rounds)), strict=True
+                )
+                best = min(others, key=statistics.median)
+                rates = [f"{count / statistics.median(each):,.0f}" for each in (own, best)]
+                print("|", " | ".join([name, form, *rates, ratio(best, own, 1)]), "|", flush=True)
+        for side in sides:
+            side.communicate()
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["write"]:
+        write(sys.argv[2])
+    elif sys.argv[1:2] in (["ours"], ["theirs"]):
+        serve(globals()[sys.argv[1]], *sys.argv[2:])
+    else:
+        parser = argparse.ArgumentParser(description=__doc__)
+        parser.add_argument("python", help="an interpreter that has mosaicml-streaming")
+        parser.add_argument("--rounds", type=int, default=3)
+        compare(**vars(parser.parse_args()))
