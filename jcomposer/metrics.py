@@ -1,6 +1,7 @@
 """The built-in metrics, for a `Task`'s `metrics`."""
 
-from .core.task.correlations import F1, MatthewsCorrelation, SpearmanCorrelation
+from .core.task.correlations import AUROC, F1, MatthewsCorrelation, Precision, Recall, SpearmanCorrelation
+from .core.task.entities import EntityF1
 from .core.task.metrics import (
     Accuracy,
     BinaryAccuracy,
@@ -16,18 +17,22 @@ from .core.task.metrics import (
 )
 
 __all__ = [
+    "AUROC",
     "F1",
     "Accuracy",
     "BinaryAccuracy",
     "BinaryCrossEntropy",
     "CrossEntropy",
     "Dice",
+    "EntityF1",
     "MatthewsCorrelation",
     "Mean",
     "MeanIoU",
     "MeanSquaredError",
     "Metric",
     "Perplexity",
+    "Precision",
+    "Recall",
     "Slices",
     "SpearmanCorrelation",
 ]

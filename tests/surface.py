@@ -27,6 +27,7 @@ TRAINER_S_OWN = (
     r"|Step(\.(has_reading|reading|try_out|phase_at|phases))?|storage\.Location|data\.Dataset\.(?!read$)\w+"
     r"|interop\.Rules\.renamed|loggers\.\w+\.(ranked|run_id)|callbacks\.\w+Stopper\.check"
     r"|parallel\.World(\.failing_together)?|(Config|trainer\.TrainerHparams)\.locating_errors)"
+    r"|jcomposer\.(data\.(Table|Preference)\.\w+|models\.\w+\.balanced)"
     r"|a Clock\.after_\w+|a Tokenizer\.(encode_pairs|fingerprint|offsets|signature)"
 )
 

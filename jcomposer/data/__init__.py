@@ -6,6 +6,7 @@ from .language.icl import ICL
 from .language.tokenizer import load_tokenizer
 from .mds.dataset import Streaming
 from .medical.brats import BraTS
+from .tables import Preference, Table
 from .vision.image_folder import ImageFolder, ImageNet
 
 __all__ = [
@@ -21,7 +22,9 @@ __all__ = [
     "Examples",
     "ImageFolder",
     "ImageNet",
+    "Preference",
     "Streaming",
     "Synthetic",
+    "Table",
     "load_tokenizer",
 ]

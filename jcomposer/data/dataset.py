@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from ..core.task.task import Task
 from ..core.timeline.batch_plan import BatchPlan
 from ..utils.errors import ConfigError, require
 from ..utils.validation import expand_path, validate_arguments
@@ -50,6 +51,15 @@ class Dataset:
 
     def for_model(self, tokenizer: str | None, masked: bool) -> "Dataset":
         """With the settings that were left out and follow from the model: its tokenizer, and whether it fills masks."""
+        return self
+
+    @property
+    def default_task(self) -> str | None:
+        """The name of the task that its settings choose. None leaves that to the model."""
+        return None
+
+    def for_task(self, task: Task | None) -> "Dataset":
+        """With its labels in the form that the task takes."""
         return self
 
     def class_names(self, training: bool) -> Sequence[str]:

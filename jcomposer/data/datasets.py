@@ -24,6 +24,7 @@ from .medical.brats import BraTS
 from .own_classes import classes_of
 from .pipeline.loader import Loader
 from .pipeline.source import ArraySource, Source, StreamSource, source_of
+from .tables import Preference, Table
 from .vision.channels import IF_ANY, channels_last
 from .vision.image_folder import ImageFolder, ImageNet
 from .vision.small_images import CIFAR10, MNIST, Digits
@@ -130,8 +131,11 @@ DATASETS = Registry(
         "glue": GLUE,
         "icl": ICL,
         "streaming": Streaming,
+        "table": Table,
+        "preference": Preference,
     },
-    for_locations="Say what it holds: {lm: {files: PATH}} for text or chats, or {image_folder: {datadir: PATH}}. "
+    for_locations="Say what it holds: {lm: {files: PATH}} for text or chats, "
+    "{table: {files: PATH, text: COLUMN, label: COLUMN}}, or {image_folder: {datadir: PATH}}. "
     "Pass a table of numbers from Python, as (frame[features], frame[target]).",
 )
 

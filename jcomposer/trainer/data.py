@@ -1,8 +1,10 @@
 """A run's training data, read as the first weights expect it: with their tokenizer, classes and preprocessing."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from flax import nnx
 
 from ..config.resolve import RunConfig, write_model
@@ -11,22 +13,25 @@ from ..core.model.layout import Layout
 from ..core.step.method import plan_timeline
 from ..core.timeline.timeline import Timeline
 from ..data.conventions import PREPROCESSING, Conventions, Heritage, check_fine_tuning, names_classes
-from ..data.datasets import Examples
+from ..data.datasets import Dataset, Examples
 from ..data.language.tokenizer import load_tokenizer
 from ..data.language.tokenizer_files import absolute_name
 from ..data.pipeline.durations import with_tokens_counted
 from ..data.pipeline.loader import Loader
+from ..data.pipeline.source import ArraySource, Source
+from ..data.vision.class_index import class_name
 from ..interop.torch_models import is_torch_model
-from ..models import LanguageModeling, MaskedLanguageModeling
+from ..models import TASKS, LanguageModeling, MaskedLanguageModeling
 from ..models.building import task_for, vocabulary_of
+from ..models.tasks import Classifying
 from ..parallel import World
 from ..utils.components import Component
-from ..utils.errors import ConfigError, at, require, warn
+from ..utils.errors import ConfigError, at, printable, require, suggest, warn
 from ..utils.validation import plain
 from .checks import refuse_table
 from .weights import WeightSource, may_replace_head
 
-__all__ = ["Data", "build_data", "check_tokenizer", "following", "learnt_conventions"]
+__all__ = ["Data", "build_data", "check_tokenizer", "following", "learnt_conventions", "with_class_weights"]
 
 _MOST_TOKENS_FOR_BYTES = 1024  # a larger vocabulary is more than padding
 
@@ -51,7 +56,7 @@ def following(config: RunConfig, source: WeightSource, *, trains: bool = True) -
             is_same = load_tokenizer(own).signature == load_tokenizer(config.tokenizer).signature
         require(is_same, "tokenizer", "differs from the one that train_dataset names. Remove one of the two.")
     name = config.tokenizer or own or source.heritage.tokenizer
-    dataset = config.train_dataset.for_model(name, source.is_masked(config))
+    dataset = config.train_dataset.for_model(name, source.is_masked(config)).for_task(config.task)
     dataset = dataset.for_pytorch() if is_torch_model(model) and isinstance(dataset, Examples) else dataset
     # Fewer classes than the model has get a head of their own, where that may be replaced.
     of_all = trains and bool(source.hub or may_replace_head(config)) and not source.resumed
@@ -77,6 +82,20 @@ def build_data(config: RunConfig, layout: Layout, world: World, *, trains: bool)
     fix = "Drop its .repeat() or endless sampler, or give it a limit."
     require(timeline.planned_steps or not loader.source.endless, "max_duration", f"{problem} {fix}")
     return Data(loader, timeline, trains)
+
+
+def with_class_weights(config: RunConfig, data: Data) -> RunConfig:
+    """`config` with its task's class weights as a list, so that the run's checkpoints need no data to rebuild it."""
+    if not (isinstance(task := config.task, Classifying) and isinstance(config.written["task"], dict)):
+        return config
+    ((kind, args),) = config.written["task"].items()
+    if task.class_weights is None and not TASKS.built_in(kind):  # stored runs of such a task have no such key
+        args = {key: x for key, x in args.items() if key != "class_weights"}
+    elif isinstance(task.class_weights, str | Mapping):
+        with at("task", kind, "class_weights"):
+            weights = _listed_weights(task, config.train_dataset, data.loader.source)
+        task, args = dataclasses.replace(task, class_weights=weights), args | {"class_weights": weights}
+    return dataclasses.replace(config, task=task, written=config.written | {"task": {kind: args}})
 
 
 def learnt_conventions(config: RunConfig, source: WeightSource, data: Data) -> Conventions:
@@ -113,6 +132,22 @@ def check_tokenizer(given: RunConfig, source: WeightSource, data: Data, job: Job
         raise ConfigError(f"{problem} Name the one that its weights were trained with, or bytes.", ("tokenizer",))
     if size > _MOST_TOKENS_FOR_BYTES:
         warn(f"{problem.replace('would be', 'is')} Set tokenizer to the model's own.")
+
+
+def _listed_weights(task: Classifying, dataset: Dataset, source: Source) -> list[float]:
+    classes = dataset.conventions(source, training=True).get("classes", {})
+    count = max(source.facts.get("num_classes", 0), 1 + max(classes.values(), default=-1))
+    labels = np.asarray(task.targets(source.known())) if isinstance(source, ArraySource) else source.labels()
+    if labels is None and not (count and isinstance(task.class_weights, Mapping)):
+        raise ConfigError("needs all of the data's labels, which it tells only as it is read. Give a list.")
+    weights = np.ones(count) if labels is None else task.balanced(labels, count)
+    if isinstance(task.class_weights, Mapping):
+        weights, classes = np.ones_like(weights), classes or {str(number): number for number in range(len(weights))}
+        for name, weight in task.class_weights.items():
+            if class_name(name) not in classes:
+                raise ConfigError(printable(f"is not a class of the data. {suggest(name, classes)[:200]}"), (name,))
+            weights[classes[class_name(name)]] = weight
+    return weights.tolist()
 
 
 def _inherited(source: WeightSource) -> Conventions:

@@ -19,6 +19,7 @@ from ..core.model.layout import Layout
 from ..core.model.variables import Variables
 from ..core.step.evaluation import Evaluation
 from ..core.task.batch import Batch, count_rows
+from ..core.task.metrics import Metric
 from ..core.timeline.clock import Interval
 from ..data import ICL, Dataset
 from ..data.conventions import Conventions, check_inputs, check_targets
@@ -152,6 +153,8 @@ def eval_runner_for(
     with at("val_dataset"):
         offered = model.job.task.metrics if evaluator.metrics is None else evaluator.metrics
         metrics = {name: offered[name] for name in _chosen(evaluator, offered)}
+    names = {number: name for name, number in reversed(learnt.get("classes", {}).items())}
+    metrics = {key: each.for_classes(names) if isinstance(each, Metric) else each for key, each in metrics.items()}
     evaluation = Evaluation(dataclasses.replace(model, prepare=loader.source.prepare), label, metrics)
     if not scored:
         whole = dataclasses.replace(loader, shuffle=False, plan=dataclasses.replace(loader.plan, drop_last=False))
@@ -172,6 +175,7 @@ def eval_runner_for(
 
 def _for_model(dataset: Dataset, config: RunConfig, model: AbstractModel) -> Dataset:
     settled = dataset.for_model(config.tokenizer, isinstance(model.job.task, MaskedLanguageModeling))
+    settled = settled.for_task(model.job.task)
     is_a_guess = not config.tokenizer and getattr(settled, "tokenizer", None) != getattr(dataset, "tokenizer", None)
     require(not is_a_guess, "tokenizer", "is needed, since the model's is not known. Name the one it was trained with.")
     return settled.for_pytorch() if isinstance(settled, Examples) and model.job.inspect(is_torch_model) else settled

@@ -70,7 +70,9 @@ class EvalModel(NamedTuple):
             raise JComposerError(f"{hub.name} has no weights for {weights.fresh[0]}. Fine-tune it first.")
         with at("val_dataset"):
             sets = [
-                each.dataset.for_model(config.tokenizer, hub.is_masked).following(hub.conventions, training=False)
+                each.dataset.for_model(config.tokenizer, hub.is_masked)
+                .for_task(config.task)
+                .following(hub.conventions, training=False)
                 for each in config.val_dataset
                 if hub.own_classes
             ]
@@ -197,7 +199,7 @@ def _trained_on(saved: Mapping[str, Any], config: RunConfig) -> Any:
     for name, args in saved["train_dataset"].items() if isinstance(saved["train_dataset"], dict) else ():
         if DATASETS.built_in(name) and "val_fraction" in args:
             with contextlib.suppress(JComposerError), warnings.catch_warnings(action="ignore"):  # it may be gone
-                own = as_dataset({name: args}).for_model(saved.get("tokenizer"), masked=False)
+                own = as_dataset({name: args}).for_model(saved.get("tokenizer"), masked=False).for_task(config.task)
                 if "://" not in str(files := place(own)) and files in [place(x.dataset) for x in config.val_dataset]:
                     return own.source(saved["seed"], training=True)
     return None

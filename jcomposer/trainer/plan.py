@@ -45,7 +45,7 @@ from ..utils.errors import ConfigError, JComposerError, at, require, warn
 from ..utils.time import Time
 from ..utils.validation import plain, written_arguments
 from .checks import check_job, check_token_labels, checked, explaining_mismatches, refuse_flax_layouts, trace_phases
-from .data import Data, build_data, check_tokenizer, following, learnt_conventions
+from .data import Data, build_data, check_tokenizer, following, learnt_conventions, with_class_weights
 from .evaluators import EvalRunner, eval_runner_for
 from .first_weights import first_weights_record
 from .identity import (
@@ -122,6 +122,7 @@ def plan_run(
     precision = _precision(config, source, layouts[0])
     config = _with_types(config, precision, source)
     data = build_data(config, layouts[0], world, trains=trains)
+    config = with_class_weights(config, data)
     model = _build_model(config, source, data, precision)
     resume = source.resume_plan(config, model.identity, data.timeline)
     problem = "is at or past max_duration. Set load_weights_only: true to fine-tune it, or train for longer."

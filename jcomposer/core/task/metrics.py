@@ -66,6 +66,10 @@ class Metric:
     def observe(self, outputs: Any, targets: Any) -> tuple[Any, ...]:
         return outputs, targets
 
+    def for_classes(self, names: Mapping[int, str]) -> "Metric":
+        """One that knows the names of the model's classes, by their numbers."""
+        return self
+
     def init(self) -> Any:
         raise NotImplementedError
 

@@ -21,7 +21,7 @@ from .header import Header, IsHeader, find_header
 from .limits import check_size, check_unpacking
 from .text import TextFile
 
-__all__ = ["Format", "Record", "format_of", "read_rows"]
+__all__ = ["Format", "Record", "at_place", "format_of", "read_rows"]
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 Record = tuple[str, dict[str, Any]]  # a row, after the place that errors name
@@ -55,6 +55,15 @@ def read_rows(path: str | os.PathLike[str] | Location, is_header: IsHeader = boo
 def format_of(name: str) -> Format | None:
     """By the file's name. None is plain text."""
     return _BY_SUFFIX.get(Path(re.sub(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4)$", "", name.lower())).suffix)
+
+
+@contextlib.contextmanager
+def at_place(place: str) -> Iterator[None]:
+    """Names a record's place in any error that is raised inside."""
+    try:
+        yield
+    except JComposerError as error:
+        raise JComposerError(printable(f"{place}: {error}")) from None
 
 
 def _refusal(file: TextFile, line: int, problem: str) -> JComposerError:

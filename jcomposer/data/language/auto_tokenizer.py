@@ -23,7 +23,7 @@ __all__ = ["GENERIC", "Parts", "Template", "read_parts"]
 
 GENERIC = "PreTrainedTokenizerFast"  # the class that takes a tokenizer.json as it is
 
-_FORMAT = 1  # goes up whenever the same files would give other parts
+_FORMAT = 3  # goes up whenever the same files would give other parts
 _TODAY = datetime.datetime(2024, 7, 26)  # Llama 3's default. The real date would change the tokens from day to day
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 # For files that name no class. The first family whose tokens are all there applies.
@@ -51,6 +51,7 @@ class Parts(NamedTuple):
     original: str | None = None
     generation: dict[str, Any] | None = None
     stop_ids: tuple[int, ...] = ()
+    has_type_ids: bool = False
 
 
 class Template:
@@ -115,9 +116,10 @@ def _parts(files: dict[str, str]) -> Parts:
     config["chat_template"] = tokenizer.chat_template
     stops = generation.get("eos_token_id")
     stops = (stops,) if isinstance(stops, int) else tuple(map(operator.index, stops or ()))
-    return Parts(
-        backend.to_str(), roles, config, None if is_generic else files.get("tokenizer.json"), generation, stops
-    )
+    original = None if is_generic else files.get("tokenizer.json")
+    is_like_bert = "cls_token" in roles and any(backend.encode("a", "b").type_ids)
+    has_type_ids = is_like_bert if is_generic else "token_type_ids" in tokenizer.model_input_names
+    return Parts(backend.to_str(), roles, config, original, generation, stops, has_type_ids)
 
 
 def _loaded(files: dict[str, str], kind: str | None) -> Any:

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.task.losses import IGNORE_INDEX
-from ...utils.errors import JComposerError, printable, require
+from ...utils.errors import JComposerError, require
 from ..io.limits import check_length
-from ..io.rows import Record
+from ..io.rows import Record, at_place
 from ..io.text import read_text
 from .chats import encode_chat
 from .columns import MASKS, VERDICTS, find_columns, passed_over, prompt_parts
 from .inputs import Input, Texts
 from .long_text import encode_all, encode_long
-from .messages import Message, as_json, as_messages, is_missing
+from .messages import Message, as_json, as_messages, as_text, is_missing
 from .tokenizer import Tokenizer, load_tokenizer
 
 __all__ = ["Encoder", "Span"]
@@ -61,11 +61,11 @@ class Encoder:
             require(not self.columns, "columns", f"is for tables, but {input.name} is named as plain text.")
             input.refuse_tables()
             return self._of_texts(input, advance)
-        return self._of_records(input.records(advance, self.columns), input.name)
+        return self.of_records(input.records(advance, self.columns), input.name)
 
     def is_tokenised(self, input: Input) -> bool:
         for place, row in () if isinstance(input, Texts) else input.records(lambda count: None, self.columns):
-            with _at(place):
+            with at_place(place):
                 return "input_ids" in find_columns(list(row), self.columns)
         return False
 
@@ -98,11 +98,11 @@ class Encoder:
             yield from (Span(ids, is_last=False) for ids in encode_long(self.tokenizer, read_text(document)))
             yield Span(after)
 
-    def _of_records(self, records: Iterable[Record], name: str) -> Iterator[Span]:
+    def of_records(self, records: Iterable[Record], name: str) -> Iterator[Span]:
         waiting: list[tuple[str, ...]] = []  # texts are tokenised many at a time, on all cores
         first, characters, has_reply = None, 0, False
         for place, row in records:
-            with _at(place):
+            with at_place(place):
                 cells = {role: row[column] for role, column in find_columns(list(row), self.columns).items()}
                 kind = _kind(cells)
                 if kind != (first := first or kind):
@@ -178,14 +178,6 @@ class Encoder:
         return Span(ids, labels == ids if _has_labels(cells) else None)
 
 
-@contextlib.contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except JComposerError as error:
-        raise JComposerError(printable(f"{place}: {error}")) from None
-
-
 def _kind(cells: dict[str, Any]) -> str:
     if "input_ids" in cells:
         return "ids with labels" if _has_labels(cells) else "ids"
@@ -228,23 +220,10 @@ def _variables(cells: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _texts(cells: dict[str, Any]) -> tuple[str, ...]:
     if "text" in cells:
-        return (_as_text(cells, "text"),)
-    texts = _as_text(cells, "prompt"), _as_text(cells, "response")
+        return (as_text(cells["text"], "text"),)
+    texts = as_text(cells["prompt"], "prompt"), as_text(cells["response"], "response")
     check_length(sum(map(len, texts)), "the row")
     return texts
-
-
-def _as_text(cells: dict[str, Any], role: str) -> str:
-    text = str(cells[role]) if type(cells[role]) is int else cells[role]
-    if not isinstance(text, str):
-        raise JComposerError(f"the {role} is {text!r:.40}, which is not text. Fix the row, or remove it.")
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError as error:
-        raise JComposerError(
-            f"the {role} holds {text[error.start]!a}, which is half of a Unicode surrogate pair. Remove it."
-        ) from None
-    return text
 
 
 def _parsed(cell: Any) -> Any:

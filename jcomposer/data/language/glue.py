@@ -1,7 +1,6 @@
 """The eight tasks of GLUE (Wang et al. 2018, arXiv:1804.07461), tokenised into memory."""
 
 import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -10,20 +9,18 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from ...core.fingerprint import fingerprint
-from ...core.task.batch import Batch
 from ...utils.errors import ConfigError, at, require, warn
-from ..conventions import Conventions
 from ..dataset import Dataset
 from ..pipeline.loader import Loader
-from ..pipeline.source import Extreme, IndexedSource, Source
+from ..pipeline.source import Source
 from ..vision.class_index import read_class_index
-from .glue_files import GLUE_TASKS, Table, read_glue
-from .tokenizer import Tokenizer, load_tokenizer
+from .glue_files import GLUE_TASKS, read_glue
+from .token_rows import TokenRows, encode_texts
+from .tokenizer import load_tokenizer
 from .tokenizer_files import absolute_name
 
 __all__ = ["GLUE"]
 
-_ENCODED_AT_ONCE = 4096
 # What the files call 0 and 1, as the hub's models name it.
 _NAMES = {"cola": ("unacceptable", "acceptable"), "sst2": ("negative", "positive")}
 _NAMES |= {"mrpc": ("not_equivalent", "equivalent"), "qqp": ("not_duplicate", "duplicate")}
@@ -92,21 +89,22 @@ class GLUE(Dataset):
         table = read_glue(Path(self.datadir), self.task, "train" if train else self._held_out(), self.limit)
         with at("tokenizer"):
             tokenizer = load_tokenizer(self.tokenizer)
-        arrays = _encoded(table, tokenizer, self.max_seq_length)
-        if (classes := self._classes()) and "label" in arrays:
-            arrays["label"] = np.array([*classes.values()], arrays["label"].dtype)[arrays["label"]]
-        longest = int(np.diff(arrays["starts"]).max())
+        ids, types = encode_texts(tokenizer, table.texts, self.max_seq_length)
+        arrays: dict[str, Any] = {"input_ids": ids, "token_type_ids": types}
+        classes, labels = self._classes(), table.labels
+        if labels is not None:
+            arrays["label"] = np.array([*classes.values()], labels.dtype)[labels] if classes else labels
         count = 1 + max((self.class_index or classes).values(), default=0)
         return _Sentences(
-            arrays,
-            len(table.texts[0]),
+            data=arrays,
+            size=len(table.lines),
             facts={"num_classes": count, "vocab_size": tokenizer.vocab_size},
             origin=str(table.path),
-            lines=np.array(table.lines),
+            places=[f"{table.path}, line {line}" for line in table.lines],
             task=self.task,
             classes=classes,
             tokenizer=tokenizer,
-            length=min(max(longest + -longest % 8, 8), self.max_seq_length),
+            max_length=self.max_seq_length,
             is_training_split=train,
         )
 
@@ -125,52 +123,16 @@ class GLUE(Dataset):
         return f"{name}_{genres or 'matched'}" if self.task == "mnli" else name
 
 
-def _encoded(table: Table, tokenizer: Tokenizer, max_length: int) -> dict[str, np.ndarray]:
-    """All rows end to end, and where each starts. Padded to 256, MNLI would take over a gigabyte."""
-    ids, types, lengths = [], [], [0]
-    for start in range(0, len(table.texts[0]), _ENCODED_AT_ONCE):
-        first, *second = (column[start : start + _ENCODED_AT_ONCE] for column in table.texts)
-        rows, kinds = tokenizer.encode_pairs(first, second[0] if second else None, max_length)
-        ids.append(np.fromiter(itertools.chain.from_iterable(rows), np.int32))
-        types.append(np.fromiter(itertools.chain.from_iterable(kinds), np.int8))
-        lengths += map(len, rows)
-    arrays: dict[str, Any] = {"ids": np.concatenate(ids), "types": np.concatenate(types), "starts": np.cumsum(lengths)}
-    return arrays if table.labels is None else arrays | {"label": table.labels}
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Sentences(IndexedSource):
-    lines: np.ndarray
+class _Sentences(TokenRows):
     task: str
-    classes: Mapping[str, int]
-    tokenizer: Tokenizer
-    length: int
     is_training_split: bool
 
-    readers: ClassVar[int] = 0
-
-    def extremes(self) -> Sequence[Extreme]:
-        if "label" not in self.data:
-            return ()
-        rows = self.data["label"].argmax(keepdims=True)
-        return [Extreme(self.take(rows, epoch=0), lambda: f"{self.origin}, line {self.lines[rows[0]]}")]
-
     def fingerprint(self) -> str:
-        return f"{self.size} examples, {fingerprint(self.data)}"
-
-    def count_tokens(self, rows: np.ndarray, epoch: int) -> np.ndarray:
-        return self.data["starts"][rows + 1] - self.data["starts"][rows]
-
-    def take(self, rows: np.ndarray, epoch: int) -> Batch:
-        mask = np.arange(self.length) < self.count_tokens(rows, epoch)[:, None]
-        places = (self.data["starts"][rows, None] + np.arange(self.length))[mask]
-        ids, types = np.full(mask.shape, self.tokenizer.pad_id or 0, np.int32), np.zeros(mask.shape, np.int32)
-        ids[mask], types[mask] = self.data["ids"][places], self.data["types"][places]
-        batch = {"input_ids": ids, "token_type_ids": types, "attention_mask": mask.astype(np.int32)}
-        return batch | {"label": self.data["label"][rows]} if "label" in self.data else batch
-
-    def conventions(self, *, training: bool) -> Conventions:
-        return {"tokenizer": self.tokenizer.signature} | ({"classes": self.classes} if self.classes else {})
+        """Under the names that stored runs were hashed with."""
+        ids, types = self.data["input_ids"], self.data["token_type_ids"]
+        arrays = {"ids": ids.values, "types": types.values, "starts": ids.starts, "label": self.labels()}
+        return f"{self.size} examples, {fingerprint(arrays)}"
 
     def check_held_out(self, other: Source) -> None:
         if isinstance(other, _Sentences) and other.origin == self.origin and not other.is_training_split:

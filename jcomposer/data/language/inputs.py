@@ -17,6 +17,7 @@ from ..io.bounded_cache import BoundedCache
 from ..io.cache import Cache
 from ..io.files import reading
 from ..io.finding import expand_ranges, find_files, find_remote_files
+from ..io.header import IsHeader
 from ..io.rows import Format, Record, format_of
 from ..io.text import TextFile
 from ..mds.index import find_indexes, holds_splits, is_shard, read_shards
@@ -84,7 +85,9 @@ class Texts(_Files):
 
 class _Tables(_Files):
     def records(self, advance: Advance, columns: Mapping[str, str] | None) -> Iterator[Record]:
-        is_header = functools.partial(has_columns, columns=columns)
+        return self.rows(advance, functools.partial(has_columns, columns=columns))
+
+    def rows(self, advance: Advance, is_header: IsHeader) -> Iterator[Record]:
         for file in self.files:
             format = _format(file)
             assert format
@@ -118,6 +121,9 @@ class _HuggingFace:
         return [("datasets", digest.hexdigest())]
 
     def records(self, advance: Advance, columns: Mapping[str, str] | None) -> Iterator[Record]:
+        return self.rows(advance, bool)
+
+    def rows(self, advance: Advance, is_header: IsHeader) -> Iterator[Record]:
         share = self.size // max(len(self.table), 1)
         for index, row in enumerate(self.table if self._is_transformed else self.table.with_format(None)):
             yield f"Row {index} of {self.name}", _from_arrow(row)

@@ -14,6 +14,7 @@ __all__ = [
     "answer_of",
     "as_json",
     "as_messages",
+    "as_text",
     "functions_of",
     "is_learnt",
     "is_missing",
@@ -84,6 +85,19 @@ def as_json(value: Any, name: str) -> Any:
         return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
     except (ValueError, RecursionError):
         raise JComposerError(f"{name} are not valid JSON. Fix them.") from None
+
+
+def as_text(cell: Any, name: str) -> str:
+    text = str(cell) if type(cell) is int else cell
+    if not isinstance(text, str):
+        raise JComposerError(f"the {name} is {text!r:.40}, which is not text. Fix the row, or remove it.")
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        raise JComposerError(
+            f"the {name} holds {text[error.start]!a}, which is half of a Unicode surrogate pair. Remove it."
+        ) from None
+    return text
 
 
 def _message(given: Any, template: object) -> Message:

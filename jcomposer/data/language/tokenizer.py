@@ -31,12 +31,14 @@ class Tokenizer:
 
     Attributes:
         roles: Special tokens by their use, under transformers' names, such as `eos_token`.
+        has_type_ids: Whether its models take `token_type_ids`.
         stop_ids: Every id that ends a generation.
         frame: The ids that `encode` puts before a text, and those it puts after.
     """
 
     def __init__(self, name: str, parts: Parts) -> None:
         self.name, self._parts = name, parts
+        self.has_type_ids = parts.has_type_ids
         self.roles, self.chat_template = parts.roles, parts.config.get("chat_template")
         self.bos_id, self.eos_id, self.pad_id, self.mask_id = (
             self._id_of(self.roles[role]) if role in self.roles else None
@@ -158,7 +160,7 @@ class Tokenizer:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the files from which transformers makes this same tokenizer."""
-        inputs = ["input_ids", *(["token_type_ids"] if "cls_token" in self.roles else []), "attention_mask"]
+        inputs = ["input_ids", *["token_type_ids"] * self.has_type_ids, "attention_mask"]
         config = {key: value for key, value in self._parts.config.items() if value or key != "chat_template"}
         config |= {"model_input_names": inputs} if config["tokenizer_class"] == GENERIC else {}
         files = {

@@ -20,9 +20,14 @@ _WINDOW = 64  # batches
 
 @dataclass(frozen=True)
 class Buckets:
-    """Rising `lengths`. The last is the one that the source pads its rows to, on the right."""
+    """Rising `lengths`. The last is the one that the source pads its rows to, on the right.
+
+    Attributes:
+        sequences: The entries of a batch that are cut. By default, all of the last length.
+    """
 
     lengths: tuple[int, ...]
+    sequences: tuple[str, ...] = ()
 
     @classmethod
     def fitted(cls, tokens: np.ndarray, longest: int, most: int, draws: int) -> "Buckets":
@@ -49,6 +54,8 @@ class Buckets:
         return self.lengths[bisect.bisect_left(self.lengths, tokens.max())]
 
     def cut(self, batch: Batch, length: int) -> Batch:
+        if self.sequences:
+            return {name: x[:, :length].copy() if name in self.sequences else x for name, x in batch.items()}
         return jax.tree.map(lambda x: x[:, :length].copy() if x.shape[1:2] == self.lengths[-1:] else x, batch)
 
     def group(

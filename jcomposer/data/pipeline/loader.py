@@ -116,7 +116,7 @@ class Loader:
         """Each `sample` that a batch may have, and so each compile. The size of a stream's last batch is not known."""
         plan, buckets, sample = self.plan, self.buckets, self.sample()
         if buckets and not self.shuffle and not plan.ramp:
-            found = {(len(rows), buckets.length_for(self.count_tokens(rows, 0))) for rows in self.groups(Clock())}
+            found = {(len(rows), buckets.length_for(self._row_lengths(rows, 0))) for rows in self.groups(Clock())}
         else:
             found = {(rows, length) for rows in batch_sizes(plan) for length in (buckets.lengths if buckets else [0])}
 
@@ -132,7 +132,9 @@ class Loader:
         if self.most_buckets == 1 or not is_padded(known := self.source.known()):
             return None
         draws = 1 if self.group_by_length and self.shuffle else self.plan.size
-        return Buckets.fitted(self._spaced_tokens(), known["input_ids"].shape[1], self.most_buckets, draws)
+        longest = max(known[name].shape[1] for name in self.source.sequences or ["input_ids"])
+        fitted = Buckets.fitted(self._row_lengths(self._spaced_rows(), 0), longest, self.most_buckets, draws)
+        return Buckets(fitted.lengths, self.source.sequences)
 
     def epochs(self, clock: Clock = Clock(), cursor: Any = None) -> Iterator[Item]:  # noqa: B008
         """Batches from this position on, for ever. Nothing before it is read."""
@@ -158,33 +160,37 @@ class Loader:
             return Groups.of(self.plan, clock.batch, clock.sample_in_epoch, own)
         order = permutation(self.source.size, self.seed, clock.epoch)
         random = np.random.RandomState([self.seed, clock.epoch, 1])
-        self.buckets.group(order, lambda rows: self.count_tokens(rows, clock.epoch), self.plan.size, random)
+        self.buckets.group(order, lambda rows: self._row_lengths(rows, clock.epoch), self.plan.size, random)
         return Groups.of(self.plan, clock.batch, clock.sample_in_epoch, order)
 
     def count_tokens(self, rows: np.ndarray, epoch: int) -> np.ndarray:
         assert isinstance(self.source, IndexedSource)
         return self.source.count_tokens(rows, epoch)
 
+    def _row_lengths(self, rows: np.ndarray, epoch: int) -> np.ndarray:
+        assert isinstance(self.source, IndexedSource)
+        return self.source.row_lengths(rows, epoch)
+
     def _looked_up(self, source: IndexedSource, clock: Clock) -> Iterator[Item]:
         groups = self.groups(clock)
         for index, batch in enumerate(source.batches(groups, self.share, clock.epoch)):
             rows = groups[index]
             if self.buckets:  # by all the rows, and not this process's share
-                length = self.buckets.length_for(self.count_tokens(rows, clock.epoch))
+                length = self.buckets.length_for(self._row_lengths(rows, clock.epoch))
                 if batch["attention_mask"][:, length:].any():
                     raise JComposerError("Buckets need rows that are padded on the right only. Set buckets: 1.")
                 batch = self.buckets.cut(batch, length)
             yield self._item(batch, rows, ends_epoch=index == len(groups) - 1)
 
-    def _spaced_tokens(self) -> np.ndarray:
-        """Of all rows, or of evenly spaced ones where there are very many."""
+    def _spaced_rows(self) -> np.ndarray:
+        """All rows, or evenly spaced ones where there are very many."""
         size = self.source.size or 0
-        return self.count_tokens(np.arange(0, size, 1 + size // _SURVEYED_ROWS), epoch=0)
+        return np.arange(0, size, 1 + size // _SURVEYED_ROWS)
 
     def _mean_tokens(self) -> float:
         known = self.source.known()
         if is_padded(known) and self.source.counts_tokens:
-            return float(self._spaced_tokens().mean())
+            return float(self.count_tokens(self._spaced_rows(), epoch=0).mean())
         return count_tokens(known) / count_rows(known)
 
     def _streamed(self, clock: Clock, cursor: Any) -> Iterator[Item]:

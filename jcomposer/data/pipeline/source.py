@@ -77,6 +77,15 @@ class Source:
         """Whether it knows how many tokens each row has, without reading it."""
         return False
 
+    @property
+    def sequences(self) -> tuple[str, ...]:
+        """The entries that buckets cut. By default, all that are as long as `input_ids`."""
+        return ()
+
+    def labels(self) -> np.ndarray | None:
+        """Those of all examples, where it has them without a read."""
+        return None
+
     def fingerprint(self) -> str:
         """Changes when the known examples do, so that a run does not resume on other data."""
         return f"{'a stream of' if self.size is None else self.size} examples, {fingerprint(self.known())}"
@@ -131,6 +140,10 @@ class IndexedSource(Source):
         """Each row's tokens without padding, told without reading it. By default, the mean of the known rows."""
         known = self.known()
         return np.full(len(rows), count_tokens(known) / count_rows(known))
+
+    def row_lengths(self, rows: np.ndarray, epoch: int) -> np.ndarray:
+        """Of the longest of each row's `sequences`."""
+        return self.count_tokens(rows, epoch)
 
     @property
     def counts_tokens(self) -> bool:

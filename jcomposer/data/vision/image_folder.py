@@ -12,11 +12,12 @@ from ...storage.credentials import redact
 from ...storage.ownership import in_the_way
 from ...utils.errors import ConfigError, JComposerError, at, printable, require, suggest, warn
 from ..io.cache import Cache
+from ..pipeline.holding_out import HOW_TO_HOLD_OUT
 from .array_records import write_records
 from .class_folders import ClassFolders
 from .class_index import read_class_index
 from .image_dataset import ImageDataset
-from .image_source import HOW_TO_HOLD_OUT, ImageSource
+from .image_source import ImageSource
 from .listing import Listing
 from .packs import Pack, Split, split_named
 from .splits import find_splits

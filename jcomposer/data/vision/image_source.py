@@ -11,17 +11,13 @@ import numpy as np
 from ...core.task.batch import Batch
 from ...utils.errors import ConfigError, printable, warn
 from ..conventions import Conventions
+from ..pipeline.holding_out import HOW_TO_HOLD_OUT
 from ..pipeline.source import Extreme, IndexedSource, Source
 from .crops import Cropping
 from .decoding import DamagedImageError, Picture
 from .listing import Listing
 
-__all__ = ["HOW_TO_HOLD_OUT", "ImageSource", "available_workers", "crop_all", "without_damaged"]
-
-HOW_TO_HOLD_OUT = (
-    "Give both data sets one val_fraction, as with train_dataset.val_fraction=0.1 val_dataset.val_fraction=0.1, "
-    "and the same val_seed. To score the training images on purpose, set val_dataset.split=train."
-)
+__all__ = ["ImageSource", "available_workers", "crop_all", "without_damaged"]
 
 _MOST_WORKERS = 32  # by default: the share of the work that holds the GIL does not spread
 _MOST_ROWS_A_TASK = 8  # a task costs Grain tens of microseconds
@@ -51,6 +47,9 @@ class ImageSource(IndexedSource):
         row = int(self.data.labels.argmax())
         batch = {"image": self.known()["image"][:1], "label": self.data.labels[[row]]}
         return [Extreme(batch, lambda: self.data.path(row))]
+
+    def labels(self) -> np.ndarray:
+        return self.data.labels
 
     def fingerprint(self) -> str:
         return f"{self.size} images, {self.data.fingerprint()}"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...storage.threads import in_order
-from ...utils.errors import JComposerError
+from ..pipeline.holding_out import held_out
 from .packs import Pack
 
 __all__ = ["Listing"]
@@ -109,14 +109,6 @@ class Listing:
         return math.ceil(max(len(self) / _MOST_FILES_READ, self._marks[:, 0].sum() / _MOST_BYTES_READ))
 
     def held_out(self, fraction: float, seed: int) -> np.ndarray:
-        """A mask of that share of each class, but never all of one. New files move few others across the line."""
-
-        def rank(row: int) -> bytes:
-            return hashlib.blake2b(os.fsencode(f"{seed} {self.name(row).rpartition('/')[2]}"), digest_size=8).digest()
-
-        mask, order = np.zeros(len(self), bool), np.argsort(self.labels, kind="stable")
-        for rows in np.split(order, np.flatnonzero(np.diff(self.labels[order])) + 1):
-            mask[sorted(rows.tolist(), key=rank)[: min(round(fraction * len(rows)), len(rows) - 1)]] = True
-        if not mask.any():
-            raise JComposerError("val_fraction holds out no image, since the classes are too small. Raise it.")
-        return mask
+        """A mask of that share of each class, chosen by the files' names."""
+        names = [self.name(row).rpartition("/")[2] for row in range(len(self))]
+        return held_out(names, self.labels, fraction, seed, "image")

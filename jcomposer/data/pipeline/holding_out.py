@@ -1,0 +1,30 @@
+"""Splits examples by class into those for training and those for evaluation."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...utils.errors import JComposerError
+
+__all__ = ["HOW_TO_HOLD_OUT", "held_out"]
+
+HOW_TO_HOLD_OUT = (
+    "Give both data sets one val_fraction, as with train_dataset.val_fraction=0.1 val_dataset.val_fraction=0.1, "
+    "and the same val_seed. To score the training examples on purpose, set val_dataset.split=train."
+)
+
+
+def held_out(names: Sequence[str], classes: np.ndarray, fraction: float, seed: int, noun: str) -> np.ndarray:
+    """A mask of that share of each class, but never all of one. New examples move few others across the line."""
+
+    def rank(row: int) -> bytes:
+        return hashlib.blake2b(os.fsencode(f"{seed} {names[row]}"), digest_size=8).digest()
+
+    mask, order = np.zeros(len(names), bool), np.argsort(classes, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(classes[order])) + 1):
+        mask[sorted(rows.tolist(), key=rank)[: min(round(fraction * len(rows)), len(rows) - 1)]] = True
+    if not mask.any():
+        raise JComposerError(f"val_fraction holds out no {noun}, since the classes are too small. Raise it.")
+    return mask
