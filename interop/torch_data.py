@@ -23,7 +23,7 @@ from jcomposer.data.vision.channels import refuse_channels_first
 from jcomposer.utils.errors import JComposerError, require, warn
 
 from .torch_order import Order, begin_epoch, chunks, generators_of, length_of, other_size, samplers_of
-from .torch_reading import Reader, as_batch, workers_of
+from .torch_reading import Reader, as_batch, collate_of, workers_of
 
 __all__ = ["TorchExamples"]
 
@@ -67,7 +67,8 @@ def _torch_loader(examples: Examples, batch_size: int, seed: int, *, training: b
     drops = training if is_bare else loader.drop_last or getattr(loader.batch_sampler, "drop_last", False)
     shuffle = is_bare and not is_stream and (training if examples.shuffle is None else examples.shuffle)
     plan = BatchPlan(batch_size, source.size, drop_last=drops if examples.drop_last is None else examples.drop_last)
-    return Loader(source, plan, shuffle=shuffle, seed=seed)
+    is_collated = loader.collate_fn is not default_collate or _iterates_itself(loader)
+    return Loader(source, plan, shuffle=shuffle, seed=seed, is_collated=is_collated)
 
 
 def _sampled(loader: Any, examples: Examples, order: Order) -> Source:
@@ -102,7 +103,7 @@ def _iterated(loader: Any, examples: Examples, seed: int, batch_size: int, key: 
         seed_generators(seed, epoch)
         if is_own:
             return loader
-        settings = {name: getattr(loader, name) for name in ("batch_size", "collate_fn", "drop_last")}
+        settings = {"batch_size": loader.batch_size, "collate_fn": collate_of(loader), "drop_last": loader.drop_last}
         generator = torch.Generator().manual_seed(mixed(seed, epoch))
         return DataLoader(loader.dataset, generator=generator, **settings, **workers_of(loader))
 

@@ -1,22 +1,22 @@
 """Reads a PyTorch data set by index, in the workers of its `DataLoader`."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, default_collate, get_worker_info
 
 from jcomposer.core.task.batch import Batch, count_rows
 from jcomposer.data.pipeline.generators import keeping_generators, mixed, seed_generators
-from jcomposer.data.pipeline.source import checked
+from jcomposer.data.pipeline.source import checked, collate
 from jcomposer.data.vision.channels import channels_last
 from jcomposer.utils.errors import JComposerError
 
-__all__ = ["Reader", "as_batch", "workers_of"]
+__all__ = ["Reader", "as_batch", "collate_of", "workers_of"]
 
 _WORKER_SETTINGS = ("num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor", "timeout")
 
@@ -31,7 +31,7 @@ class Reader:
     """
 
     def __init__(self, given: Any, seed: int, channels_first: bool | None) -> None:
-        fetcher = _Fetcher(given.dataset, given.collate_fn, given.worker_init_fn, seed, _reads_batches(given.dataset))
+        fetcher = _Fetcher(given.dataset, collate_of(given), given.worker_init_fn, seed, _reads_batches(given.dataset))
         self.needs_whole_batches = fetcher.reads_batches or given.collate_fn is not default_collate
         self._seed, self._channels_first, self._jobs = seed, channels_first, _Jobs()
         self._generator = torch.Generator()
@@ -97,21 +97,35 @@ def workers_of(loader: Any) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in _WORKER_SETTINGS}
 
 
+def collate_of(loader: Any) -> Callable[[Any], Any]:
+    return _collate_sequences if loader.collate_fn is default_collate else loader.collate_fn
+
+
+def _collate_sequences(examples: list[Any]) -> Any:
+    """As `default_collate`, which would refuse sequences of unequal length, and transpose a tokenizer's lists."""
+    if not (isinstance(examples[0], Mapping) and isinstance(examples[0].get("input_ids"), list)):
+        with contextlib.suppress(RuntimeError):
+            return default_collate(examples)
+    return collate([_as_numpy(example, is_row=True) for example in examples])
+
+
 def as_batch(collated: Any, channels_first: bool | None, *, copy: bool) -> Batch:
     """Batches are read ahead, so they need a `copy` where the user's code may fill one buffer again and again."""
     batch = checked(_as_numpy(collated))
-    batch = jax.tree.map(np.copy, batch) if copy else batch
+    batch = jax.tree.map(lambda x: x.copy(), batch) if copy else batch
     return channels_last(batch, required=channels_first is True) if channels_first else batch
 
 
-def _as_numpy(value: Any) -> Any:
+def _as_numpy(value: Any, *, is_row: bool = False) -> Any:
     if isinstance(value, torch.Tensor):
         tensor = value.detach().cpu()
         return tensor.view(torch.int16).numpy().view(jnp.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
     if isinstance(value, Mapping):
-        return {key: _as_numpy(entry) for key, entry in value.items()}
+        return {key: _as_numpy(entry, is_row=is_row) for key, entry in value.items()}
+    if is_row and isinstance(value, list) and all(isinstance(entry, int | float) for entry in value):
+        return value
     if isinstance(value, list | tuple):  # `default_collate` turns tuples into lists
-        return getattr(value, "_make", tuple)(map(_as_numpy, value))
+        return getattr(value, "_make", tuple)(_as_numpy(entry, is_row=is_row) for entry in value)
     return value
 
 

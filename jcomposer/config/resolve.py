@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import optax
 
 from ..callbacks import CALLBACKS, Callback
@@ -212,7 +213,11 @@ def _evaluators(value: Any) -> list[Evaluator]:
 
 
 def _evaluator_specs(value: Any) -> list[Any]:
-    is_several = isinstance(value, list) and not any(hasattr(entry, "__array__") for entry in value)
+    def is_data(entry: Any) -> bool:  # an array of a pair, or one tokenised row
+        ids: Any = entry.get("input_ids") if isinstance(entry, Mapping) else None
+        return hasattr(entry, "__array__") or (hasattr(ids, "__len__") and np.ndim(ids[:1]) == 1)
+
+    is_several = isinstance(value, list) and not any(map(is_data, value))
     return [] if value is None else value if is_several else [value]
 
 

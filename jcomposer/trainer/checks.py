@@ -40,6 +40,7 @@ __all__ = [
     "couples_rows",
     "explaining_mismatches",
     "explaining_splits",
+    "is_plain",
     "refuse_flax_layouts",
     "refuse_pairs",
     "refuse_table",
@@ -136,13 +137,13 @@ def refuse_table(key: str, source: Source, task: Task) -> None:
     """Of a table's columns, a plain task would show the model one at most."""
     columns = source.data.values() if isinstance(source, ArraySource) and isinstance(source.data, Mapping) else ()
     is_table = len(columns) > 2 and all(getattr(column, "ndim", 0) == 1 for column in columns)
-    if _is_plain(task) and is_table and task.input_key is None:
+    if is_plain(task) and is_table and task.input_key is None:
         fix = "Pass a pair, as in (frame[features], frame[target]), or set the task's input_key."
         raise ConfigError(f"is a table of {len(columns)} columns, and the model takes one input. {fix}", (key,))
 
 
 def _refuse_unused_columns(job: Job) -> None:
-    columns = job.task.columns(job.batch) if _is_plain(job.task) else {}
+    columns = job.task.columns(job.batch) if is_plain(job.task) else {}
     if "attention_mask" in columns and "attention_mask" not in (taken := job.inspect(arguments_by_name)):
         for name in (name for name in taken if "mask" in name and name not in columns):
             problem = f"has an attention_mask, and the model takes {name!r}, which it would never get."
@@ -153,7 +154,7 @@ def _refuse_unused_columns(job: Job) -> None:
             raise ConfigError(f"has the column {name!r}, which nothing would read. {fix}", ("train_dataset",))
 
 
-def _is_plain(task: Task) -> bool:
+def is_plain(task: Task) -> bool:
     return type(task).__module__.startswith("jcomposer.") and not (task.loss or task.predict or task.weights)
 
 

@@ -29,6 +29,7 @@ from ..utils.components import Component
 from ..utils.errors import ConfigError, at, printable, require, suggest, warn
 from ..utils.validation import plain
 from .checks import refuse_table
+from .lengths import as_rows
 from .weights import WeightSource, may_replace_head
 
 __all__ = ["Data", "build_data", "check_tokenizer", "following", "learnt_conventions", "with_class_weights"]
@@ -56,7 +57,8 @@ def following(config: RunConfig, source: WeightSource, *, trains: bool = True) -
             is_same = load_tokenizer(own).signature == load_tokenizer(config.tokenizer).signature
         require(is_same, "tokenizer", "differs from the one that train_dataset names. Remove one of the two.")
     name = config.tokenizer or own or source.heritage.tokenizer
-    dataset = config.train_dataset.for_model(name, source.is_masked(config)).for_task(config.task)
+    task = config.task if source.hub else task_for(model, config.task)  # a hub model's own is not known yet
+    dataset = as_rows(config.train_dataset, task).for_model(name, source.is_masked(config)).for_task(config.task)
     dataset = dataset.for_pytorch() if is_torch_model(model) and isinstance(dataset, Examples) else dataset
     # Fewer classes than the model has get a head of their own, where that may be replaced.
     of_all = trains and bool(source.hub or may_replace_head(config)) and not source.resumed

@@ -34,6 +34,7 @@ from ..prompting.samples import LogTable
 from ..prompting.sweep import Watch
 from ..utils.errors import ConfigError, at, require, suggest, warn
 from .checks import check_token_labels, checked, explaining_mismatches, refuse_pairs, refuse_table
+from .lengths import as_rows, with_padding
 
 __all__ = ["EvalRunner", "eval_runner_for", "zeros"]
 
@@ -69,7 +70,7 @@ class EvalRunner:
         return dataclasses.replace(self, loader=dataclasses.replace(self.loader, plan=plan))
 
     def batches(self) -> Iterator[Batch]:
-        return (item.batch for item in prefetch(self.loader.epoch(), self.layout.put))
+        return (item.batch for item in prefetch(self.loader.padded(self.loader.epoch()), self.layout.put))
 
     def traces(self) -> list[jax.stages.Traced]:
         """The programs that may need the most memory."""
@@ -120,6 +121,7 @@ def eval_runner_for(
     trained_on: Source | None = None,
     *,
     scored: bool = True,
+    warns_of_lengths: bool = True,
 ) -> EvalRunner:
     """The evaluator, with its data checked against the model and against training's.
 
@@ -127,6 +129,7 @@ def eval_runner_for(
         learnt: What the model takes for granted.
         trained_on: The training data, where it is at hand.
         scored: False for data without targets, which is only predicted on.
+        warns_of_lengths: False where training's rows could not be padded either, which the user has been told.
     """
     label = evaluator.label or "eval"
     # One microbatch of training is known to fit in memory.
@@ -157,8 +160,12 @@ def eval_runner_for(
     metrics = {key: each.for_classes(names) if isinstance(each, Metric) else each for key, each in metrics.items()}
     evaluation = Evaluation(dataclasses.replace(model, prepare=loader.source.prepare), label, metrics)
     if not scored:
-        whole = dataclasses.replace(loader, shuffle=False, plan=dataclasses.replace(loader.plan, drop_last=False))
-        return EvalRunner(label, whole, evaluation, interval, model.layout)
+        loader = dataclasses.replace(loader, shuffle=False, plan=dataclasses.replace(loader.plan, drop_last=False))
+    loader = with_padding(
+        loader, dataset, "val_dataset", lambda _: model, metrics if scored else None, warns=warns_of_lengths
+    )
+    if not scored:
+        return EvalRunner(label, loader, evaluation, interval, model.layout)
     _check_numbering(learnt, dataset, loader.source, model.job)
     if not config.task:
         check_token_labels(loader.source.known(), model.job.task, "val_dataset")
@@ -174,6 +181,7 @@ def eval_runner_for(
 
 
 def _for_model(dataset: Dataset, config: RunConfig, model: AbstractModel) -> Dataset:
+    dataset = as_rows(dataset, model.job.task)
     settled = dataset.for_model(config.tokenizer, isinstance(model.job.task, MaskedLanguageModeling))
     settled = settled.for_task(model.job.task)
     is_a_guess = not config.tokenizer and getattr(settled, "tokenizer", None) != getattr(dataset, "tokenizer", None)

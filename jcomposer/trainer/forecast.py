@@ -13,6 +13,7 @@ from ..config import Config, load
 from ..config.resolve import resolve
 from ..core.model.layout import Layout, Placement
 from ..core.task.batch import count_rows
+from ..data.pipeline.loader import Loader
 from ..parallel.costs import Costs
 from ..parallel.memory import compiled_bytes, usable_bytes
 from ..parallel.targets import TARGETS, Target, simulated
@@ -104,6 +105,9 @@ def _compiles(plan: Plan) -> dict[str, int]:
     def shapes(size: int, examples: int | None, drop_last: bool) -> int:
         return 1 if drop_last or (examples and (examples < size or examples % size == 0)) else 2
 
+    def lengths(loader: Loader) -> int:
+        return len(loader.buckets.lengths if loader.buckets else loader.padding.planned if loader.padding else ()) or 1
+
     batches, step = plan.loader.plan, plan.step
     programs = {(step.phase_at(done), count_rows(plan.loader.sample(done))) for done in step.phases().values()}
     if shapes(batches.size, batches.examples, batches.drop_last) > 1:
@@ -114,8 +118,7 @@ def _compiles(plan: Plan) -> dict[str, int]:
     evaluation = sum(
         len(loader.shapes())
         if loader.buckets
-        else shapes(loader.plan.size, loader.plan.examples, loader.plan.drop_last)
+        else shapes(loader.plan.size, loader.plan.examples, loader.plan.drop_last) + lengths(loader) - 1
         for loader in (each.loader for each in plan.eval_runners)
     )
-    lengths = len(plan.loader.buckets.lengths) if plan.loader.buckets else 1
-    return {"start": 1, "training": len(programs) * lengths, "evaluation": evaluation}
+    return {"start": 1, "training": len(programs) * lengths(plan.loader), "evaluation": evaluation}

@@ -129,7 +129,7 @@ class Loop:
         plan, run = self.plan, self._run
         place = run.clock, self._cursor
         items = plan.reads.noting(plan.loader, *place) if plan.reads else plan.loader.epochs(*place)
-        items = prefetch(items, plan.step.layout.put)
+        items = prefetch(plan.loader.padded(items), plan.step.layout.put)
         metrics, self._lap = None, time.perf_counter()
         self._agree()
         while not plan.resume.is_over(run.clock) and self._agreed.isdisjoint({"stop", "pause", *_SIGNALS}):
@@ -213,7 +213,7 @@ class Loop:
         run.adopt(step.finish(trained))
         if step.leaves_stale_statistics(stopped=stopped):
             items = itertools.islice(self.plan.loader.epoch(clock.after_epoch()), _BATCHES_FOR_STATISTICS)
-            batches = (item.batch for item in prefetch(items, step.layout.put))
+            batches = (item.batch for item in prefetch(self.plan.loader.padded(items), step.layout.put))
             run.adopt(step.with_fresh_statistics(run.state, batches))
         if run.state is not trained:
             self._evaluated_at.clear()

@@ -17,6 +17,7 @@ from ..config.defaults import with_defaults
 from ..config.kinds import name_of
 from ..config.resolve import RunConfig
 from ..config.schema import Role, keys_with
+from ..core.model.abstract_model import AbstractModel
 from ..core.model.blocks import Checkpointing, Policy
 from ..core.model.job import Job
 from ..core.model.layout import Layout
@@ -54,6 +55,7 @@ from .identity import (
     identity_of,
     without_tuning,
 )
+from .lengths import with_padding
 from .own_code import code_fingerprints, has_own_code
 from .reads import Reads
 from .resume import ResumePlan
@@ -130,7 +132,12 @@ def plan_run(
 
     loader = dataclasses.replace(data.loader, plan=resume.batches or data.loader.plan)
     recomputation = _stored_recomputation(config, resume.saved)
+
+    def model_for(own: Loader) -> AbstractModel:
+        return _build_step(config, model, own, resume.timeline, layouts[-1], 1, None).abstract_model
+
     with explaining_mismatches("train_dataset", loader.sample()):
+        loader = with_padding(loader, config.train_dataset, "train_dataset", model_for, {})
         for layout in layouts:
             step_with = functools.partial(_build_step, config, model, loader, resume.timeline, layout)
             step = step_with(_count_microbatches(config, layout, resume.saved), recomputation)
@@ -140,7 +147,7 @@ def plan_run(
         keys = trace_phases(step, loader, resume.clock.batch)
         check_job(step.abstract_model, loader, config.methods)
     if is_torch_model(config.model) and not resume.is_finished:
-        known = loader.source.known()
+        known = loader.known()
         verify_on(config.model, step.job, loader.source.prepare(known, None) if loader.source.prepare else known)
     if not config.task:
         check_token_labels(loader.source.known(), step.job.task, "train_dataset")
@@ -148,8 +155,10 @@ def plan_run(
         check_tokenizer(given, source, data, step.job)
 
     learnt, seen = learnt_conventions(config, source, data), loader.source if trains else None
+    is_unpadded = bool(loader.padding and not loader.padding.planned)
     eval_runners = [
-        eval_runner_for(each, config, step.abstract_model, world, learnt, seen) for each in config.val_dataset
+        eval_runner_for(each, config, step.abstract_model, world, learnt, seen, warns_of_lengths=not is_unpadded)
+        for each in config.val_dataset
     ]
     keys += [key for runner in eval_runners for key in runner.keys]
     best = _best(config, keys)

@@ -26,6 +26,7 @@ from ..core.model.variables import copy_of
 from ..core.step.state import TrainState
 from ..core.step.step import Step
 from ..core.task.batch import Batch, find_input
+from ..data.pipeline.padding import widened
 from ..parallel.memory import describe_out_of_memory, is_out_of_memory
 from ..storage import Location, StorageError
 from ..utils.errors import ConfigError, JComposerError, RunError, warn
@@ -149,7 +150,7 @@ class Session:
             variables = plan.step.eval_variables(self.run.state)
             outputs = list(runner.evaluation.predict(variables, self.run.state.seed, announced))
             self._events.fire("predict_end")
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
+        return jax.tree.map(_joined, *outputs)
 
     def save(self, name: str | os.PathLike[str] | None = None, *, weights_only: bool = False) -> Location:
         """The present step, among the run's checkpoints or else as the file `name`."""
@@ -380,6 +381,12 @@ def _opening_notes(plan: Plan) -> list[str]:
     if policy := plan.manifest.recomputation:
         notes.append(f"To fit in memory, this run uses activation_checkpointing: {policy}.")
     return notes
+
+
+def _joined(*parts: np.ndarray) -> np.ndarray:
+    """Outputs for each token may differ in length from batch to batch. The shorter ones get zeros."""
+    shape = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+    return np.concatenate([widened(part, [len(part), *shape]).data for part in parts])
 
 
 def _whole_here(model: nnx.Module) -> nnx.Module:

@@ -120,7 +120,7 @@ def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, fa
 
     @functools.cache
     def changes_the_loss() -> bool:
-        return _may_couple_rows(plan) and couples_rows(plan.step, plan.loader.source.known())
+        return _may_couple_rows(plan) and couples_rows(plan.step, plan.loader.known())
 
     fitting: list[Size] = []
     for policy, counts in sizes.items():

@@ -72,7 +72,7 @@ class Recompiles:
         is_ragged_end = ends_epoch and loader.source.size is None
         if program in self._seen:
             self._tell(f"Step {step} compiled again for {shapes}, since the batch or the state moved to other devices.")
-        elif not is_ragged_end and shapes not in map(_described, loader.shapes()):
+        elif not (is_ragged_end or loader.padding) and shapes not in map(_described, loader.shapes()):
             self._tell(f"Step {step} compiled again, for {shapes}. Expected {_described(loader.sample(step - 1))}.")
         self._seen.append(program)
 

@@ -110,7 +110,7 @@ def with_label(value):
         (grain.MapDataset.range(64).batch(8), "is batched"),
         (iter([]), "cannot be resumed"),
         (points() | {"x": np.ma.masked_less(points()["x"], 0)}, "masked values"),
-        (points() | {"x": [[1.0], [1.0, 2.0]]}, "differ in length"),
+        (points() | {"x": [[[1.0], [1.0, 2.0]]] * 40}, "differ in length"),
         (points() | {"x": np.zeros((40, 5))}, r"train_dataset: does not fit the model.*x: float32\[8,5\]"),
         (RECORDS.repeat(), "repeats for ever"),
         (RECORDS.repeat()[1::8], "repeats for ever"),

@@ -82,6 +82,17 @@ def unequal_streams(rank):
     return outcome(result) | {"predicted": len(trainer.predict()), "singly": singly["loss/eval/total"]}
 
 
+def sentences(rows):
+    return [{"input_ids": [(row * place) % 32 for place in range(2 + row * 5 % 7)]} for row in rows]
+
+
+def unequal_lengths(rank):
+    """Each process's rows have lengths of their own, and its stream has an end of its own."""
+    own = grain.MapDataset.source(sentences([range(4), range(4, 11)][rank])).to_iter_dataset()
+    data = {"train_dataset": sentences(range(24)), "val_dataset": Examples(own, per_process=True)}
+    return outcome(jcomposer.train(language(**data, parallelism={}, batch_size=4, run_name="lengths")))
+
+
 def one_process_asks(rank):
     class Talks(jcomposer.Logger):
         def log_metrics(self, metrics, step):
@@ -125,6 +136,7 @@ if __name__ == "__main__":
         sharded_language,
         tensor_across_processes,
         unequal_streams,
+        unequal_lengths,
         one_process_asks,
         no_shared_disk,
         refusals,

@@ -254,3 +254,12 @@ assert jcomposer.parallel.initialize().size == 1 and not jax.distributed.is_init
 jax.devices()
 """
     finish(python("-c", script, variables={"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}))
+
+
+def test_processes_pad_their_rows_to_the_same_lengths(two):
+    first, second = two("unequal_lengths")
+    data = {"train_dataset": scenarios.sentences(range(24)), "val_dataset": scenarios.sentences(range(11))}
+    alone = jcomposer.train(scenarios.language(**data, batch_size=4))
+    assert first["weights"] == second["weights"]
+    for key in ("loss/train/total", "loss/eval/total", "time/token"):
+        assert_close(np.array(first["history"][key]), np.array(alone.history[key]))

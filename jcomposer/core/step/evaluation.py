@@ -44,8 +44,12 @@ class Evaluation:
         return self._observe.trace(layout.abstract(self._model.job.variables), scalar, scalar, layout.as_put(batch))
 
     def __call__(self, variables: Variables, seed: jax.Array, batches: Iterable[Batch]) -> dict[str, float]:
+        return self.results(self._map(self._observe, variables, seed, batches))
+
+    def results(self, batches: Iterable[Observations]) -> dict[str, float]:
+        """From what was observed of each batch, on the host."""
         states: dict[str, Any] = {}
-        for observations in self._map(self._observe, variables, seed, batches):
+        for observations in batches:
             for key, observed in observations.items():
                 metric = self._accumulator(key)
                 states[key] = metric.update(states[key] if key in states else metric.init(), *observed)
@@ -112,7 +116,9 @@ class Evaluation:
         return widened((batch, self._model.job.task.outputs(model, batch)))
 
     def _observations(self, variables: Variables, seed: jax.Array, index: jax.Array, batch: Batch) -> Observations:
-        model, batch, key = self._inputs(variables, seed, index, batch)
+        return self.observe(*self._inputs(variables, seed, index, batch))
+
+    def observe(self, model: Any, batch: Batch, key: jax.Array) -> Observations:
         task = self._model.job.task
         accumulated = {name: metric for name, metric in self._metrics.items() if hasattr(metric, "update")}
         sums, observed = task.examine(model, batch, key, accumulated)

@@ -1,6 +1,7 @@
 """Batches in an order that depends on the seed and the position alone."""
 
 import dataclasses
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -19,7 +20,8 @@ from ...parallel import World
 from ...utils.errors import ConfigError, JComposerError, printable, warn
 from .buckets import Buckets
 from .order import Groups, batch_sizes, permutation
-from .source import ArraySource, IndexedSource, Source, StreamSource, count_tokens, is_padded
+from .padding import Padding, is_ragged
+from .source import ArraySource, IndexedSource, Source, StreamSource, collate, count_tokens, is_padded
 from .streams import Reading, StreamReader
 
 __all__ = ["Item", "Loader", "prefetch"]
@@ -48,6 +50,8 @@ class Loader:
         check: Called with each batch and its row numbers, unless the source is in memory.
         share: Which of a global batch's rows this process reads.
         content: A fingerprint of the examples, once the loader is `spread`.
+        is_collated: Whether the user's code makes whole batches, each of which may then have a shape of its own.
+        padding: None unless the user's own rows vary in length.
     """
 
     source: Source
@@ -60,6 +64,8 @@ class Loader:
     content: str = ""
     most_buckets: int = 1
     group_by_length: bool = False
+    is_collated: bool = False
+    padding: Padding | None = None
 
     def __post_init__(self) -> None:
         if self.plan.samples_per_epoch == 0:
@@ -107,10 +113,16 @@ class Loader:
     def sample(self, step: int | None = None) -> Batch:
         """The shapes and types of a full batch, or of that step's, in the longest bucket."""
         rows = min(self.plan.size if step is None else self.plan.size_at(step), self.source.size or self.plan.size)
+        known = self.source.known()
+        if self.padding:
+            known = self.padding.pad(known, *self.padding.planned[-1:])
         return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype)),
-            self.source.known(),
+            lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype)), known
         )
+
+    def known(self) -> Batch:
+        """The source's, with its rows padded to the longest."""
+        return self.padding.pad(self.source.known()) if self.padding else self.source.known()
 
     def shapes(self) -> list[Batch]:
         """Each `sample` that a batch may have, and so each compile. The size of a stream's last batch is not known."""
@@ -151,6 +163,30 @@ class Loader:
         else:
             items = self._streamed(clock, cursor)
         return items if self.world.size == 1 else map(self._with_all_tokens, items)
+
+    def padded(self, items: Iterable[Item]) -> Iterator[Item]:
+        """As a step takes them. Tokens are counted before this, and so are the checksums that a resume compares."""
+        for item in items:
+            if padding := self.padding:
+                own, *others = self.world.exchange(padding.lengths_of(item.batch))
+                if others and not padding.planned and any(lengths != own for lengths in others):
+                    raise JComposerError("The processes' batches differ in length. Pad them to one length.")
+                lengths = padding.holding([max(each) for each in zip(own, *others, strict=True)])
+                item = item._replace(batch=padding.pad(item.batch, lengths))
+            if is_ragged(item.batch):
+                raise JComposerError("Examples differ in length, though the first ones did not. Pad them to one shape.")
+            yield item
+
+    def survey(self, count: int) -> list[Batch]:
+        """So many whole batches of the first epoch, evenly spaced unless it is a stream. It asks no other process."""
+        if isinstance(self.source, IndexedSource):
+            groups = self.groups(Clock())
+            places = np.linspace(0, len(groups) - 1, min(count, len(groups))).astype(int)
+            return list(self.source.batches([groups[place] for place in places], slice, 0))
+        assert isinstance(self.source, StreamSource)
+        rows = self.plan.size // (self.world.size if self.source.per_process else 1) or 1
+        examples = list(itertools.islice(self.source.examples(0), min(count * rows, self.source.size or count * rows)))
+        return [collate(examples[start : start + rows]) for start in range(0, len(examples), rows)]
 
     def groups(self, clock: Clock) -> Groups:
         """The rows of each batch in the rest of the clock's epoch, where the source is no stream."""

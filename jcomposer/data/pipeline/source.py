@@ -1,6 +1,7 @@
 """Loaded examples: arrays in memory, records to look up, or a stream."""
 
 import os
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +18,7 @@ from ...utils.errors import JComposerError
 from ..conventions import Conventions
 from .generators import keeping_generators, seed_generators
 from .order import Order, shuffled
+from .padding import stacked
 
 __all__ = [
     "ArraySource",
@@ -242,6 +244,8 @@ class StreamSource(Source):
 
 def source_of(data: Any, limit: int | None = None, seed: int = 0, **details: Any) -> Source:
     """The first `limit` examples of arrays, a Grain dataset, or anything with a length and an index."""
+    if isinstance(data, Mapping | tuple) and any(map(_is_ragged, jax.tree.leaves(data, is_leaf=_is_list))):
+        data = _as_records(data)
     if isinstance(data, Mapping | tuple) or hasattr(data, "__array__"):
         arrays = checked(jax.tree.map(lambda x: _as_array(x, limit), data, is_leaf=_is_list))
         return ArraySource(arrays, count_rows(arrays), **details)
@@ -282,7 +286,8 @@ def collate(examples: list[Any]) -> Batch:
     if any(example is None for example in examples):
         raise JComposerError("An example is None. Leave it out of the data set.")
     try:
-        return checked(jax.tree.map(lambda *rows: np.stack(rows), *examples, is_leaf=_is_list))
+        plain = (dict(each) if isinstance(each, UserDict) else each for each in examples)  # as a tokenizer gives them
+        return checked(jax.tree.map(stacked, *plain, is_leaf=_is_list))
     except ValueError as error:
         raise JComposerError(f"Examples differ in their keys or shapes ({error}). Pad them to one shape.") from None
 
@@ -291,7 +296,8 @@ def count_tokens(batch: Batch) -> int:
     """Tokens without the padding."""
     if not isinstance(batch, Mapping) or "input_ids" not in batch:
         return 0
-    return int(np.count_nonzero(batch["attention_mask"]) if "attention_mask" in batch else batch["input_ids"].size)
+    mask = batch.get("attention_mask")
+    return int(np.ma.count(batch["input_ids"]) if mask is None else np.count_nonzero(mask))
 
 
 def is_padded(batch: Batch) -> bool:
@@ -309,6 +315,19 @@ def _as_array(values: Any, limit: int | None) -> Any:
     except ValueError:
         raise JComposerError("The rows of a list differ in length. Pad them to one shape.") from None
     return array[:limit].astype(array.dtype.newbyteorder("="), copy=False) if array.ndim else values
+
+
+def _is_ragged(column: Any) -> bool:
+    is_listed = _is_list(column) or (getattr(column, "dtype", None) == np.dtype(object) and column.ndim == 1)
+    if not (is_listed and len(column) and isinstance(column[0], list | np.ndarray)):
+        return False
+    return len({len(row) for row in column if hasattr(row, "__len__")}) > 1
+
+
+def _as_records(columns: Any) -> list[Any]:
+    lists, tree = jax.tree.flatten(columns, is_leaf=_is_list)
+    checked(jax.tree.unflatten(tree, [np.empty(np.shape(x)[:1] if np.isscalar(x) else len(x), bool) for x in lists]))
+    return [jax.tree.unflatten(tree, row) for row in zip(*lists, strict=True)]
 
 
 def _holds_text(array: Any) -> bool:

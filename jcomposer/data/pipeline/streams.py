@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 
 from ...core.task.batch import Batch
 from ...parallel import World
-from ...utils.errors import JComposerError
+from .padding import widened
 from .source import StreamSource, collate
 
 __all__ = ["Reading", "StreamReader"]
@@ -72,14 +72,19 @@ class StreamReader:
     def _pooled(self, examples: list[Any], counts: list[int]) -> Batch:
         """All processes' examples in each. It waits for the devices, but as a rule only at an epoch's ragged end."""
         own = collate(examples) if examples else jax.tree.map(lambda x: x[:0], self._source.known())
-        shapes = self._world.exchange([x.shape[1:] for x in jax.tree.leaves(own)])
-        if any(other != shapes[0] for other in shapes):
-            raise JComposerError(f"The processes' examples differ in shape ({shapes}). Pad them to one shape.")
+        arrays, tree = jax.tree.flatten(own)
+        forms = self._world.exchange([[x.shape[1:], bool(np.ma.is_masked(x))] for x in arrays])
 
-        def pooled(x: np.ndarray) -> np.ndarray:
-            padded = np.concatenate([x, np.zeros((max(counts), *x.shape[1:]), x.dtype)])[: max(counts)]
-            stacked = multihost_utils.process_allgather(padded)
-            return np.concatenate([part[:count] for part, count in zip(stacked, counts, strict=True)])
+        def gathered(x: Any) -> np.ndarray:
+            parts = multihost_utils.process_allgather(x)
+            return np.concatenate([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+        def pooled(x: np.ndarray, *forms: Any) -> np.ndarray:
+            shapes, masked = zip(*(form for form, count in zip(forms, counts, strict=True) if count), strict=True)
+            shape = (max(counts), *np.max(shapes, axis=0).astype(int))
+            wide = widened(x if len(x) else np.zeros((0, *shape[1:]), x.dtype), shape)
+            is_ragged = any(masked) or any(other != shapes[0] for other in shapes)
+            return np.ma.array(gathered(wide.data), mask=gathered(wide.mask)) if is_ragged else gathered(wide.data)
 
         with jax.transfer_guard("allow"):
-            return jax.tree.map(pooled, own)
+            return jax.tree.unflatten(tree, map(pooled, arrays, *forms))
