@@ -3,7 +3,8 @@
     python benchmarks/shards.py PYTHON_WITH_STREAMING
 
 Each time covers opening the set and one epoch of batches, and the files are in the page cache. The library runs under
-PyTorch's `DataLoader`, with no workers and with two, and the faster counts.
+PyTorch's `DataLoader` with no workers, with two, and indexed at random without its iterator. The fastest counts. Its
+`predownload` is raised, which makes it several times as fast as its default does.
 """
 
 import argparse
@@ -19,9 +20,9 @@ import numpy as np
 from turns import ALLOCATOR, block, ratio, start
 
 SETS = {  # the column, its type and its length; then the samples, and those of a batch
-    "small": ("x", "float32", 16, 100_000, 256),
-    "tokens": ("tokens", "int32", 2048, 30_000, 32),
-    "large": ("x", "uint8", 224 * 224 * 3, 2_000, 32),
+    "small": ("x", "float32", 16, 40_000, 256),
+    "tokens": ("tokens", "int32", 2048, 16_000, 32),
+    "large": ("x", "uint8", 224 * 224 * 3, 1_600, 32),
 }
 SHARDS = 16
 
@@ -52,12 +53,16 @@ def ours(name, folder, cache, workers):
 
 def theirs(name, folder, cache, workers):
     from streaming import StreamingDataset
-    from torch.utils.data import DataLoader
+    from torch.utils.data import DataLoader, Subset
 
     column, *_, size = SETS[name]
     places = {"remote": folder, "local": cache, "validate_hash": "xxh64"} if cache else {"local": folder}
-    dataset = StreamingDataset(**places, shuffle=True, batch_size=size)
-    return sum(len(batch[column]) for batch in DataLoader(dataset, size, num_workers=int(workers)))
+    dataset = StreamingDataset(**places, shuffle=True, batch_size=size, predownload=10**6)
+    if workers == "indexed":
+        loader = DataLoader(Subset(dataset, range(len(dataset))), size, shuffle=True)
+    else:
+        loader = DataLoader(dataset, size, num_workers=int(workers))
+    return sum(len(batch[column]) for batch in loader)
 
 
 def serve(read, root, workers):
@@ -77,7 +82,9 @@ def compare(python, rounds):
     with tempfile.TemporaryDirectory() as root:
         assert not start(python, "shards.py", "write", root).wait()
         sides = [start(sys.executable, "shards.py", "ours", root, "0", env=ALLOCATOR)]
-        sides += [start(python, "shards.py", "theirs", root, workers, env=ALLOCATOR) for workers in "02"]
+        sides += [
+            start(python, "shards.py", "theirs", root, workers, env=ALLOCATOR) for workers in ("0", "2", "indexed")
+        ]
         for side in sides:
             block(side, "large zstd")  # for the imports
         print("| Samples | Shards | Ours, a second | Theirs | Times as fast |\n|---|---|---|---|---|")

@@ -13,7 +13,7 @@ from jcomposer.data.io.bounded_cache import BoundedCache
 from jcomposer.utils.errors import JComposerWarning
 from tests.data.mds.write import every_type, point
 from tests.data.shards import FIXTURES, epoch, upload, write_shards
-from tests.stores import s3_bucket, s3_server  # noqa: F401
+from tests.stores import Server, s3_bucket, s3_server  # noqa: F401
 from tests.support import StopAt, assert_close, finish, losses, python, tiny
 
 POINTS = {"x": "ndarray:float32", "y": "int"}
@@ -241,3 +241,19 @@ def test_a_run_resumes_on_another_layout_from_another_place(s3_bucket):  # noqa:
     moved = config(remote=upload("set", s3_bucket), local="cache", cache_limit="2kb")
     resumed = jcomposer.train(moved | {"parallelism": {"fsdp": 4}})
     assert_close(losses(resumed), losses(whole), 1e-4)
+
+
+def test_splits_are_found_on_the_web():
+    from werkzeug.exceptions import NotFound
+    from werkzeug.middleware.shared_data import SharedDataMiddleware
+
+    points("set/train", 16), points("set/val", 4)
+    server = Server(SharedDataMiddleware(NotFound(), {"/set": str(Path("set").resolve())}))
+    dataset = Streaming(f"{server.url}/set", "cache")
+    assert (sorted(rows(dataset)), rows(dataset, training=False)) == ([*range(16)], [*range(4)])
+    server.stop()
+
+
+def test_what_an_operating_system_left_is_passed_over():
+    points("set/a", 8), points("set/.trash", 8), Path("set/._shard.00000.mds").write_text("?")
+    assert Streaming("set").read(train=True).size == 8

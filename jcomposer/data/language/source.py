@@ -65,7 +65,8 @@ class TokenSource(IndexedSource):
 
     @property
     def is_sampled(self) -> bool:
-        return any(isinstance(part, RunningRows) for part in self.parts)
+        stored = (samples_of(part) for part in self.parts if isinstance(part, RunningRows))
+        return not all(samples and samples.is_hashed for samples in stored)
 
     def epoch_order(self, seed: int | None, epoch: int) -> Order | None:
         if isinstance(self.mixture, Streamed):

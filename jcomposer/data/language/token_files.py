@@ -19,7 +19,7 @@ __all__ = ["TokenFiles", "is_token_file"]
 
 _PIECE = 2**16  # bytes
 _MOST_HASHED = 2**26  # of larger files, evenly spaced pieces stand for the rest
-_PROBES = 16
+_PROBES, _PROBED_BYTES = 16, 2**12
 _MOST_MAPS = 128  # each holds a file open
 _LLM_C = {20240520: "<u2", 20240801: "<u4"}  # by the first number of its header of 256
 
@@ -120,9 +120,9 @@ def _npy(file: TextFile, dtype: TokenType | None) -> _Layout:
 def _bin(file: TextFile, dtype: TokenType | None) -> _Layout:
     with reading(file.name), file.path.open("rb") as stream:
         total, pieces = file.path.stat().st_size, []
-        for start in np.linspace(0, max(total - _PIECE, 0) // 8, _PROBES, dtype=np.int64).tolist():
+        for start in np.linspace(0, max(total - _PROBED_BYTES, 0) // 8, _PROBES, dtype=np.int64).tolist():
             stream.seek(8 * start)
-            pieces.append(stream.read(_PIECE))
+            pieces.append(stream.read(_PROBED_BYTES))
     if pieces[0].startswith(np.lib.format.MAGIC_PREFIX):
         return _npy(file, None)
     magic, _, count = np.frombuffer(pieces[0][:12].ljust(12), "<u4").tolist()

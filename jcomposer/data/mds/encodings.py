@@ -54,10 +54,12 @@ def stack_arrays(encoding: str, cells: Sequence[Cell]) -> np.ndarray | None:
     if not (cells and _is_array(encoding)) or len(set(map(len, cells))) > 1:
         return None
     start, dtype, shape = array_layout(encoding, cells[0])
-    table = np.frombuffer(bytearray().join(cells), np.uint8).reshape(len(cells), -1)
-    if start and (table[:, :start] != table[0, :start]).any():
-        return None
-    return np.ascontiguousarray(table[:, start:]).view(dtype).reshape(len(cells), *shape)
+    if start:
+        head = cells[0][:start]
+        if any(cell[:start] != head for cell in cells):
+            return None
+        cells = [cell[start:] for cell in cells]
+    return np.frombuffer(bytearray().join(cells), dtype).reshape(len(cells), *shape)
 
 
 def as_image_file(encoding: str, cell: Cell) -> bytes:

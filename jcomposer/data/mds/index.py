@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ...storage import Location
 from ...storage.threads import in_order
 from ...utils.errors import JComposerError, printable
-from ..io.files import REPLACE_IT, reading
+from ..io.files import REPLACE_IT, is_stray, reading
 from ..vision.packs import split_named
 
 __all__ = ["Column", "Shard", "find_indexes", "holds_splits", "is_shard", "read_shards"]
@@ -49,11 +49,13 @@ def find_indexes(folder: Location) -> dict[str, Location]:
     """The folder's own index, or else the topmost ones below it, each by its relative folder."""
     if _is_index(folder / _INDEX):
         return {"": folder / _INDEX}
-    files = list(folder.files())
+    if folder.exists():  # as a file
+        return {}
+    files = [name for name in folder.files() if not any(map(is_stray, name.split("/")))]
     homes = {posixpath.dirname(name) for name in files if name.endswith(f"/{_INDEX}") and _is_index(folder / name)}
     # The web cannot be listed, and links to folders are not.
     unlisted = {*(folder.names() or _USUAL_FOLDERS)} - {name.partition("/")[0] for name in files}
-    homes |= {name for name in unlisted if _is_index(folder / name / _INDEX)}
+    homes |= {name for name in unlisted if not is_stray(name) and _is_index(folder / name / _INDEX)}
     prefixes = tuple(f"{home}/" for home in homes)
     if stray := next((name for name in files if is_shard(name) and not name.startswith(prefixes)), None):
         fix = "Copy it there, or let the MDSWriter finish."
