@@ -203,6 +203,9 @@ def test_a_text_is_tokenised_and_other_strings_are_told_of():
     assert batch["input_ids"].tolist() == [[*b"hi", 253, 253], [*b"a lo"]]
     assert batch["attention_mask"].sum(1).tolist() == [2, 4]
     alone = Streaming("set", columns=["text"], seq_len=4).read(train=True).known()
+    assert Streaming("set", columns=["text"]).for_model(None, masked=False).tokenizer == "bytes"
+    with pytest.raises(JComposerError, match="Use the data set lm"):
+        Streaming("set", columns=["text"]).for_model(None, masked=True)
     assert alone["input_ids"].tolist() == [[*b"hi", 255, 253], [*b"a lo"]]
 
 

@@ -94,11 +94,11 @@ class Streaming(ImageDataset, _Placed):
         return self._open(train)[0]
 
     def for_model(self, tokenizer: str | None, masked: bool) -> "Streaming":
-        if self.tokenizer or not (tokenizer or masked) or not (fields := self._fields(self._any_split)).text:
+        if not (fields := self._fields(self._any_split)).text:
             return self
         problem = "has only text, and hides none of it for a masked language model. Use the data set lm."
-        require(not masked or fields.arrays, "train_dataset", problem)
-        return dataclasses.replace(self, tokenizer=tokenizer)
+        require(not masked or fields.arrays, "streaming", problem)
+        return dataclasses.replace(self, tokenizer=self.tokenizer or tokenizer or "bytes")
 
     def inherited(self, trained: Conventions) -> dict[str, Any]:
         settings = super().inherited(trained)

@@ -107,7 +107,7 @@ def _read(index: Location) -> list[Shard]:
 
 def _shard(index: Location, entry: dict[str, Any]) -> Shard:
     if (entry["format"], entry["version"]) != ("mds", 2):
-        problem = f"{index} lists shards of the format {entry['format']!s:.20}, version {entry['version']!s:.20}."
+        problem = f"{index} lists shards of the format {entry['format']!r:.20}, version {entry['version']!r:.20}."
         raise JComposerError(printable(f"{problem} Only mds, version 2, can be read. Write them with MDSWriter."))
     raw, packed, samples = entry["raw_data"], entry["zip_data"], entry["samples"]
     sizes = [None if size is None else _count(size) for size in entry["column_sizes"]]
