@@ -35,6 +35,8 @@ from .trainer import (
     train as train,
 )
 from .trainer.forecast import plan as plan
+from .trainer.generation import generate as generate
+from .trainer.prediction import predict as predict
 from .utils.errors import (
     ConfigError as ConfigError,
     DivergenceError as DivergenceError,

@@ -63,7 +63,7 @@ class Generate(Callback):
             with at("interval"):
                 self._interval = Interval.plan([self._period], run.timeline)
             encoder = Encoder(load_tokenizer(tokenizer), model.job.inspect(Limits.of))
-            self._completions = Completions(encoder, self._prompts, self._decoding, chat=self._chat)
+            self._completions = Completions.of(encoder, self._prompts, self._decoding, chat=self._chat)
             self._sweep = Sweep(model, self._completions.buckets, self._completions.decoding)
             self._sweep.traces(self._batch_size)
 

@@ -21,6 +21,7 @@ from .compare import compare
 from .flags import as_typer_reads, load_config
 from .launch import LAUNCH_SETTINGS, launch
 from .parameters import AllowImports, AsJson, ConfigName, Datadir, Flags, Methods, Overrides, Source
+from .prediction import generate, predict
 from .report import report
 
 __all__ = ["main"]
@@ -59,6 +60,8 @@ def train(
 app.command(context_settings=LAUNCH_SETTINGS)(launch)
 app.command()(compare)
 app.command()(report)
+app.command()(predict)
+app.command()(generate)
 
 
 @app.command()

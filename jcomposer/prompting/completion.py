@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,16 +13,16 @@ import jax
 import numpy as np
 
 from ..core.task.batch import Batch
-from ..data.conventions import has_other_tokenizer, heritage_of
+from ..data.conventions import Conventions, has_other_tokenizer, heritage_of
 from ..data.language.tokenizer import Tokenizer, load_tokenizer
 from ..models.generation import check_decoding, generate
 from ..utils.components import as_list
-from ..utils.errors import ConfigError, JComposerError, require
+from ..utils.errors import ConfigError, JComposerError, require, warn
 from ..utils.validation import validate_arguments
 from .buckets import Buckets
 from .encoding import Encoder, Limits
 
-__all__ = ["Completions", "Decoding", "complete"]
+__all__ = ["Completions", "Decoding", "Targets", "complete", "new_tokens", "tokenizer_for"]
 
 
 def complete(
@@ -45,24 +47,24 @@ def complete(
     fix = "Pass jcomposer.load_model(run), or jcomposer.interop.from_pretrained(name) for one on the hub."
     require(not is_stored, "model", f"must be the model itself, and not a run, a path or a name. {fix}")
     require(batch_size >= 1, "batch_size", "must be 1 or more.")
-    tokenizer = _tokenizer_for(model, tokenizer)
-    encoder = Encoder(tokenizer, Limits.of(model))
-    completions = Completions(encoder, prompts, Decoding.of(generate_kwargs), chat=chat)
-
-    def tokens(batch: Batch) -> np.ndarray:
-        return np.asarray(_generate(completions.decoding, model, batch, jax.random.key(seed)))
-
-    return completions.texts(completions.buckets.map(lambda batches: map(tokens, batches), batch_size))
-
-
-def _tokenizer_for(model: Any, given: str | os.PathLike[str] | Tokenizer | None) -> Tokenizer:
     trained, own = heritage_of(model)
-    if not (given := given or own):
+    if not (tokenizer := tokenizer or own):
         raise ConfigError("is needed, since the model has none. Give a hub name, a folder or bytes.", ("tokenizer",))
-    tokenizer = given if isinstance(given, Tokenizer) else load_tokenizer(given)
     if own and "tokenizer" not in trained:
         with contextlib.suppress(JComposerError):  # a pretrained model may come without one
             trained = {"tokenizer": load_tokenizer(own).signature}
+    encoder = Encoder(tokenizer_for(tokenizer, trained), Limits.of(model))
+    completions = Completions.of(encoder, prompts, Decoding.of(generate_kwargs), chat=chat)
+    tokens = functools.partial(new_tokens, model, completions.decoding, seed=seed)
+    return completions.texts(completions.buckets.map(lambda batches: map(tokens, batches), batch_size))
+
+
+def new_tokens(model: Any, decoding: "Decoding", batch: Batch, seed: int) -> np.ndarray:
+    return np.asarray(_generate(decoding, model, batch, jax.random.key(seed)))
+
+
+def tokenizer_for(given: str | os.PathLike[str] | Tokenizer, trained: Conventions) -> Tokenizer:
+    tokenizer = given if isinstance(given, Tokenizer) else load_tokenizer(given)
     is_other = has_other_tokenizer(trained, {"tokenizer": tokenizer.signature})
     require(
         not is_other, "tokenizer", "is not the one that the model was trained with. Leave it out, or name that one."
@@ -117,18 +119,17 @@ _generate = jax.jit(Decoding.__call__, static_argnums=0)
 
 
 class Completions:
-    """Prompts as `buckets` to run `decoding` on, and the way from its tokens back to text."""
+    """Prompts as `buckets` to run `decoding` on, and the way from its tokens back to text.
+
+    Args:
+        chat: Whether the prompts are chats, which the template has written.
+    """
 
     def __init__(self, encoder: Encoder, prompts: Sequence[str], decoding: Decoding, *, chat: bool = False) -> None:
-        is_texts = not isinstance(prompts, str) and len(prompts) and all(isinstance(each, str) for each in prompts)
-        require(is_texts, "prompts", "must be a list of one or more texts.")
         self._tokenizer = tokenizer = encoder.tokenizer
         new, length = decoding.max_new_tokens, encoder.limits.length
         problem = f"is {new}, which leaves no room for a prompt in the model's {length} positions. Lower it."
         require(new <= encoder.room(), "max_new_tokens", problem)
-        if chat:
-            messages = ([{"role": "user", "content": prompt}] for prompt in prompts)
-            prompts = [tokenizer.render_chat(each, add_generation_prompt=True) for each in messages]
         self._prompts = encoder.prompts(prompts, [new] * len(prompts), framed=not chat)
         stops = tokenizer.reply_stop_ids if chat else tokenizer.stop_ids
         self._stops = stops if decoding.eos_token_id is None else tuple(as_list(decoding.eos_token_id))
@@ -136,11 +137,40 @@ class Completions:
         self.decoding = dataclasses.replace(decoding, eos_token_id=self._stops)
         self.buckets = Buckets(self._prompts, length and length - new, left=True, number=range(len(prompts)))
 
+    @classmethod
+    def of(cls, encoder: Encoder, prompts: Sequence[str], decoding: Decoding, *, chat: bool = False) -> "Completions":
+        """With `chat`, each prompt is a user's message."""
+        is_texts = not isinstance(prompts, str) and len(prompts) and all(isinstance(each, str) for each in prompts)
+        require(is_texts, "prompts", "must be a list of one or more texts.")
+        if chat:
+            messages = ([{"role": "user", "content": prompt}] for prompt in prompts)
+            prompts = [encoder.tokenizer.render_chat(each, add_generation_prompt=True) for each in messages]
+        return cls(encoder, prompts, decoding, chat=chat)
+
     def texts(self, tokens: np.ndarray) -> list[str]:
         return [self._text(prompt.tolist(), new.tolist()) for prompt, new in zip(self._prompts, tokens, strict=True)]
 
     def _text(self, prompt: list[int], new: list[int]) -> str:
         """Decoded after its prompt, since SentencePiece drops the space at the start of a text."""
-        new = new[: next((place for place, id in enumerate(new) if id in self._stops), None)]
+        new = _until(self._stops, new)
         before, whole = map(self._tokenizer.decode, (prompt, prompt + new))
         return whole[len(before) :] if whole.startswith(before) and not self._is_reply else self._tokenizer.decode(new)
+
+
+class Targets:
+    """As `Completions`, for a model whose encoder reads the prompt and whose decoder writes a text of its own."""
+
+    def __init__(self, tokenizer: Tokenizer, prompts: Sequence[str], decoding: Decoding, max_length: int) -> None:
+        rows = list(map(np.array, tokenizer.encode_pairs(prompts, None, max_length)[0]))
+        if cut := sum(len(row) == max_length for row in rows):
+            warn(f"{cut} of {len(rows)} prompts reach {max_length} tokens, and lose what lies beyond.")
+        self._tokenizer, self._stops = tokenizer, tuple(as_list(decoding.eos_token_id)) or tokenizer.stop_ids
+        self.decoding = dataclasses.replace(decoding, eos_token_id=self._stops)
+        self.buckets = Buckets(rows, max_length, left=False, number=range(len(rows)))
+
+    def texts(self, tokens: np.ndarray) -> list[str]:
+        return [self._tokenizer.decode(_until(self._stops, row)) for row in tokens.tolist()]
+
+
+def _until(stops: Sequence[int], ids: list[int]) -> list[int]:
+    return list(itertools.takewhile(lambda id: id not in stops, ids))

@@ -1,6 +1,7 @@
 """Numbers the classes that a table names."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Mapping
 
 from ...utils.errors import JComposerError, printable, suggest
@@ -34,8 +35,8 @@ def check_classes(places: Mapping[str, str], guessed: bool, *, is_numbered: bool
     seen: dict[str, str] = {}
     for name, place in () if is_numbered else places.items():
         problem = None
-        if (twin := seen.setdefault(name.casefold(), name)) != name:
-            problem = f"differs from {twin!r:.60} only in letter case. Spell them alike, or give a class_index."
+        if (twin := seen.setdefault(unicodedata.normalize("NFKC", name).casefold().removesuffix("."), name)) != name:
+            problem = f"is nearly the same as {twin!r:.60}. Spell them alike, or give a class_index."
         elif guessed and re.fullmatch(r"-?\d*[.,]\d+", name):
             problem = "is not a whole number. Set task: regression, or label_type: class to take it as a class."
         elif not is_split and (separator := _separator(name, places)):

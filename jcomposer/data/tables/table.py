@@ -25,7 +25,8 @@ from ..vision.class_index import read_class_index
 from ..vision.image_dataset import ImageDataset
 from .cells import as_list, as_name, as_names, as_number, as_words, cell_of, is_empty
 from .classes import check_classes, number_classes
-from .images import TableImages, find_image, listing_of
+from .images import TableImages, listing_of
+from .inputs import Inputs
 from .tabular import Row, Tabular
 from .words import encode_words
 
@@ -95,15 +96,14 @@ class Table(ImageDataset, Tabular):
     def default_task(self) -> str | None:
         return {"list": "multi_label", "number": "regression"}.get(self._label_type or "") or _TASKS[self._keys]
 
-    @property
-    def inputs(self) -> list[str]:
-        """The columns that the model is given."""
-        named = self.text or self.image or self.words or ()
-        return [named] if isinstance(named, str) else list(named)
+    @cached_property
+    def inputs(self) -> Inputs:
+        kind: Any = self._keys[0]
+        return Inputs(kind, [named] if isinstance(named := getattr(self, kind), str) else named)
 
     @property
     def columns(self) -> Sequence[str]:
-        return [*self.inputs, getattr(self, self._keys[1])]
+        return [*self.inputs.names, getattr(self, self._keys[1])]
 
     def for_model(self, tokenizer: str | None, masked: bool) -> Self:
         return self if self.image else super().for_model(tokenizer, masked)
@@ -139,29 +139,12 @@ class Table(ImageDataset, Tabular):
             targets = self._labels(rows, numbers, count)[images.data.rows[:, 1]]
             fields: dict[str, Any] = vars(images) | {"facts": facts, "origin": None}
             return TableImages(**fields, targets=targets, classes=classes)
-        data = self._tagged(rows, numbers) if self.tags else self.encode([row.inputs for row in rows])
+        data = self._tagged(rows, numbers) if self.tags else self._texts(rows)
         if self.label:
             data["labels"] = self._labels(rows, numbers, count)
         elif not self.tags:
             data["labels" if self.target else "positive_ids"] = self._encode_partners([row.label for row in rows])
         return self._tokens(data, rows, train, classes, facts)
-
-    def read_inputs(self, place: str, record: Mapping[str, Any]) -> tuple[Any, ...]:
-        """A row's texts, its image's path, or its words."""
-        cells = {column: cell_of(record, column) for column in self.inputs}
-        if all(map(is_empty, cells.values())):
-            raise JComposerError(f"the {self.inputs[0]} is empty. Fill it in, or remove the row.")
-        if self.words:
-            return tuple(as_text(word, "word") for word in as_words(cells[self.words], self.words))
-        texts = tuple("" if is_empty(cell) else as_text(cell, column) for column, cell in cells.items())
-        check_length(sum(map(len, texts)), "the row")
-        return (find_image(texts[0], place),) if self.image else texts
-
-    def encode(self, texts: Sequence[tuple[str, ...]]) -> dict[str, Any]:
-        """The entries of a batch for rows of one text, or of a pair."""
-        tokenizer = self._tokenizer()
-        ids, types = encode_texts(tokenizer, list(zip(*texts, strict=True)), self.max_seq_length)
-        return {"input_ids": ids} | ({"token_type_ids": types} if self.label and tokenizer.has_type_ids else {})
 
     @property
     def _keys(self) -> tuple[str, ...]:
@@ -183,7 +166,7 @@ class Table(ImageDataset, Tabular):
         return "class"
 
     def _parsed(self, place: str, record: Mapping[str, Any]) -> Row:
-        inputs, column = self.read_inputs(place, record), self.columns[-1]
+        inputs, column = self.inputs.read(place, record), self.columns[-1]
         cell = cell_of(record, column)
         if self._label_type == "list":
             return Row(place, inputs, as_names(cell, column, self.label_separator))
@@ -240,6 +223,11 @@ class Table(ImageDataset, Tabular):
         for own, row in zip(labels, rows, strict=True):
             own[[numbers[name] for name in row.label]] = 1
         return labels
+
+    def _texts(self, rows: Sequence[Row]) -> dict[str, Any]:
+        tokenizer, columns = self._tokenizer(), zip(*(row.inputs for row in rows), strict=True)
+        ids, types = encode_texts(tokenizer, list(columns), self.max_seq_length)
+        return {"input_ids": ids} | ({"token_type_ids": types} if self.label and tokenizer.has_type_ids else {})
 
     def _tagged(self, rows: Sequence[Row], numbers: Mapping[str, int]) -> dict[str, Any]:
         tokenizer, ids, labels = self._tokenizer(), [], []
