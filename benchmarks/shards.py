@@ -27,10 +27,11 @@ SETS = {  # the column, its type and its length; then the samples, and those of 
 SHARDS = 16
 
 
-def write(root):
+def write(root, *names):
     from streaming import MDSWriter
 
-    for name, (column, dtype, length, count, _) in SETS.items():
+    for name in names:
+        column, dtype, length, count, _ = SETS[name]
         columns = {column: f"ndarray:{dtype}"} | ({} if name == "tokens" else {"y": "int"})
         limit = count * (length * np.dtype(dtype).itemsize + 24) // SHARDS
         for form, settings in ("plain", {}), ("zstd", {"compression": "zstd", "hashes": ["xxh64"]}):
@@ -78,23 +79,23 @@ def serve(read, root, workers):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def compare(python, rounds):
+def compare(python, sets, rounds):
     with tempfile.TemporaryDirectory() as root:
-        assert not start(python, "shards.py", "write", root).wait()
+        assert not start(python, "shards.py", "write", root, *sets).wait()
         sides = [start(sys.executable, "shards.py", "ours", root, "0", env=ALLOCATOR)]
         sides += [
             start(python, "shards.py", "theirs", root, workers, env=ALLOCATOR) for workers in ("0", "2", "indexed")
         ]
         for side in sides:
-            block(side, "large zstd")  # for the imports
+            block(side, f"{sets[0]} zstd")  # for the imports
         print("| Samples | Shards | Ours, a second | Theirs | Times as fast |\n|---|---|---|---|---|")
-        for name, (*_, count, _) in SETS.items():
+        for name in sets:
             for form in ("plain", "zstd"):
                 own, *others = zip(
                     *([block(side, f"{name} {form}") for side in sides] for _ in range(rounds)), strict=True
                 )
                 best = min(others, key=statistics.median)
-                rates = [f"{count / statistics.median(each):,.0f}" for each in (own, best)]
+                rates = [f"{SETS[name][3] / statistics.median(each):,.0f}" for each in (own, best)]
                 print("|", " | ".join([name, form, *rates, ratio(best, own, 1)]), "|", flush=True)
         for side in sides:
             side.communicate()
@@ -102,11 +103,12 @@ def compare(python, rounds):
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["write"]:
-        write(sys.argv[2])
+        write(*sys.argv[2:])
     elif sys.argv[1:2] in (["ours"], ["theirs"]):
         serve(globals()[sys.argv[1]], *sys.argv[2:])
     else:
         parser = argparse.ArgumentParser(description=__doc__)
         parser.add_argument("python", help="an interpreter that has mosaicml-streaming")
+        parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
         parser.add_argument("--rounds", type=int, default=3)
         compare(**vars(parser.parse_args()))

@@ -60,7 +60,7 @@ class Stored(abc.ABC):
             fix = f"It was read as {self.guessed}. Set token_dtype, or name" if self.guessed else "Name"
             problem = f"{self._place(int(starts[row] + column))}: {ids[row, column]} is not an id of {owner}."
             raise JComposerError(printable(f"{problem} {fix} the tokenizer that made it."))
-        return ids.astype(np.int32)
+        return ids.astype(np.int32, copy=False)
 
     @abc.abstractmethod
     def _read(self, starts: np.ndarray, length: int) -> np.ndarray:

@@ -35,9 +35,9 @@ class Streamed(Mixture):
         sources = starts.searchsorted(rows, "right") - 1
         return sources, (epoch * np.take(self.counts, sources) + rows - starts[sources]) % np.take(self.sizes, sources)
 
-    def order(self, seed: int | None, epoch: int) -> Order:
+    def order(self, seed: int | None, epoch: int) -> Order | None:
         orders = [self._shuffled(source, seed, epoch) for source in range(len(self.parts))]
-        return _ByTurns(self.counts, orders)
+        return _ByTurns(self.counts, orders) if orders[1:] else orders[0]
 
     def _shuffled(self, source: int, seed: int | None, epoch: int) -> Order | None:
         part, size, count = self.parts[source], self.sizes[source], self.counts[source]
