@@ -48,7 +48,7 @@ def ours(name, folder, cache, workers):
     if name == "tokens":
         dataset = LM(folder, seq_len=None, cache_dir=cache, drop_last=False)
     else:
-        dataset = Streaming(folder, cache, drop_last=False)
+        dataset = Streaming(folder, cache, num_classes=10, drop_last=False)
     return sum(item.samples for item in dataset.loader(SETS[name][-1], 0, training=True).epoch())
 
 

@@ -194,10 +194,10 @@ class Streaming(ImageDataset, _Placed):
             name = fields.columns[str(find_target(fields.columns))]
         if name not in fields.arrays.values() or not shards[0].file.local:
             return []
+        first = fields.samples.values(name, np.arange(1))[0]
+        is_needed = isinstance(first, str) or (isinstance(first, int | np.integer) and not self.num_classes)
         is_small = sum(shard.size for shard in shards) <= _MOST_SCANNED
-        if not is_small or not isinstance(fields.samples.values(name, np.arange(1))[0], int | np.integer | str):
-            return []
-        return Samples(shards, cache=None).column(name)
+        return Samples(shards, cache=None).column(name) if is_needed and is_small else []
 
 
 def _is_sorted(labels: list[Any]) -> bool:

@@ -117,7 +117,8 @@ class Samples(Sequence[dict[str, Any]]):
     def column(self, name: str) -> list[Any]:
         """All of its values, which should be small."""
         values: list[Any] = []
-        for rows in itertools.starmap(np.arange, itertools.pairwise(self.edges)):
+        for number, rows in enumerate(itertools.starmap(np.arange, itertools.pairwise(self.edges))):
+            self.fetch(self.edges[number:-1])
             stacked = stack_arrays(self.encoding(name), self.cells([name], rows)[0])
             values += self.values(name, rows) if stacked is None else stacked.tolist()
         return values
