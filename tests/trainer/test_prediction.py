@@ -97,6 +97,7 @@ def test_a_long_file_goes_through_in_parts_with_few_compiles(moods, monkeypatch,
     ("inputs", "problem"),
     [
         ("missing.csv", "missing.csv does not exist"),
+        ("other.cvs", "other.cvs does not exist"),
         ("other.csv", "other.csv, line 2: there is no column 'text'. Did you mean 'texts'"),
         ([{"text": "a"}, {"text": " "}], "Input 2: the text is empty"),
     ],

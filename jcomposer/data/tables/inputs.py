@@ -25,6 +25,7 @@ __all__ = ["INPUT", "Inputs", "listed"]
 INPUT = "input"  # the column of what came in no table
 
 _FILE_NAME = re.compile(r"\S+\.(txt|xlsx?|ods|gz|zst|zip)", re.IGNORECASE)
+_ANY_PATH = re.compile(r"\S+(\.[A-Za-z]\w{1,6}|/)")
 
 
 def listed(given: Any) -> list[Any]:
@@ -55,7 +56,7 @@ class Inputs(NamedTuple):
     def records(self, given: Sequence[Any]) -> Iterator[Record]:
         """A table's rows, a text file's lines, a folder's images, and whatever is an input itself."""
         for number, each in enumerate(given, 1):
-            if not self._is_path(each):
+            if not self._is_path(each, is_alone=len(given) == 1):
                 yield f"Input {number}", self._record(each, number)
             elif self.kind == "image" and not format_of(str(each)):
                 yield from ((f"Input {number}", {INPUT: str(path)}) for path in _images(Path(each).expanduser()))
@@ -66,11 +67,12 @@ class Inputs(NamedTuple):
             else:
                 yield from records_of(files, [*self.names, INPUT], Cache(), ("test", "val"))
 
-    def _is_path(self, given: Any) -> bool:
+    def _is_path(self, given: Any, *, is_alone: bool) -> bool:
         """A name that looks like a file's is taken for one, so that a misspelt name is not classified as a text."""
         if not isinstance(given, str):
             return isinstance(given, os.PathLike)
         is_named = _FILE_NAME.fullmatch(given) or (format_of(given) and (" " not in given or is_url(given)))
+        is_named = is_named or (is_alone and _ANY_PATH.fullmatch(given))
         return bool(self.kind == "image" or is_named or os.path.exists(given))  # noqa: PTH110  (it may be too long)
 
     def _record(self, given: Any, number: int) -> dict[str, Any]:
