@@ -37,6 +37,7 @@ from .trainer import (
 from .trainer.forecast import plan as plan
 from .trainer.generation import generate as generate
 from .trainer.prediction import predict as predict
+from .trainer.previews import preview as preview
 from .utils.errors import (
     ConfigError as ConfigError,
     DivergenceError as DivergenceError,

@@ -22,6 +22,7 @@ from .flags import as_typer_reads, load_config
 from .launch import LAUNCH_SETTINGS, launch
 from .parameters import AllowImports, AsJson, ConfigName, Datadir, Flags, Methods, Overrides, Source
 from .prediction import generate, predict
+from .preview import preview
 from .report import report
 
 __all__ = ["main"]
@@ -62,6 +63,7 @@ app.command()(compare)
 app.command()(report)
 app.command()(predict)
 app.command()(generate)
+app.command()(preview)
 
 
 @app.command()

@@ -11,7 +11,9 @@ from PIL import Image
 from ..utils.run_files import MEDIA
 from .lines import Note, read_objects
 
-__all__ = ["Logged", "read_media"]
+__all__ = ["IMAGE_ERRORS", "Logged", "read_media", "thumbnail"]
+
+IMAGE_ERRORS = (SyntaxError, RuntimeError, Image.DecompressionBombError)  # Pillow's, beside OSError
 
 _MAX_ROWS = 100
 _MAX_IMAGES = 32
@@ -44,7 +46,7 @@ def read_media(folder: Path, note: Note) -> list[Logged]:
     found = []
     for (kind, name), versions in entries.items():
         for step, files in reversed(versions):
-            with contextlib.suppress(OSError, ValueError, SyntaxError, RuntimeError, Image.DecompressionBombError):
+            with contextlib.suppress(OSError, ValueError, *IMAGE_ERRORS):
                 found.append((_table if kind == "tables" else _images)(folder, name, step, files, note))
                 break
         else:
@@ -59,7 +61,9 @@ def _table(folder: Path, name: str, step: int, files: list[str], note: Note) -> 
 
 
 def _images(folder: Path, name: str, step: int, files: list[str], note: Note) -> Logged:
-    images = {PurePosixPath(file).stem.partition("-")[2]: _small(_inside(folder, file)) for file in files[:_MAX_IMAGES]}
+    images = {
+        PurePosixPath(file).stem.partition("-")[2]: thumbnail(_inside(folder, file)) for file in files[:_MAX_IMAGES]
+    }
     return Logged(name, step, len(files), [], images)
 
 
@@ -71,8 +75,8 @@ def _inside(folder: Path, file: str) -> Path:
     return path
 
 
-def _small(path: Path) -> bytes:
-    with Image.open(path, formats=["PNG"]) as image:
+def thumbnail(png: Path | io.BytesIO) -> bytes:
+    with Image.open(png, formats=["PNG"]) as image:
         image.thumbnail((_MAX_SIDE, _MAX_SIDE))
         image.save(buffer := io.BytesIO(), "WEBP", lossless=max(image.size) <= 128, quality=90)
     return buffer.getvalue()

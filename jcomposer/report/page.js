@@ -222,3 +222,33 @@ controls?.addEventListener("input", ({ target }) => {
   for (const plot of plots) if (!isFilter || plot.dataset.kind === "overview") current.delete(plot);
   drawNext();
 });
+
+// A watched page loads itself again, unless the reader is busy with it, and comes back as it was left.
+const choices = [...(controls?.elements ?? [])].filter((each) => each.name);
+const folds = [...document.querySelectorAll("details")];
+const nameOf = (each) => `${each.name ?? ""} ${(each.closest("label") ?? each.firstElementChild)?.textContent}`;
+const titleOf = (fold) => fold.firstElementChild.firstChild.textContent.replace(/step [\d,]+$/, "");
+
+function reloadWhenIdle() {
+  const isZoomed = [...plots].some((plot) => plot.dataset.kind === "curve" && plot.layout?.xaxis?.autorange === false);
+  const isBusy = isZoomed || !getSelection().isCollapsed || document.activeElement.matches("[type=search]");
+  if (isBusy || document.hidden) return;
+  const state = {
+    inputs: Object.fromEntries(choices.map((each) => [nameOf(each), each.type === "search" ? each.value : each.checked])),
+    open: Object.fromEntries(folds.map((fold) => [titleOf(fold), fold.open])),
+    scroll: scrollY,
+  };
+  history.replaceState(state, "");
+  location.reload();
+}
+
+if (history.state?.inputs) {
+  const { inputs, open, scroll } = history.state;
+  for (const each of choices) {
+    if (nameOf(each) in inputs) each[each.type === "search" ? "value" : "checked"] = inputs[nameOf(each)];
+  }
+  controls?.elements.filter.dispatchEvent(new Event("input", { bubbles: true }));
+  for (const fold of folds) fold.open = open[titleOf(fold)] ?? fold.open;
+  scrollTo(0, scroll);
+}
+if (document.body.dataset.refresh) setInterval(reloadWhenIdle, 1000 * document.body.dataset.refresh);

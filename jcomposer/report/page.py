@@ -25,12 +25,16 @@ _HERE = Path(__file__).parent
 _MARK = "<small>jcomposer "  # in the page's header
 
 
-def write_page(path: str | os.PathLike[str], title: str, sections: Sequence[Section]) -> None:
-    """Replaces the file at once, so that a browser never loads half a page."""
+def write_page(path: str | os.PathLike[str], title: str, sections: Sequence[Section], refresh: float = 0) -> None:
+    """Replaces the file at once, so that a browser never loads half a page.
+
+    Args:
+        refresh: The seconds after which the page loads itself again, if any.
+    """
     check_page(path := Path(path))
     try:
         with replacing(path) as file:
-            file.write(_render(title, sections).encode())
+            file.write(_render(title, sections, refresh).encode())
     except OSError as error:
         raise JComposerError(f"Cannot write {str(path)!r}: {error.strerror}. Choose another place.") from None
 
@@ -39,7 +43,7 @@ def check_page(path: Path) -> None:
     check_replaceable(local(path), _MARK)
 
 
-def _render(title: str, sections: Sequence[Section]) -> str:
+def _render(title: str, sections: Sequence[Section], refresh: float) -> str:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE),
         autoescape=True,
@@ -53,6 +57,7 @@ def _render(title: str, sections: Sequence[Section]) -> str:
     return templates.get_template("page.html").render(
         title=title,
         sections=sections,
+        refresh=refresh,
         origin=f"jcomposer {__version__}, {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
         plotly=Markup(get_plotlyjs()),
         style=Markup((_HERE / "page.css").read_text(encoding="utf-8")),
@@ -65,5 +70,5 @@ def _base64(content: bytes) -> Markup:
 
 
 def _breakable(text: Any) -> Markup:
-    """A long key may wrap after a slash or a dot."""
-    return Markup("<wbr>").join(re.split(r"(?<=[/.])(?=[^\W\d])", printable(text)))
+    """A long key may wrap after a slash or a dot, and a run's label after = or +."""
+    return Markup("<wbr>").join(re.split(r"(?<=[/.=+])(?=[^\W\d])", printable(text)))

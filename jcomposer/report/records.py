@@ -6,7 +6,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,9 +15,21 @@ from ruamel.yaml import YAML, YAMLError
 
 from ..storage.credentials import without_secrets
 from ..utils.errors import JComposerError
-from ..utils.run_files import AT_WORK, CONFIG, CONFIG_HEADER, ENVIRONMENT, METRICS, PHASES, PROGRESS, TIME, TIMING
+from ..utils.run_files import (
+    AT_WORK,
+    CONFIG,
+    CONFIG_HEADER,
+    ENVIRONMENT,
+    METRICS,
+    MISTAKES,
+    PHASES,
+    PROGRESS,
+    TIME,
+    TIMING,
+)
 from .lines import Note, Series, read_series
-from .media import Logged, read_media
+from .media import IMAGE_ERRORS, Logged, read_media
+from .mistakes import Mistakes, read_mistakes
 
 __all__ = ["Phase", "Record", "read_runs"]
 
@@ -49,6 +61,7 @@ class Record:
     phases: list[Phase]
     media: list[Logged]
     notes: list[str]
+    mistakes: list[Mistakes] = field(default_factory=list)
 
     @property
     def last_step(self) -> int:
@@ -135,7 +148,16 @@ def _read(folder: Path) -> Record:
             pass
         except OSError as error:
             notes.append(f"cannot read {name}: {error.strerror}.")
-        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError, YAMLError):
+        except (
+            ValueError,
+            TypeError,
+            KeyError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+            YAMLError,
+            *IMAGE_ERRORS,
+        ):
             notes.append(f"left out {name}, which is damaged.")
         return default
 
@@ -153,6 +175,7 @@ def _read(folder: Path) -> Record:
         phases=optional(PHASES, _phases, []),
         media=read_media(folder, notes.append),
         notes=notes,
+        mistakes=optional(MISTAKES, read_mistakes, []),
     )
 
 

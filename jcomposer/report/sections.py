@@ -1,16 +1,17 @@
 """From records to the tables and figures of a report."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ..utils.keys import is_result
+from ..utils.keys import is_evaluated, is_result, lower_is_better
 from .curves import curves, key_order
 from .media import Logged
 from .parts import Figure, Gallery, Part, Section, Table, colour, plotly_text
 from .records import Record
-from .settings import ABSENT, compared, environment, settings, shown
+from .settings import ABSENT, compared, environment, labels, settings, shown
 
 __all__ = ["sections"]
 
@@ -30,11 +31,21 @@ _TIME_COLOURS = {
 
 def sections(records: Sequence[Record]) -> list[Section]:
     """Those that have something to show, the summary first."""
+    names = [record.name for record in records]
+    records = [dataclasses.replace(each, name=name) for each, name in zip(records, labels(records), strict=True)]
+    mistakes = [
+        Section(
+            f"{each.evaluator} \N{MIDDLE DOT} {record.name} \N{MIDDLE DOT} step {each.step:,}", each.parts(), run > 0
+        )
+        for run, record in enumerate(records)
+        for each in record.mistakes
+    ]
     notes = [f"{record.name}: {note}" for record in records for note in record.notes]
     media = [_logged(record, each) for record in records for each in record.media]
     parts: dict[str, Sequence[Part]] = {
-        "Runs": [_summary(records), _CLOCKS, *notes],
+        "Runs": [_summary(records, names), _CLOCKS, *notes],
         "Curves": [curves(records) if any(record.metrics for record in records) else "Nothing has been logged yet."],
+        "Mistakes": mistakes,
         "Where the time went": _time(records),
         "Config": _config(records),
         "Tables and images": [Section(*each, folded=len(media) > 6) for each in media],
@@ -42,18 +53,18 @@ def sections(records: Sequence[Record]) -> list[Section]:
     return [Section(title, each) for title, each in parts.items() if each]
 
 
-def _summary(records: Sequence[Record]) -> Table:
+def _summary(records: Sequence[Record], names: Sequence[str]) -> Table:
     def last(record: Record, axis: str, form: Callable[[float], str]) -> str | None:
         return form(record.axes[axis].values[-1]) if axis in record.axes else None
 
-    keys = {key for record in records for key in record.metrics if is_result(key)}
+    keys = {key for record in records for key in record.metrics if is_result(key) and "_by_class/" not in key}
     results = sorted((key for key in keys if key.startswith("metrics/") or key.endswith("/total")), key=key_order)
     cells = [
         {
             "Run": record.name,
             "Status": record.status,
             "Steps": _count(record.last_step),
-            **{key: _value(record.metrics[key].values[-1]) if key in record.metrics else None for key in results},
+            **{key: _result(record, key) if key in record.metrics else None for key in results},
             "Samples": last(record, "samples", _count),
             "Tokens": last(record, "tokens", _count),
             "Training time": last(record, "training time", _duration),
@@ -61,12 +72,25 @@ def _summary(records: Sequence[Record]) -> Table:
             "Samples per second": _rate(record, "samples"),
             "Tokens per second": _rate(record, "tokens"),
             "Devices": _devices(record.environment),
+            "Name": name if name != record.name else None,
         }
-        for record in records
+        for record, name in zip(records, names, strict=True)
     ]
     columns = [column for column in cells[0] if any(row[column] for row in cells)]
     rows = [[row[column] or ABSENT for column in columns] for row in cells]
     return Table(columns, rows, [colour(run) for run in range(len(records))])
+
+
+def _result(record: Record, key: str) -> str:
+    """The last value, and under it the best. That of training would be only its luckiest batch."""
+    steps, values = record.metrics[key]
+    if not is_evaluated(key) or len(values) == 1 or not np.isfinite(values).any():
+        return _value(values[-1])
+    kept = record.config.get("keep_best")
+    mode = kept.get("mode") if isinstance(kept, dict) and kept.get("metric") == key else None
+    is_low = mode == "min" if mode else lower_is_better(key)
+    best = np.where(np.isfinite(values), values if is_low else -values, np.inf).argmin()
+    return f"{_value(values[-1])}\nbest {_value(values[best])} at {steps[best]:,}"
 
 
 def _rate(record: Record, axis: str) -> str | None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..core.model.layout import Layout
 from ..core.model.variables import Variables
 from ..core.step.evaluation import Evaluation
 from ..core.task.batch import Batch, count_rows
-from ..core.task.metrics import Metric
+from ..core.task.metrics import Accuracy, Metric
 from ..core.timeline.clock import Interval
 from ..data import ICL, Dataset
 from ..data.conventions import Conventions, check_inputs, check_targets
@@ -27,7 +27,7 @@ from ..data.datasets import Examples
 from ..data.pipeline.loader import Loader, prefetch
 from ..data.pipeline.source import Source
 from ..interop.torch_models import is_torch_model
-from ..models import MaskedLanguageModeling
+from ..models import Classification, MaskedLanguageModeling
 from ..parallel import World
 from ..prompting.exams import exam_for
 from ..prompting.samples import LogTable
@@ -35,6 +35,7 @@ from ..prompting.sweep import Watch
 from ..utils.errors import ConfigError, at, require, suggest, warn
 from .checks import check_token_labels, checked, explaining_mismatches, refuse_pairs, refuse_table
 from .lengths import as_rows, with_padding
+from .mistakes import Review
 
 __all__ = ["EvalRunner", "eval_runner_for", "zeros"]
 
@@ -69,8 +70,13 @@ class EvalRunner:
         plan = dataclasses.replace(self.loader.plan, size=batch_size)
         return dataclasses.replace(self, loader=dataclasses.replace(self.loader, plan=plan))
 
-    def batches(self) -> Iterator[Batch]:
-        return (item.batch for item in prefetch(self.loader.padded(self.loader.epoch()), self.layout.put))
+    def batches(self, review: Review | None = None) -> Iterator[Batch]:
+        items = self.loader.padded(self.loader.epoch())
+        return (item.batch for item in prefetch(review.noting(items) if review else items, self.layout.put))
+
+    def new_review(self) -> Review | None:
+        """For one pass, if the model is a classifier."""
+        return Review(self.loader) if getattr(self.evaluation, "classifies", False) else None
 
     def traces(self) -> list[jax.stages.Traced]:
         """The programs that may need the most memory."""
@@ -80,9 +86,14 @@ class EvalRunner:
         self.evaluation.try_out(variables, seed, zeros(self.loader.sample(), self.layout))
 
     def __call__(
-        self, variables: Variables, seed: jax.Array, watch: Watch = iter, log_table: LogTable | None = None
+        self,
+        variables: Variables,
+        seed: jax.Array,
+        watch: Watch = iter,
+        log_table: LogTable | None = None,
+        review: Review | None = None,
     ) -> dict[str, float]:
-        return self.evaluation(variables, seed, watch(self.batches()))
+        return self.evaluation(variables, seed, watch(self.batches(review)), review and review.add)
 
 
 class _Prompter(EvalRunner):
@@ -100,7 +111,12 @@ class _Prompter(EvalRunner):
             sweep.try_out(variables, seed, self.rows)
 
     def __call__(
-        self, variables: Variables, seed: jax.Array, watch: Watch = iter, log_table: LogTable | None = None
+        self,
+        variables: Variables,
+        seed: jax.Array,
+        watch: Watch = iter,
+        log_table: LogTable | None = None,
+        review: Review | None = None,
     ) -> dict[str, float]:
         results = self.evaluation(variables, seed, self.rows, watch, log_table)
         return {key: results[key] for key in self.keys}
@@ -173,11 +189,19 @@ def eval_runner_for(
         warn(f"drop_last may leave examples out of the evaluator '{label}'. Remove it to count each one.")
     with explaining_mismatches("val_dataset", loader.sample()):
         loader = checked(loader, model.job, "val_dataset")
-        keys = tuple(evaluation.trace(loader.sample()).out_info)
+        evaluation.classifies = _classifies(model.job, metrics)
+        keys = evaluation.keys(loader.sample())
     for name, function in evaluation.functions().items():
         with contextlib.suppress(KeyError):  # it reads an entry that only the evaluator's batches have
             refuse_pairs(name, function, model.job)
     return EvalRunner(label, loader, evaluation, interval, model.layout, asked, keys)
+
+
+def _classifies(job: Job, metrics: Mapping[str, Any]) -> bool:
+    """Whether each row has one class. The task has checked its labels then, or an accuracy will."""
+    is_checked = type(job.task).check is Classification.check and not job.task.loss
+    has_classes = is_checked or any(type(each) is Accuracy for each in metrics.values())
+    return has_classes and getattr(job.outputs, "ndim", 0) == 2
 
 
 def _for_model(dataset: Dataset, config: RunConfig, model: AbstractModel) -> Dataset:

@@ -34,6 +34,7 @@ from ..utils.run_files import (
     LOG,
     MEDIA,
     METRICS,
+    MISTAKES,
     OUTPUTS,
     PHASES,
     POINTER,
@@ -47,7 +48,7 @@ from .naming import may_be_the_same_run
 __all__ = ["RunFolder"]
 
 _PROBE = ".probe"
-_RECORDS = (CONFIG, METRICS, PROGRESS, AT_WORK, ENVIRONMENT, TIMING, TIME, PHASES, MEDIA, OUTPUTS, LOG)
+_RECORDS = (CONFIG, METRICS, PROGRESS, AT_WORK, ENVIRONMENT, TIMING, TIME, PHASES, MEDIA, MISTAKES, OUTPUTS, LOG)
 
 
 @dataclass(frozen=True)

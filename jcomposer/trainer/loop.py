@@ -18,6 +18,7 @@ from ..loggers.metrics_log import MetricsLog
 from ..storage import Location
 from ..utils.errors import PeerError
 from .evaluators import EvalRunner
+from .mistakes import MistakesLog
 from .plan import Plan
 from .saver import GraceExpired, Saver
 from .stopwatch import Stopwatch
@@ -42,8 +43,9 @@ class Loop:
         saver: Saver,
         watch: Stopwatch,
         timing_log: TimingLog,
+        mistakes_log: MistakesLog | None,
     ) -> None:
-        self.plan, self.saver = plan, saver
+        self.plan, self.saver, self._mistakes_log = plan, saver, mistakes_log
         self._run, self._metrics_log, self._events, self._world = run, metrics_log, events, plan.loader.world
         self._cursor = plan.resume.cursor  # a stream's position
         self._stopped = plan.resume.stopped  # a callback has finished the run
@@ -80,6 +82,8 @@ class Loop:
             raise
         with self._watch("saving"):
             self.saver.wait()
+        if self._mistakes_log:
+            self._mistakes_log.flush()
 
     def evaluate(
         self, eval_runners: Sequence[EvalRunner], *, standalone: bool = False, logged: bool = True
@@ -98,7 +102,10 @@ class Loop:
             fire("eval_start")
             log_table = run.log_table if logged else None
             with self._watch("evaluating"):
-                scores = runner(variables, seed, lambda batches: self.announced(batches, "eval"), log_table)
+                review = runner.new_review() if logged and self._mistakes_log else None
+                scores = runner(variables, seed, lambda batches: self.announced(batches, "eval"), log_table, review)
+                if review and self._mistakes_log:
+                    self._mistakes_log.add(runner.label, run.step, review, at_once=standalone)
             results |= scores
             if logged:
                 run.log(scores)

@@ -15,9 +15,11 @@ from ..loggers.environment import hyperparameters
 from ..loggers.metrics_log import MetricsLog
 from ..storage import StorageError
 from ..storage.urls import local
-from ..utils.run_files import AT_WORK, ENVIRONMENT
+from ..utils.run_files import AT_WORK, ENVIRONMENT, MISTAKES
 from .folder import RunFolder
+from .mistakes import MistakesLog
 from .plan import Plan
+from .showing import Viewer
 
 __all__ = ["Recorder"]
 
@@ -65,6 +67,13 @@ class Recorder:
             return plan
         manifest = dataclasses.replace(plan.manifest, start=plan.manifest.start | {"id": earlier})
         return dataclasses.replace(plan, manifest=manifest)
+
+    def new_mistakes_log(self, plan: Plan) -> MistakesLog | None:
+        def write(text: str) -> None:
+            self.metrics_log.guard()
+            self._write(MISTAKES, text)
+
+        return MistakesLog(Viewer.of(plan.step.job, plan.manifest), write) if self._is_first else None
 
     @contextlib.contextmanager
     def recording(self, plan: Plan, is_over: Callable[[], bool], *, training: bool = False) -> Iterator[None]:

@@ -254,7 +254,8 @@ class Session:
         events.load_state_dicts(resume.saved.callbacks if resume.saved else {})
         metrics_log.restore(history, resumed.manifest.metrics if resumed else {}, run.step if resumed else None)
         saver = Saver(plan, run, metrics_log, events, folder)
-        self._loop = Loop(plan, run, metrics_log, events, saver, self._watch, self._timing_log)
+        mistakes_log = self._recorder.new_mistakes_log(plan)
+        self._loop = Loop(plan, run, metrics_log, events, saver, self._watch, self._timing_log, mistakes_log)
         for note in [] if self._loop.is_over else _opening_notes(plan):
             metrics_log.note(note)
         events.fire("after_load")

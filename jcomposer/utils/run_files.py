@@ -9,6 +9,7 @@ __all__ = [
     "LOG",
     "MEDIA",
     "METRICS",
+    "MISTAKES",
     "OUTPUTS",
     "PHASES",
     "POINTER",
@@ -27,6 +28,7 @@ AT_WORK = "logs/.at-work"  # the run's id, from the start of training to its end
 ENVIRONMENT = "logs/environment.json"
 LOG = "logs/run.log"
 MEDIA = "logs/media.jsonl"
+MISTAKES = "logs/mistakes.json"  # a classifier's, in each evaluator's latest pass
 OUTPUTS = "logs/.outputs.json"  # the ledger of what callbacks have written, such as exports
 PHASES = "logs/phases.json"
 TIME = "logs/time.json"  # seconds, by what they were spent on

@@ -33,6 +33,12 @@ def write_run(folder, steps=10, *, config=None, extra=lambda step: {}, files=Non
     return Path(folder)
 
 
+def mistakes(name="cat", **example):
+    worst = [{"place": f"data/{n}.csv", "label": name, "predicted": "dog", "confidence": 0.9} | example for n in "ab"]
+    counts = {"step": 10, "rows": 1300, "wrong": 52, "classes": 30, "matrix": [[1200, 40, 2], [10, 48, 0]]}
+    return {"logs/mistakes.json": {"eval": counts | {"names": [name, "dog"], "worst": worst}}}
+
+
 def unpack(packed):
     return np.frombuffer(base64.b64decode(packed[1]), packed[0].lower())
 

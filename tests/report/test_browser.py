@@ -1,13 +1,17 @@
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
 from jcomposer.report import read_runs, sections, write_page
-from tests.report.folders import HOSTILE, SHOWN, lines, write_run
+from tests.report.folders import HOSTILE, SHOWN, lines, mistakes, write_run
+from tests.support import python
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BROWSER, reason="needs Chromium or Chrome on the PATH")]
 
 
 @pytest.fixture
@@ -18,8 +22,6 @@ def page():
         browser.close()
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not BROWSER, reason="needs Chromium or Chrome on the PATH")
 def test_the_page_in_a_browser(page):
     from playwright.sync_api import expect
 
@@ -64,3 +66,42 @@ def test_the_page_in_a_browser(page):
     expect(layer.locator(".js-line")).to_have_count(2)
     expect(loss).to_be_hidden()
     assert (requests, complaints) == ([path.as_uri()], [])
+
+
+def test_the_mistakes_in_a_browser(page):
+    from playwright.sync_api import expect
+
+    run = write_run("run", files=mistakes(HOSTILE, text=HOSTILE))
+    write_page(path := Path("page.html").resolve(), "Mistakes", sections(read_runs([run])))
+    page.goto(path.as_uri())
+    section = page.locator("section", has_text="52 of 1,300 examples are wrong")
+    expect(section.locator(".heatmap-label text")).to_have_text(["1,200", "40", "2", "10", "48"], timeout=30_000)
+    expect(section.locator(".xtick")).to_have_text([f"{HOSTILE[:23]}…", "dog", "any other"])
+    expect(section.locator("tbody tr").first.locator("td")).to_have_text([SHOWN, "dog (90%)", SHOWN, "a.csv"])
+    assert page.locator("img, b").count() == 0
+
+
+def test_a_watched_page_follows_its_run_and_stays_as_it_was_left(page):
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=30_000)
+    write_run("runs/a"), write_run("runs/b")
+    watcher = python("-c", "from jcomposer.cli import main; main()", "report", "runs", "--watch")
+    try:
+        assert "updates itself" in watcher.stdout.readline()
+        page.goto(Path("report.html").resolve().as_uri())
+        page.locator("#axes").get_by_text("samples").click()
+        page.locator("#runs").get_by_label("b").uncheck()
+        page.get_by_text("Counters").click()
+        write_run("runs/a", 25)
+        expect(page.locator("tbody tr").first).to_contain_text("200")
+        loss = page.locator(".key", has_text="loss/train/total")
+        expect(loss.locator(".xtitle")).to_have_text("samples")
+        assert loss.locator(".plot").evaluate("plot => plot.data.map(trace => trace.x.at(-1))") == [200]
+        expect(page.locator(".key", has_text="time/sample")).to_be_visible()
+        watcher.send_signal(signal.SIGINT)
+        expect(page.locator("header small")).not_to_contain_text("updating")
+        assert watcher.wait(30) == 0
+    finally:
+        watcher.kill()
+        watcher.communicate()

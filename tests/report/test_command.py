@@ -87,3 +87,18 @@ def test_another_program_s_config_is_no_run():
     Path("runs/theirs").mkdir()
     Path("runs/theirs/config.yaml").write_text("# A job for jcomposer.\nmodel: mlp\n")
     assert len(read_runs(["runs"])) == 1
+
+
+def test_watching_follows_a_run_until_it_has_finished(monkeypatch):
+    pages = []
+
+    def train_on(seconds):
+        pages.append(without_scripts(Path("report.html").read_text(encoding="utf-8")))
+        write_run("run", 111 * len(pages), files={".progress.json": {"ended": len(pages) == 2}})
+
+    monkeypatch.setattr("time.sleep", train_on)
+    assert report(str(write_run("run", 7)), "--watch") == 0
+    pages.append(without_scripts(Path("report.html").read_text(encoding="utf-8")))
+    for page, steps in zip(pages, (7, 111, 222), strict=True):
+        assert f"<td>{steps}</td>" in page
+        assert ("data-refresh" in page) == (steps < 222)

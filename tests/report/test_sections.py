@@ -1,10 +1,11 @@
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jcomposer.report import read_runs, sections
 from jcomposer.report.lines import Series
 from jcomposer.report.thinning import thin
-from tests.report.folders import unpack, write_run
+from tests.report.folders import mistakes, unpack, write_run
 
 
 def parts(title, *folders):
@@ -68,7 +69,7 @@ def test_the_summary():
         "Status": ("not running", "not running"),
         "Steps": ("100", "0"),
         "loss/train/total": ("0.0100", "—"),
-        "metrics/eval/accuracy": ("not finite", "—"),
+        "metrics/eval/accuracy": ("not finite\nbest 0.5000 at 1", "—"),
         "Samples": ("800", "—"),
         "Training time": ("3.3 min", "—"),
         "Wall time": ("5.0 min", "—"),
@@ -97,3 +98,47 @@ def test_configs_are_compared_by_the_names_of_their_methods():
         "Settings in common": [["methods.ema.half_life", "1ep"], ["seed", "1"], ["model.mlp.hidden", "[8]"]],
         "Versions and hardware that differ": [["jax_version", "1", "2"]],
     }
+
+
+ADAM = {"optimizer": {"adamw": {"lr": 0.1, "eps": 1}}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ([{}, {"optimizer": {"adamw": {"lr": 0.2, "eps": 1}}}], ["lr=0.1", "lr=0.2"]),
+        ([{}, {"optimizer": {"sgd": {"lr": 0.1, "momentum": 0}}}], ["optimizer=adamw", "optimizer=sgd"]),
+        ([{"methods": []}, {"methods": [{"mixup": {"a": 1}}, {"ema": {}}]}], ["methods=none", "methods=mixup+ema"]),
+        ([{"seed": 1, "log_interval": 1}, {"seed": 2, "log_interval": 2, "run_name": "mine"}], ["seed=1", "mine"]),
+        ([dict.fromkeys("abcd", 0), dict.fromkeys("abcd", 1)], ["a=0, b=0, c=0", "a=1, b=1, c=1"]),
+        (
+            [{"a": {"n": 0, "m": 0}, "b": {"n": 0, "m": 0}}, {"a": {"n": 1, "m": 0}, "b": {"n": 1, "m": 0}}],
+            ["a.n=0, b.n=0", "a.n=1, b.n=1"],
+        ),
+        ([{}, {}], ["job-0000000a", "job-0000001a"]),
+        ([{"seed": 1}, {"seed": 2}, {"seed": 2}], ["seed=1", "seed=2 (job-0000001a)", "seed=2 (job-0000002a)"]),
+    ],
+)
+def test_runs_with_default_names_are_labelled_by_the_settings_that_differ(changes, expected):
+    runs = [write_run(str(n), config=ADAM | {"run_name": f"job-{n:07}a"} | own) for n, own in enumerate(changes)]
+    assert [row[0] for row in parts("Runs", *runs)[0].rows] == expected
+    assert [run["name"] for run in parts("Curves", *runs)[0].runs] == expected
+
+
+def test_the_best_value_stands_under_the_last():
+    def scores(step):
+        value = None if step == 2 else abs(step - 4)
+        return dict.fromkeys(["loss/eval/total", "metrics/eval/accuracy", "metrics/eval/own"], value)
+
+    run = write_run("a", 6, extra=scores, config={"keep_best": {"metric": "metrics/eval/own", "mode": "min"}})
+    table = parts("Runs", run)[0]
+    cells = dict(zip(table.columns, table.rows[0], strict=True))
+    assert cells["loss/train/total"] == "0.1667"
+    assert cells["loss/eval/total"] == cells["metrics/eval/own"] == "2.0000\nbest 0.0000 at 4"
+    assert cells["metrics/eval/accuracy"] == "2.0000\nbest 3.0000 at 1"
+
+
+@pytest.mark.parametrize("example", [{"image": "AAAA"}, {"confidence": None}])
+def test_damaged_mistakes_are_left_out(example):
+    (record,) = read_runs([write_run("a", files=mistakes(**example))])
+    assert (record.mistakes, len(record.notes)) == ([], 1)

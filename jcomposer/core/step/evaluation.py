@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +14,45 @@ from ..model.abstract_model import AbstractModel
 from ..model.variables import Variables
 from ..random import named_key
 from ..task.batch import Batch, count_rows
-from ..task.metrics import Mean, Metric
+from ..task.losses import IGNORE_INDEX, is_counted
+from ..task.metrics import Mean, Metric, classes_of
 from ..task.task import weighted_sums, widened
 from .flight import InFlight
 
-__all__ = ["Evaluation"]
+__all__ = ["Choices", "Evaluation"]
 
 Observations = dict[str, tuple[Any, ...]]
 
 
+_CHOICES = "choices"
+
+
+class Choices(NamedTuple):
+    """A classifier's, with one value a row. A label that does not count is negative."""
+
+    labels: Any
+    predicted: Any
+    confidence: Any
+    losses: Any
+
+
+class _Choosing(Metric):
+    def observe(self, outputs: jax.Array, targets: jax.Array) -> Choices:
+        labels, logs = classes_of(targets, outputs).astype(jnp.int32), jax.nn.log_softmax(outputs)
+        losses = -jnp.take_along_axis(logs, labels[:, None].clip(0), axis=1)[:, 0]
+        labels = jnp.where(is_counted(targets), labels, IGNORE_INDEX)
+        return Choices(labels, outputs.argmax(-1), jnp.exp(logs.max(-1)), losses)
+
+
 class Evaluation:
-    """The loss and `metrics` of a model, under keys such as `metrics/<label>/accuracy`."""
+    """The loss and `metrics` of a model, under keys such as `metrics/<label>/accuracy`.
+
+    Attributes:
+        classifies: Set it before the first trace if each row has one class, to observe its `Choices` too.
+    """
 
     def __init__(self, abstract: AbstractModel, label: str, metrics: Mapping[str, Metric | Callable[..., Any]]) -> None:
-        self._model, self._label = abstract, label
+        self._model, self._label, self.classifies = abstract, label, False
         self._metrics = {f"metrics/{label}/{name}": metric for name, metric in metrics.items()}
         layout = abstract.layout
         # Every process accumulates the metrics, so each needs all that was observed.
@@ -43,13 +68,22 @@ class Evaluation:
         scalar = jax.ShapeDtypeStruct((), jnp.uint32, sharding=layout.replicated)
         return self._observe.trace(layout.abstract(self._model.job.variables), scalar, scalar, layout.as_put(batch))
 
-    def __call__(self, variables: Variables, seed: jax.Array, batches: Iterable[Batch]) -> dict[str, float]:
-        return self.results(self._map(self._observe, variables, seed, batches))
+    def keys(self, batch: Batch) -> tuple[str, ...]:
+        """Of the results for such a batch."""
+        return tuple(key for key in self.trace(batch).out_info if key != _CHOICES)
 
-    def results(self, batches: Iterable[Observations]) -> dict[str, float]:
+    def __call__(
+        self, variables: Variables, seed: jax.Array, batches: Iterable[Batch], review: Callable[..., None] | None = None
+    ) -> dict[str, float]:
+        """`review` is called with each batch's `Choices`."""
+        return self.results(self._map(self._observe, variables, seed, batches), review)
+
+    def results(self, batches: Iterable[Observations], review: Callable[..., None] | None = None) -> dict[str, float]:
         """From what was observed of each batch, on the host."""
         states: dict[str, Any] = {}
         for observations in batches:
+            if (choices := observations.pop(_CHOICES, None)) and review:
+                review(choices)
             for key, observed in observations.items():
                 metric = self._accumulator(key)
                 states[key] = metric.update(states[key] if key in states else metric.init(), *observed)
@@ -121,6 +155,7 @@ class Evaluation:
     def observe(self, model: Any, batch: Batch, key: jax.Array) -> Observations:
         task = self._model.job.task
         accumulated = {name: metric for name, metric in self._metrics.items() if hasattr(metric, "update")}
+        accumulated |= {_CHOICES: _Choosing()} if self.classifies else {}
         sums, observed = task.examine(model, batch, key, accumulated)
         weight = task.loss_weights(batch).sum()
         observations: Observations = {f"loss/{self._label}/{name}": (total, weight) for name, total in sums.items()}
