@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import jcomposer
 from jcomposer import JComposerError
-from jcomposer.data.pipeline.padding import rounded_up
+from jcomposer.data.pipeline.padding import Padding, is_ragged, rounded_up, stacked
 from jcomposer.utils.errors import JComposerWarning
 from tests.support import ONE_DEVICE, StopAt, assert_same_bits, long, losses
 
@@ -281,3 +281,9 @@ def test_a_built_in_model_learns_only_the_rows_own_tokens():
 
 def test_lengths_are_rounded_up_to_few_and_past_no_limit():
     assert {rounded_up(length, [100]) for length in range(1, 129)} == {8, 16, 24, 32, 48, 64, 96, 100, 128}
+
+
+def test_gaps_on_the_right_are_not_filled_for_a_model_that_needs_them_on_the_left():
+    batch = {"ids": stacked([5, 6], [7])}
+    assert Padding([[(0, 1)]], fills=[2]).pad(batch, [3])["ids"].tolist() == [[5, 6, 2], [7, 2, 2]]
+    assert is_ragged(Padding([[(0, 1)]], fills=[2], left=True).pad(batch, [3]))

@@ -61,7 +61,7 @@ class Padding:
 
     def pad(self, batch: Batch, lengths: Lengths = ()) -> Batch:
         """To these lengths, or else only to its longest row. What varies against the plan stays masked."""
-        if not self.fills:
+        if not self.fills or (self.left and is_ragged(batch)):  # rows were stacked with their gaps on the right
             return batch
         given, tree = jax.tree.flatten(batch)
         arrays, shapes = list(given), defaultdict[int, dict[int, int]](dict)
