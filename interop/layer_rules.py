@@ -101,6 +101,8 @@ def _batch_norm(layer: Layer) -> Entries:
         for name, neutral in (("weight", 1), ("bias", 0)):
             constant = np.full(layer.shape("mean"), neutral, np.float32)
             entries.setdefault(name, Link(layer.path, constant=constant, is_binding=True))
+    if "num_batches_tracked" in layer.variables:
+        return entries | {"num_batches_tracked": layer.link("num_batches_tracked")}
     # PyTorch reads the count only where a layer has no momentum.
     return entries | {"num_batches_tracked": layer.constant(np.zeros((), np.int64))}
 

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jcomposer.core.model.job import Job
+from jcomposer.core.model.modes import set_mode
 from jcomposer.core.model.modules import extend
 from jcomposer.core.task.batch import Batch
 from jcomposer.utils.components import Component
@@ -34,7 +35,7 @@ def from_torch_module(module: Any, sample: Any) -> nnx.Module:
     inputs = dict(sample) if hasattr(sample, "keys") else sample if isinstance(sample, tuple) else (sample,)
     inputs = jax.tree.map(lambda x: x.detach().cpu().numpy() if hasattr(x, "detach") else x, inputs)
     model.verify(**inputs) if isinstance(inputs, dict) else model.verify(*inputs)
-    model.deterministic = not any(part.training for part in module.modules())
+    set_mode(model, train=any(part.training for part in module.modules()))
     return model
 
 

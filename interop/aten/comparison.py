@@ -75,6 +75,11 @@ def _nonzero(weight: Any) -> Any:
 
 
 def _in_jax(model: Any, inputs: Any, training: bool) -> Results:
+    module, model = model.torch_exporter.module, nnx.clone(model)
+    trained = {name: x.detach().numpy() for name, x in module.named_parameters() if x.requires_grad}
+    for name, weight in trained.items():
+        if not weight.any():
+            model.set_tensor(name, _nonzero(weight))
     skeleton, variables = split(model)
     leaves, tree = pytree.tree_flatten(inputs)
 
@@ -84,11 +89,14 @@ def _in_jax(model: Any, inputs: Any, training: bool) -> Results:
         given = pytree.tree_unflatten([arrays.get(index, x) for index, x in enumerate(leaves)], tree)
         outputs = [x for x in pytree.tree_leaves(_as_dicts(own.run_graph(None, *given))) if is_array(x)]
         total = sum(jnp.vdot(x, _direction(x.shape)) for x in outputs if jnp.issubdtype(x.dtype, jnp.floating))
-        changed = {name: x for name, x in split(own)[1].buffers.items() if name not in skeleton.frozen}
-        return total * 1.0, (outputs, changed)
+        return total * 1.0, (outputs, {name: own.tensor(name) for name in _stored_buffers(module)})
 
-    def run(*arguments: Any) -> Any:
-        return jax.grad(outputs, has_aux=True)(*arguments) if training else ({}, outputs(*arguments)[1])
+    def run(params: Any, buffers: Any, arrays: Any) -> Any:
+        if not training:
+            return {}, outputs(params, buffers, arrays)[1]
+        grads, found = jax.grad(outputs, has_aux=True)(params, buffers, arrays)
+        as_model: Any = skeleton.merge(Variables(grads, buffers), jax.random.key(0))
+        return {name: as_model.tensor(name) for name in trained}, found
 
     with (
         jax.default_device(jax.local_devices()[0]),
@@ -99,14 +107,13 @@ def _in_jax(model: Any, inputs: Any, training: bool) -> Results:
         compiled = jax.jit(
             run, compiler_options={"xla_backend_optimization_level": 1, "xla_gpu_shard_autotuning": False}
         )
-        grads, (found, buffers) = jax.device_get(
-            compiled(jax.tree.map(_nonzero, variables.params), variables.buffers, arrays)
-        )
-    for first, *others in (sorted(".".join(map(str, path)) for path in group) for group in nnx.find_duplicates(model)):
-        for held in (grads, buffers):  # PyTorch may know a shared weight by another of its names
-            inside = [name for name in held if f"{name}.".startswith(f"{first}.")]
-            held |= {alias + name.removeprefix(first): held[name] for alias in others for name in inside}
+        grads, (found, buffers) = jax.device_get(compiled(*variables, arrays))
     return _named(found, grads, buffers)
+
+
+def _stored_buffers(module: Any) -> dict[str, Any]:
+    stored = module.state_dict().keys()
+    return {name: x for name, x in module.named_buffers() if name in stored}
 
 
 def _as_dicts(tree: Any) -> Any:
@@ -146,9 +153,7 @@ def _in_torch(module: Any, inputs: Any, dtype: Any, training: bool) -> Results:
 
     trained = {name: x for name, x in module.named_parameters() if x.requires_grad and training}
     grads = {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in trained.items()}
-    stored = module.state_dict().keys()
-    buffers = {name: x for name, x in module.named_buffers() if name in stored}
-    return _named(*pytree.tree_map(lambda x: x.detach().float().numpy(), (outputs, grads, buffers)))
+    return _named(*pytree.tree_map(lambda x: x.detach().float().numpy(), (outputs, grads, _stored_buffers(module))))
 
 
 def _named(outputs: Any, grads: Any, buffers: Any) -> Results:

@@ -25,11 +25,11 @@ _stop.register_fake(torch.empty_like)
 
 # These have rules of their own. PyTorch would unroll the recurrent layers, and lose the dropout between them.
 _WHOLE = (
-    *(aten.linear.default, aten.scaled_dot_product_attention.default, aten.silu.default),
+    *(aten.linear.default, aten.addmm.default, aten.scaled_dot_product_attention.default, aten.silu.default),
     *(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input),
 )
 _DECOMPOSED = (
-    *(aten.addmm, aten.grid_sampler_2d, aten.col2im, aten.roll, aten.diagonal),
+    *(aten.grid_sampler_2d, aten.col2im, aten.roll, aten.diagonal),
     *(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d, aten.upsample_bicubic2d),
     *(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten.select_scatter),
     *(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d),
@@ -49,7 +49,13 @@ _CURES = {
 
 
 class Exporter:
-    """Holds a copy of the module that shares its tensors, so that the user's own is never changed."""
+    """Holds a copy of the module that shares its tensors, so that the user's own is never changed.
+
+    Attributes:
+        standard_layers: By path, the class of each submodule that has a counterpart in Flax.
+    """
+
+    standard_layers: dict[str, str]
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = copy_of(module, {id(x): _on_the_cpu(x) for x in (*module.parameters(), *module.buffers())})

@@ -11,7 +11,7 @@ from jax import lax
 
 from .operators import Call, Rule
 
-__all__ = ["RULES"]
+__all__ = ["RULES", "convolve"]
 
 
 def _each(value: Any, count: int) -> tuple[int, ...]:
@@ -28,16 +28,21 @@ def _convolution(x: jax.Array, weight: jax.Array, bias: Any, *settings: Any) -> 
         reach = (d * (k - 1) - p for d, k, p in zip(dilation, weight.shape[2:], padding, strict=True))
         sides, spread, stride = [(side, side + more) for side, more in zip(reach, extra, strict=True)], stride, spread
     kernel, names = weight.transpose(*range(2, 2 + rank), 1, 0), (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
-    is_of_patches = stride == weight.shape[2:] and min(stride) > 2 and groups == max(dilation) == 1 and not any(padding)
-    if is_of_patches:
-        y = _patches(x, stride) @ kernel.reshape(-1, len(weight))
-    else:
-        y = lax.conv_general_dilated(x, kernel, stride, sides, spread, dilation, names, groups)
+    options = {"dimension_numbers": names, "feature_group_count": groups}
+    y = convolve(x, kernel, stride, sides, lhs_dilation=spread, rhs_dilation=dilation, **options)
     return y if bias is None else y + bias
 
 
+def convolve(x: jax.Array, kernel: jax.Array, stride: Any, padding: Any, **options: Any) -> jax.Array:
+    """`lax.conv_general_dilated` with the channels last. On separate patches a product is faster."""
+    is_dense = max(options["feature_group_count"], *options["lhs_dilation"], *options["rhs_dilation"]) == 1
+    if tuple(stride) == kernel.shape[:-2] and min(stride) > 2 and is_dense and not np.any(padding):
+        return _patches(x, stride) @ kernel.reshape(-1, kernel.shape[-1])
+    return lax.conv_general_dilated(x, kernel, stride, padding, **options)
+
+
 def _patches(x: jax.Array, size: tuple[int, ...]) -> jax.Array:
-    """Each patch as a row, since a product is faster than a convolution with so large a stride."""
+    """Each patch as a row."""
     counts, rank = [length // side for length, side in zip(x.shape[1:-1], size, strict=True)], len(size)
     x = x[:, *(slice(count * side) for count, side in zip(counts, size, strict=True))]
     x = x.reshape(len(x), *np.ravel([counts, size], "F"), -1)

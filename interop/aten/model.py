@@ -1,5 +1,7 @@
 """A PyTorch module's weights as Flax variables, and its graph as their `__call__`."""
 
+import collections
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from flax import nnx
 from torch.export.graph_signature import InputKind, OutputKind
@@ -15,10 +18,11 @@ from torch.utils import _pytree as pytree
 from jcomposer.core.model.layout import Sharded
 from jcomposer.core.model.variables import Frozen
 
+from . import layers
 from .comparison import compare
 from .exporting import Exporter, is_array, refusal
-from .nodes import compute, in_torch_order, is_skipped
-from .tasks import adapted, task_of_head
+from .nodes import compute, follows_autocast, in_torch_order, is_skipped, refusal_at
+from .tasks import adapted, head_layers, task_of_head
 
 __all__ = ["Outputs", "TorchLayer", "TorchModel"]
 
@@ -43,7 +47,7 @@ class Outputs(dict[str, Any]):
 
 
 class TorchLayer(nnx.Module):
-    """One submodule's weights, under PyTorch's names and in its layouts."""
+    """A submodule that is no standard layer. Its own weights keep PyTorch's names and layouts."""
 
     def __call__(self, run: Callable[..., Values], values: Values) -> Values:
         """Runs its nodes of the graph. A step wraps this call, to recompute the layer or to gather its weights."""
@@ -60,7 +64,10 @@ class TorchModel(Sharded):
     def __init__(self, module: torch.nn.Module, *, copy: bool = True, seed: int = 0) -> None:
         self.torch_exporter, self.torch_rngs = Exporter(module), nnx.Rngs(seed)
         self.deterministic, self.dtype = False, None  # `eval` and the step set these
-        _mirror(self.torch_exporter.module, self, jnp.array if copy else lambda x: x, {})
+        self.lora_trained = head_layers(self.torch_exporter.module)
+        self.torch_exporter.standard_layers = _mirror(
+            self.torch_exporter.module, self, jnp.array if copy else lambda x: x
+        )
 
     @property
     def argument_names(self) -> list[str]:
@@ -80,6 +87,14 @@ class TorchModel(Sharded):
     def verify(self, *args: Any, **kwargs: Any) -> None:
         """Refuses a module whose outputs, gradients or buffers on these inputs differ from PyTorch's."""
         compare(self, args, kwargs)
+
+    def tensor(self, name: str) -> jax.Array:
+        """The weight or buffer that PyTorch calls so, in PyTorch's layout."""
+        return _read(self, name)
+
+    def set_tensor(self, name: str, value: Any) -> None:
+        held, order = _variable(self, name)
+        held.set_value(_in_flax_order(value, order).astype(jax.typeof(held.get_value()).dtype))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for name in kwargs.keys() & {"segment_ids"} - {*self.argument_names}:  # its **kwargs would drop it
@@ -106,12 +121,11 @@ class TorchModel(Sharded):
         outputs = []
         for spec, node in zip(signature.output_specs, program.graph.output_node().args[0], strict=True):
             name = getattr(node, "name", None)
-            value = _at(self, stored[name])[...] if name in stored else in_torch_order(values[name]) if name else node
+            value = self.tensor(stored[name]) if name in stored else in_torch_order(values[name]) if name else node
             if spec.kind == OutputKind.USER_OUTPUT:
                 outputs.append(value)
             elif spec.kind == OutputKind.BUFFER_MUTATION and spec.target in stored.values():
-                held = _at(self, spec.target)
-                held.set_value(jax.lax.stop_gradient(value).astype(jax.typeof(held.get_value()).dtype))
+                self.set_tensor(spec.target, jax.lax.stop_gradient(value))
             elif spec.kind != OutputKind.USER_INPUT_MUTATION:
                 raise refusal(
                     f"changes {spec.target} as it runs. Make that a persistent buffer, or leave it unchanged."
@@ -120,8 +134,8 @@ class TorchModel(Sharded):
 
     def _block_of(self, node: Any) -> str:
         """The path of the layer around it that the step wraps, if there is one."""
-        paths = (path for path, _ in node.meta.get("nn_module_stack", {}).values())
-        return next((path for path in paths if path and hasattr(_at(self, path, None), "handling")), "")
+        paths = (path for path, _ in _modules_around(node) if path and path not in self.torch_exporter.standard_layers)
+        return next((path for path in paths if hasattr(_at(self, path, None), "handling")), "")
 
 
 class _Run:
@@ -131,25 +145,50 @@ class _Run:
         self, model: TorchModel, path: str, nodes: Sequence[tuple[int, Any]], stored: dict[str, str], key: Any
     ) -> None:
         self.model, self.prefix, self.nodes, self.stored, self.key = model, path and f"{path}.", nodes, stored, key
+        self.standard = model.torch_exporter.standard_layers
 
     def inputs(self, values: Values) -> Values:
         read = (each.name for _, node in self.nodes for each in node.all_input_nodes)
         return {name: values[name] for name in read if name in values}
 
-    def __call__(self, layer: nnx.Module, values: Values) -> Values:
-        def read(node: Any) -> Any:
+    def __call__(self, block: nnx.Module, values: Values) -> Values:
+        def place(name: str) -> tuple[nnx.Module, str]:
+            return (block, name.removeprefix(self.prefix)) if name.startswith(self.prefix) else (self.model, name)
+
+        def read(node: Any, user: Any, called: str | None) -> Any:
             if (name := self.stored.get(node.name)) is None:
                 return values[node.name]
-            held = _at(layer, name.removeprefix(self.prefix)) if name.startswith(self.prefix) else _at(self.model, name)
-            return jnp.asarray(held.get_value())
+            if called:  # the layer reads its own weights
+                return None
+            path = name.rpartition(".")[0]
+            if path in self.standard and layers.is_rewritten(_at(*place(path))) and name.endswith("weight"):
+                raise refusal_at(user, f"reads {name} itself, past the method that changed it", "Leave that layer out.")
+            return _read(*place(name))
 
         values, own = dict(values), {node for _, node in self.nodes}
         for index, node in self.nodes:
             is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
             key = jax.random.fold_in(self.key, index) if is_random and self.key is not None else None
-            args, kwargs = _with_values((node.args, node.kwargs), read)
-            values[node.name] = compute(node, args, kwargs, key, self.model)
+            called = None if is_random and key is None else self._called_layer(node)
+            args, kwargs = _with_values((node.args, node.kwargs), functools.partial(read, user=node, called=called))
+            values[node.name] = compute(node, args, kwargs, key, self.model, called and _at(*place(called)))
         return {node.name: values[node.name] for node in own if not own.issuperset(node.users)}
+
+    def _called_layer(self, node: Any) -> str | None:
+        """The path of the standard layer that does its work in this node."""
+        if getattr(node.target, "_opname", None) not in layers.RULES or not follows_autocast(node):
+            return None
+        path, kind = _modules_around(node)[-1]
+        weights = [self.stored[each.name] for each in node.all_input_nodes if each.name in self.stored]
+        owners = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
+        path = owners[0] if owners else path if node.target._opname in layers.WITHOUT_WEIGHTS else ""
+        takes_a_weight = any(x.name in self.stored for x in node.args[node.target._opname == "addmm" :][:1])
+        return path if self.standard.get(path) == kind and not takes_a_weight else None
+
+
+def _modules_around(node: Any) -> list[tuple[str, str]]:
+    """The path and the class of each, from the outermost."""
+    return list(node.meta.get("nn_module_stack", {}).values()) or [("", "")]
 
 
 def _with_values(x: Any, read: Callable[[Any], Any]) -> Any:
@@ -166,19 +205,49 @@ def _at(layer: Any, path: str, *default: Any) -> Any:
     return layer
 
 
-def _mirror(module: torch.nn.Module, layer: nnx.Module, convert: Callable[[Any], Any], made: dict[int, Any]) -> None:
-    """Gives `layer` the module's tree. What the module shares is shared here too."""
-    persistent = {name: x for name, x in module._buffers.items() if name not in module._non_persistent_buffers_set}
-    for name, part in {**module._parameters, **persistent, **module._modules}.items():
-        if part is None:
-            continue
-        if hasattr(type(layer), name) or name in vars(layer):
-            raise refusal(f"has a member called {name!r}, which a Flax module needs. Rename it.")
-        if id(part) not in made and isinstance(part, torch.nn.Module):
-            _mirror(part, made.setdefault(id(part), TorchLayer()), convert, made)
-        elif id(part) not in made:
-            made[id(part)] = _kind_of(name, part)(convert(part.detach().numpy()))
-        setattr(layer, name, made[id(part)])
+def _variable(root: nnx.Module, name: str) -> tuple[Any, tuple[int, ...]]:
+    path, _, name = name.rpartition(".")
+    layer = _at(root, path) if path else root
+    own, order = layers.variable_of(layer, name)
+    return getattr(layer, own), order
+
+
+def _read(root: nnx.Module, name: str) -> jax.Array:
+    held, order = _variable(root, name)
+    x = jnp.asarray(held.get_value())
+    return x.transpose(order) if order else x
+
+
+def _in_flax_order(x: Any, order: tuple[int, ...]) -> Any:
+    return x.transpose(np.argsort(order).tolist()) if order else x
+
+
+def _mirror(module: torch.nn.Module, model: nnx.Module, convert: Callable[[Any], Any]) -> dict[str, str]:
+    """Gives `model` the module's tree, and shares what that shares. Returns the standard layers' PyTorch classes."""
+    made, rngs = dict[int, Any](), nnx.Rngs(0)
+    holders = collections.Counter(id(x) for part in module.modules() for x in part._parameters.values())
+
+    def fill(layer: nnx.Module, part: Any) -> None:
+        persistent = {name: x for name, x in part._buffers.items() if name not in part._non_persistent_buffers_set}
+        is_standard = not isinstance(layer, TorchLayer | TorchModel)
+        for name, x in {**part._parameters, **persistent, **part._modules}.items():
+            if x is None:
+                continue
+            own, order = layers.variable_of(layer, name)
+            if not is_standard and (hasattr(type(layer), name) or name in vars(layer)):
+                raise refusal(f"has a member called {name!r}, which a Flax module needs. Rename it.")
+            if id(x) not in made and isinstance(x, torch.nn.Module):
+                is_tied = any(holders[id(weight)] > 1 for weight in x._parameters.values() if weight is not None)
+                made[id(x)] = layers.flax_layer(x, rngs, is_tied=is_tied) or TorchLayer()
+                fill(made[id(x)], x)
+            elif id(x) not in made:
+                made[id(x)] = _kind_of(name, x)(convert(_in_flax_order(x.detach().numpy(), order)))
+            setattr(layer, own, made[id(x)])
+
+    fill(model, module)
+    parts = {path: part for path, part in module.named_modules(remove_duplicate=False) if path}
+    kinds = {path: type(part) for path, part in parts.items() if not isinstance(made[id(part)], TorchLayer)}
+    return {path: f"{kind.__module__}.{kind.__qualname__}" for path, kind in kinds.items()}
 
 
 def _kind_of(name: str, tensor: Any) -> Any:

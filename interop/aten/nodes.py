@@ -10,30 +10,19 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from . import images, operators, sequences
+from . import images, layers, operators, sequences
 from .exporting import NO_AUTOCAST, refusal, user_line
 from .operators import Call, Rule
 
-__all__ = ["compute", "in_torch_order", "is_skipped"]
+__all__ = ["compute", "follows_autocast", "in_torch_order", "is_skipped", "refusal_at"]
 
 _RULES = operators.RULES | images.RULES | sequences.RULES
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 # Under mixed precision, as under PyTorch's autocast.
-_NARROW = {"linear", "convolution", "mm", "bmm", "scaled_dot_product_attention"}
+_NARROW = {"linear", "addmm", "convolution", "mm", "bmm", "scaled_dot_product_attention"}
 _WIDE = {
-    *(
-        "_softmax",
-        "_log_softmax",
-        "native_layer_norm",
-        "linalg_vector_norm",
-        "sum",
-        "mean",
-        "var",
-        "var_mean",
-        "prod",
-        "cumsum",
-    ),
-    *("cumprod", "exp", "expm1", "log", "log1p", "pow", "reciprocal", "rsqrt", "avg_pool2d", "avg_pool3d"),
+    *("_softmax", "_log_softmax", "native_layer_norm", "linalg_vector_norm", "sum", "mean", "var", "var_mean", "prod"),
+    *("cumsum", "cumprod", "exp", "expm1", "log", "log1p", "pow", "reciprocal", "rsqrt", "avg_pool2d", "avg_pool3d"),
 }
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n +(.*)')
 
@@ -52,29 +41,38 @@ def is_skipped(node: Any) -> bool:
     return node.op != "call_function" or "assert" in str(node.target)
 
 
-def compute(node: Any, args: Any, kwargs: Any, key: jax.Array | None, model: Any) -> Any:
+def follows_autocast(node: Any) -> bool:
+    return NO_AUTOCAST not in (node.meta.get("stack_trace") or "")
+
+
+def compute(node: Any, args: Any, kwargs: Any, key: jax.Array | None, model: Any, layer: Any = None) -> Any:
+    """`layer` is the Flax layer whose call the node is, if there is one."""
     if node.target is operator.getitem:
         if (value := args[0][args[1]]) is None and node.users:
-            raise _refusal(node, f"uses a further output of {node.args[0].target}, which has no rule")
+            raise refusal_at(node, f"uses a further output of {node.args[0].target}, which has no rule")
         return value
     name, out = getattr(node.target, "_opname", None), node.meta.get("val")
     if name in ("_local_scalar_dense", "nonzero", "sym_size") or any(
         _has_unknown_shape(x) for x in jax.tree.leaves(out)
     ):
-        raise _refusal(node, "has a shape or a number that depends on a tensor's values", "Use torch.where or a mask.")
+        raise refusal_at(
+            node, "has a shape or a number that depends on a tensor's values", "Use torch.where or a mask."
+        )
     if name not in _RULES:
-        raise _refusal(node, f"calls {node.target}, which has no rule", "Write it with other operators.")
+        raise refusal_at(node, f"calls {node.target}, which has no rule", "Write it with other operators.")
 
     kwargs = {keyword: x for keyword, x in kwargs.items() if keyword not in _PLACEMENT}
     if model.dtype and (name in _NARROW or name in _WIDE):
-        is_narrow = name in _NARROW and NO_AUTOCAST not in (node.meta.get("stack_trace") or "")
+        is_narrow = name in _NARROW and follows_autocast(node)
         args = (*_cast(args[:3], model.dtype if is_narrow else jnp.float32), *args[3:])
     args, keeps_channels_last = _arranged(name, args, out)
     kwargs = jax.tree.map(in_torch_order, kwargs, is_leaf=_is_channels_last)
     try:
-        result = _RULES[name](*args, **kwargs, **{"call": Call(node, key, model)} if _takes_call(_RULES[name]) else {})
+        rule = _RULES[name] if layer is None else functools.partial(layers.RULES[name], layer)
+        takes_call = layer is None and _takes_call(rule)
+        result = rule(*args, **kwargs, **{"call": Call(node, key, model)} if takes_call else {})
     except (NotImplementedError, TypeError) as error:
-        raise _refusal(node, f"calls {node.target} in a way that has no rule ({error})") from error
+        raise refusal_at(node, f"calls {node.target} in a way that has no rule ({error})") from error
 
     results, likes = (result, out) if isinstance(out, tuple | list) else ([result], [out])
     results = [_typed(x, like, is_cast=name == "_to_copy") for x, like in zip(results, likes, strict=True)]
@@ -128,6 +126,6 @@ def _takes_call(rule: Rule) -> bool:
     return "call" in inspect.signature(rule).parameters
 
 
-def _refusal(node: Any, problem: str, cure: str = "") -> Exception:
+def refusal_at(node: Any, problem: str, cure: str = "") -> Exception:
     frames = [(file, int(line), text) for file, line, text in _FRAME.findall(node.meta.get("stack_trace") or "")]
     return refusal(f"{problem}, {user_line(frames)}. {cure}".strip())

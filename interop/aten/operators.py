@@ -249,6 +249,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("mm", "bmm"), jnp.matmul),
     "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
     "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
+    "addmm": lambda bias, x, y, beta=1, alpha=1: (beta and beta * bias) + alpha * (x @ y),
     "arange": lambda start, end, step=1, *, call: start + step * np.arange(len(call.out)),
     "as_strided": _as_strided,
     "bernoulli": _bernoulli,

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from torch.utils import _pytree as pytree
 
 from jcomposer.core.task.batch import Batch
 from jcomposer.core.task.calling import call_model
@@ -17,7 +18,7 @@ from jcomposer.data.vision.channels import has_channels
 from jcomposer.models import Classification
 from jcomposer.utils.errors import ConfigError, require
 
-__all__ = ["adapted", "task_of_head"]
+__all__ = ["adapted", "head_layers", "task_of_head"]
 
 _SHIFTS = re.compile("(ForCausalLM|LMHeadModel)$")
 _HEADS = {
@@ -56,6 +57,18 @@ def task_of_head(module: Any) -> Any:
     if task := next((task for pattern, task in _HEADS.items() if re.search(pattern, name)), None):
         return task
     raise ConfigError(f"is needed, since none is built in for {name}. Give a Task with your own loss.", ("task",))
+
+
+def head_layers(module: Any) -> tuple[str, ...]:
+    """The paths of what a transformers or timm classifier has on top of its body. LoRA trains these whole."""
+    if hasattr(module, "get_classifier"):
+        heads = [module.get_classifier()]
+    else:
+        classifies = re.search("Classification$|MultipleChoice$|QuestionAnswering$", type(module).__name__)
+        body = getattr(module, "base_model", module)
+        heads = [part for part in module.children() if part is not body] if classifies and body is not module else []
+    heads = [part for part in pytree.tree_leaves(heads) if list(part.parameters())]
+    return tuple(path for path, part in module.named_modules() if part in heads)
 
 
 def adapted(task: Task, sample: Batch, names: Sequence[str], *, takes_others: bool) -> Task:

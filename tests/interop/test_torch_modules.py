@@ -161,7 +161,7 @@ def test_modes_ties_and_frozen_weights_are_pytorch_s():
     module[4].weight, x = module[0].weight, torch.randn(64, 8)
     module[1].eval().requires_grad_(False)
     model = from_torch_module(module, x)
-    assert sorted(split(model)[1].params) == ["0.bias", "0.weight", "2.bias", "2.weight", "4.bias"]
+    assert sorted(split(model)[1].params) == ["0.bias", "0.weight", "2.bias", "2.scale", "4.bias"]
     first, second = model(x.numpy()), model(x.numpy())
     assert abs(first - second).mean() > 0.1
     weights = to_torch(model)
