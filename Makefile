@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The installs leave bytecode to the first import. Without any, each process that a test starts would compile JAX's source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-compiled test-slow test-kills test-installs lint names docs
+.PHONY: demo test test-long test-compiled test-peers test-slow test-kills test-installs lint names docs
 
 demo: .venv-demo/installed
 	.venv-demo/bin/jcomposer train digits run_name=demo --restart
@@ -16,6 +16,9 @@ test-long: .venv/installed
 test-compiled: .venv-cuda/installed
 	.venv-cuda/bin/pytest -q -n 2 -m compiled tests/gpu/test_compiled.py
 
+test-peers: .venv-peers/installed
+	.venv-peers/bin/pytest -q -n 2 -m peers tests/interop/test_peers.py
+
 test-kills: .venv/installed
 	JCOMPOSER_KILLS=100 .venv/bin/pytest -q -m long tests/checkpoint/test_kills.py
 
@@ -24,7 +27,7 @@ test-installs: .venv/installed
 	PATH="$(CURDIR)/.venv/bin:$$PATH" python tests/installs.py --lowest --python 3.11
 
 test-slow: .venv-slow/installed
-	.venv-slow/bin/pytest -q -m slow
+	.venv-slow/bin/pytest -q -m 'slow and not peers'
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -58,6 +61,12 @@ docs: .venv-docs/installed
 .venv-cuda/installed: pyproject.toml | .venv/installed
 	$(PYTHON) -m venv .venv-cuda
 	.venv/bin/uv pip install --quiet --python .venv-cuda --editable ".[cuda13]" pytest pytest-xdist hypothesis
+	touch $@
+
+# Apart, since Composer needs an older PyTorch, and timm a torchvision that fits it.
+.venv-peers/installed: pyproject.toml | .venv/installed
+	$(PYTHON) -m venv .venv-peers
+	.venv/bin/uv pip install --quiet --python .venv-peers --editable ".[text]" mosaicml timm sentence-transformers pytest pytest-xdist hypothesis
 	touch $@
 
 # Where there is an NVIDIA GPU, JAX gets its CUDA build, so that the GPU tests run too.

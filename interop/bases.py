@@ -6,11 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from jcomposer.checkpoint import Checkpoint
+from jcomposer.models import MODELS
 from jcomposer.utils.errors import JComposerError
 
 from .mapping import Rules
 from .matching import Match
 from .pretrained import Pretrained
+from .torch_models import makes_torch
 
 __all__ = ["with_base"]
 
@@ -33,7 +35,10 @@ def _base_reader(checkpoint: Checkpoint) -> Callable[[str], np.ndarray]:
         raise JComposerError(f"{lead}, whose weights have changed ({hashes}). Restore the original weights.")
 
     shapes = {name: checkpoint.shape_of(stored).shape for name, stored in checkpoint.manifest.weights.items()}
-    match = Match.of(pretrained.tensors, checkpoint.manifest.layers, shapes, Rules())
+    tensors, architecture = pretrained.tensors, MODELS.parse(checkpoint.manifest.model)
+    if makes_torch(architecture):  # its library may rename what it reads
+        tensors = pretrained.load(0, architecture).module.state_dict()
+    match = Match.of(tensors, checkpoint.manifest.layers, shapes, Rules())
     links = {key: match.links[name] for name, key in match.keys.items() if name in match.links}
     keys = {move.variable: key for key, link in links.items() for move in link.moves}
 

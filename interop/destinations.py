@@ -66,20 +66,22 @@ def drafting(target: Location, format: str | None) -> Iterator[Path]:
             home.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=home) as scratch:
             yield (draft := Path(scratch, target.name))
-            files = sorted(Path(scratch).iterdir(), key=draft.__eq__)
+            written = sorted(filter(Path.is_file, Path(scratch).rglob("*")), key=draft.__eq__)
+            files = {file.relative_to(scratch).as_posix(): file for file in written}
             own = exported_files(folder, format) if format in _FOLDERS else [target]
             own += [folder / f"{target.name}.data"] if target.exists() else []
-            if taken := [place for file in files if (place := folder / file.name) not in own and place.exists()]:
+            if taken := [place for name in files if (place := folder / name) not in own and place.exists()]:
                 raise in_the_way(taken[0])
-            stamps = {file.name: stamp(local(file)) for file in files if format in _FOLDERS}
-            for file in files:
+            stamps = {name: stamp(local(file)) for name, file in files.items() if format in _FOLDERS}
+            for name, file in files.items():
                 if home:
-                    file.replace(home / file.name)
+                    (home / name).parent.mkdir(exist_ok=True)
+                    file.replace(home / name)
                 else:
-                    (folder / file.name).upload(file)
+                    (folder / name).upload(file)
                 if stamps:
-                    Ledger(folder).add({file.name: stamps[file.name]})
-            for stale in (file for file in own if stamps and file.name not in stamps):
+                    Ledger(folder).add({name: stamps[name]})
+            for stale in (file for file in own if stamps and file not in [folder / name for name in stamps]):
                 stale.delete()  # it would be loaded in place of the new files, or on top of them
     except OSError as error:
         raise JComposerError(f"Cannot write {target}: {error.strerror}.") from None

@@ -17,7 +17,9 @@ from jcomposer.checkpoint.rebuild import rebuild_job
 from jcomposer.core.model.job import Job
 from jcomposer.core.model.linen import LinenModel
 from jcomposer.core.model.modes import set_mode
+from jcomposer.core.model.reference import drop_reference
 from jcomposer.core.model.variables import Skeleton, Variables, split
+from jcomposer.core.task.batch import Batch
 from jcomposer.data.conventions import Conventions, heritage_of
 from jcomposer.layers.description import describe_layers
 from jcomposer.storage import Location
@@ -43,6 +45,7 @@ class ExportSource:
         inputs: The shape and type of the model's one input, if that is known.
         config: Gives the resolved config of the run that trained it, or an empty one.
         conventions: Of the data that it was trained on, where they are known.
+        batch: The shapes and types of a batch of that data, likewise.
     """
 
     layers: Layers
@@ -52,6 +55,7 @@ class ExportSource:
     inputs: jax.ShapeDtypeStruct | None = None
     config: Callable[[], Mapping[str, Any]] = dict
     conventions: Conventions = dataclasses.field(default_factory=dict)
+    batch: Batch = None
 
     @classmethod
     def outline(cls, job: Job) -> "ExportSource":
@@ -69,6 +73,17 @@ class ExportSource:
     def is_torch_model(self) -> bool:
         """Whether it came as a PyTorch module, so that its weights need no conversion."""
         return self.model_class == "TorchModel"
+
+    @property
+    def new_layers(self) -> list[str]:
+        """The paths of those that a method put in the place of others."""
+        kinds = ("BlurConv", "BlurMaxPool", "Factorized", "SqueezeExciteConv2d")
+        return [path for path, layer in self.layers.items() if layer["type"] in kinds]
+
+    @property
+    def exporter(self) -> Any:
+        """Of one that came as a PyTorch module. It holds that module, with other weights than these."""
+        return self.outline_model().torch_exporter  # type: ignore[attr-defined]
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -107,6 +122,7 @@ class ExportSource:
         skeleton, names = self._rebuilt
         model = skeleton.merge(Variables(*({n: value(n) for n in group} for group in names)), jax.random.key(0))
         set_mode(model, train=False)
+        drop_reference(model)
         return model
 
     @functools.cached_property
@@ -115,11 +131,20 @@ class ExportSource:
 
 
 def export_source_of(
-    source: Any, model: Any = None, sample: Any = None, *, raw: bool = False, allow_imports: bool = False
+    source: Any,
+    model: Any = None,
+    sample: Any = None,
+    *,
+    into: Any = None,
+    raw: bool = False,
+    allow_imports: bool = False,
 ) -> ExportSource:
     """`raw` takes the weights that training goes on from, where an average is kept beside them."""
     if isinstance(source, str | os.PathLike | Location):
-        return saved_export_source(open_checkpoint(source), model, raw=raw, allow_imports=allow_imports)
+        manifest = (checkpoint := open_checkpoint(source)).manifest
+        is_own_module = manifest.layers[""]["type"] == "TorchModel" and not {"timm", "transformers"} & {*manifest.model}
+        model = into if is_own_module and model is None else model
+        return saved_export_source(checkpoint, model, raw=raw, allow_imports=allow_imports)
     if isinstance(source, Mapping) and "params" in source:
         source = LinenModel.around(source, model, sample)
     if isinstance(source, nnx.Module):
@@ -134,7 +159,7 @@ def export_source_of(
     evaluated = source.model
     live = job.skeleton.merge(source.state.variables, jax.random.key(0)) if raw else evaluated
     exported = _live(live, input_of(job.batch, job.task.input_key))
-    exported = dataclasses.replace(exported, conventions=heritage_of(evaluated).conventions)
+    exported = dataclasses.replace(exported, conventions=heritage_of(evaluated).conventions, batch=job.batch)
     return dataclasses.replace(exported, config=lambda: getattr(source, "resolved_config", source.config))
 
 
@@ -163,6 +188,7 @@ def saved_export_source(
         inputs,
         config=lambda: manifest.config,
         conventions=manifest.conventions,
+        batch=manifest.sample_shapes(),
     )
 
 

@@ -1,5 +1,6 @@
 """Exporting to a file, checked wherever there is a PyTorch module to check with."""
 
+import copy
 import importlib.util
 import os
 from pathlib import Path
@@ -20,6 +21,7 @@ from .export_source import ExportSource, export_source_of
 from .hazards import warn_of_alibi
 from .hugging_face import check_stock, load_written, write_adapter, write_model
 from .mapping import Rules
+from .module_exports import check_rewrites, difference_between, reloaded, served, write_module
 from .modules import loaded_module, streaming_twin
 from .serving import require_onnx, write_onnx, write_program
 from .state_dict import StateDict, import_torch, save_torch
@@ -81,19 +83,19 @@ def export(
         "dtype": dtype and kind not in ("torch", "safetensors", *_FOLDERS),
         "raw": raw and kind == "composer",
         "tokenizer": tokenizer and kind not in _FOLDERS,
-        **{name: value and kind in _FOLDERS for name, value in (rules | {"into": into is not None}).items()},
+        **{name: value and kind in _FOLDERS for name, value in rules.items()},
     }
     if option := next(filter(meaningless.get, meaningless), None):
         raise JComposerError(f"{option} has no meaning for {target.name}. Leave it out.")
-    exported = export_source_of(source, model, sample, raw=raw, allow_imports=allow_imports)
-    if exported.is_torch_model and kind not in ("torch", "safetensors"):
-        raise JComposerError(
-            "This run trained a PyTorch module, so it exports only to .pt and .safetensors. For another format, load "
-            "the weights with jcomposer.interop.to_torch_module(run, into=module), and save that module in PyTorch."
-        )
+    exported = export_source_of(source, model, sample, into=into, raw=raw, allow_imports=allow_imports)
+    if into is not None and kind in _FOLDERS and not exported.is_torch_model:
+        raise JComposerError(f"into has no meaning for {target.name}. Leave it out.")
     if jax.process_index():
         return Export(str(target), None, "only the first process writes and verifies it.")
     check_destination(target, kind, exported.config())
+    if exported.is_torch_model and kind in (*_FOLDERS, *_PROGRAMS):
+        state = StateDict(exported, Rules(**rules), dtype or "float32")
+        return _export_module(state, target, kind, into, tokenizer, sample, verify)
     if kind in _FOLDERS:
         state = StateDict(exported, Rules(), dtype or "float32")
         return _export_folder(state, target, kind, tokenizer, sample, verify)
@@ -104,7 +106,7 @@ def export(
         if exported.is_torch_model:
             unverified = "the run compared its model with PyTorch's, and the weights are written as they are."
             if into is not None:
-                loaded_module(exact, into)
+                check_rewrites(loaded_module(exact, into), exported, sample)
         elif verify or kind in _PROGRAMS:
             module, trial = _trial(exact, into, sample, whole=is_needed)
             difference = trial.check(module) if verify else None
@@ -141,7 +143,7 @@ def check_export(job: Job, name: str, format: str | None, into: Any, **rules: An
     kind, state = _format_of(name, format), StateDict(ExportSource.outline(job), Rules(**rules))
     if kind in _FOLDERS:
         check_stock(state.exported, kind)
-    elif into is None and kind in _PROGRAMS:
+    elif into is None and kind in _PROGRAMS and not state.exported.is_torch_model:
         streaming_twin(state)
     elif into is None:
         state.exported.check_hazards(state.rules)
@@ -165,6 +167,39 @@ def _export_folder(
         trial = Trial(exact, made_up_inputs(exported) if sample is None else sample)
         difference = trial.check(module or streaming_twin(exact))
     return Export(str(target), difference, largest_output=trial.largest_output)
+
+
+def _export_module(
+    state: StateDict, target: Location, kind: str, into: Any, tokenizer: str | None, sample: Any, verify: bool
+) -> Export:
+    """A folder or a program for a model that trained as a PyTorch module, held against that module."""
+    exported = state.exported
+    if kind in _FOLDERS:
+        check_stock(exported, kind)
+    module = loaded_module(StateDict(exported, state.rules, "float32"), copy.deepcopy(into))
+    if verify:
+        check_rewrites(module, exported, sample)
+    plain, inputs = served(module.float().cpu(), exported, sample)
+    expected = plain(*inputs)
+    with drafting(target / _FOLDERS[kind][1] if kind in _FOLDERS else target, kind) as draft:
+        written = None
+        if kind in _PROGRAMS:
+            written = _PROGRAMS[kind](plain, inputs, draft)
+        elif kind == "hf":
+            write_module(state, module, draft.parent, tokenizer)
+            written = served(reloaded(module, draft.parent), exported, sample)[0] if verify else None
+        else:
+            write_adapter(state, draft.parent, tokenizer)
+            adapted = load_written(exported, draft.parent, kind) if verify else None
+            written = adapted and served(adapted.get_base_model(), exported, sample)[0]
+        if not (verify and written and state.dtype == "float32"):
+            return Export(
+                str(target),
+                None,
+                "the comparison needs float32, and for an adapter peft and its base." if verify else _TURNED_OFF,
+            )
+        difference, largest = difference_between(written(*inputs), expected, f"{target.name} and the trained module")
+    return Export(str(target), difference, largest_output=largest)
 
 
 def _format_of(name: str, format: str | None = None) -> str:

@@ -1,6 +1,5 @@
 """Folders that `transformers`, `timm` and `peft` load."""
 
-import contextlib
 import importlib
 import importlib.util
 import itertools
@@ -26,8 +25,10 @@ from .export_source import ExportSource
 from .families import config_of, resnet_config, transformers_name
 from .families.preprocessing import to_transformers
 from .formats.hub import write_settings
+from .hub_modules import quietly
 from .links import Link
 from .mapping import Rules, link_model, shapes_of
+from .module_exports import config_of_module
 from .state_dict import StateDict, import_torch
 from .tokenizer_export import write_tokenizer
 from .verification import MismatchError
@@ -35,10 +36,17 @@ from .verification import MismatchError
 __all__ = ["check_stock", "load_written", "write_adapter", "write_model"]
 
 _SHARD_SIZE = 2**30  # values
+_PEFT_TASKS = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS"}
+_PEFT_TASKS |= {"CausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", "ConditionalGeneration": "SEQ_2_SEQ_LM"}
 
 
 def check_stock(exported: ExportSource, format: str) -> dict[str, Any]:
     """The model's `config.json`, if it is one that transformers or timm has."""
+    if exported.is_torch_model:
+        own = config_of_module(exported, format)
+        _refuse_changed(exported.new_layers)
+        _refuse_without_adapter(exported, format)
+        return own
     model = exported.outline_model()
     resnet = resnet_config(model, exported.served) if format == "hf" else None
     config = resnet or config_of(exported.model_class, getattr(model, "settings", {}), exported.conventions)
@@ -49,14 +57,22 @@ def check_stock(exported: ExportSource, format: str) -> dict[str, Any]:
     shapes = shapes_of(split(stock)[1])
     theirs, ours = link_model(describe_layers(stock), shapes, Rules()), StateDict(exported, Rules()).links
     changed = [name for name in ours if name not in theirs or ours[name].shape != theirs[name].shape]
-    if changed := changed or [path for path, layer in exported.layers.items() if layer.get("has_alibi")]:
+    _refuse_changed(changed or [path for path, layer in exported.layers.items() if layer.get("has_alibi")])
+    _refuse_without_adapter(exported, format)
+    return config
+
+
+def _refuse_changed(changed: list[str]) -> None:
+    if changed:
         raise JComposerError(
             f"A method has changed {changed[0]}, and transformers has no such model. "
             "Export to .pt2 or .onnx, or use jcomposer.interop.to_torch_module."
         )
+
+
+def _refuse_without_adapter(exported: ExportSource, format: str) -> None:
     if format == "peft" and not any("lora_scale" in layer for layer in exported.layers.values()):
         raise JComposerError("This model has no adapter. Train with the method lora, or use the format hf.")
-    return config
 
 
 def write_model(state: StateDict, folder: Path, tokenizer: str | None) -> None:
@@ -70,6 +86,8 @@ def write_model(state: StateDict, folder: Path, tokenizer: str | None) -> None:
         write_settings(folder / "preprocessor_config.json", processor)
     if "id2label" in config and "multi_label" in (state.exported.config().get("task") or ()):
         config["problem_type"] = "multi_label_classification"
+    elif len(config.get("id2label", ())) == 1:
+        config["problem_type"] = "regression"  # or a pipeline would apply a sigmoid
     write_settings(folder / "config.json", config | dict.fromkeys(("dtype", "torch_dtype"), str(state.dtype)))
     tied = {name for layer in state.exported.layers.values() for name in layer.get("tied_weights", ())}
     names = [name for name in state if name not in tied]
@@ -109,7 +127,7 @@ def write_adapter(state: StateDict, folder: Path, tokenizer: str | None) -> None
         base, _, revision = (full_name(base) or base).partition("@")
     config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if "Sequence" in architecture else None if "Masked" in architecture else "CAUSAL_LM",
+        "task_type": next((kind for ending, kind in _PEFT_TASKS.items() if architecture.endswith(ending)), None),
         "base_model_name_or_path": base,
         "revision": revision or None,
         "r": rank,
@@ -122,7 +140,8 @@ def write_adapter(state: StateDict, folder: Path, tokenizer: str | None) -> None
         "inference_mode": True,
     }
     write_settings(folder / "adapter_config.json", config)
-    write_tokenizer(exported, folder, tokenizer, stock["vocab_size"])
+    if "vocab_size" in stock:
+        write_tokenizer(exported, folder, tokenizer, stock["vocab_size"])
     names = [f"{name[:-4]}base_layer.bias" if name.removesuffix(".bias") in adapted else name for name in links]
     arrays = (link.to_torch(exported.read).astype(state.dtype) for link in links.values())
     names = [f"base_model.model.{name}" for name in names]
@@ -138,7 +157,7 @@ def load_written(exported: ExportSource, folder: Path, format: str) -> Any:
     if int(transformers.__version__.partition(".")[0]) < 5 or "architectures" not in config:
         return None
     kind, options = getattr(transformers, config["architectures"][0]), {"dtype": import_torch().float32}
-    with _quietly(transformers.logging), jax.transfer_guard("allow"):
+    with quietly(), jax.transfer_guard("allow"):
         if format == "peft":
             options |= {"id2label": config["id2label"], "ignore_mismatched_sizes": True} if "id2label" in config else {}
             base = kind.from_pretrained(formats.fetch(str(exported.pretrained)), **options)
@@ -159,19 +178,7 @@ def _shard_of(entry: tuple[str, int]) -> int:
 def _trained_besides(links: dict[str, Link], adapted: set[str]) -> tuple[list[str], str]:
     """PEFT's `modules_to_save` and `bias`."""
     parts = [name.rpartition(".")[::2] for name in links if ".lora_" not in name]
-    whole = sorted({owner for owner, kind in parts if kind != "bias"})
+    whole = {owner for owner, kind in parts if kind != "bias"}
     biases = {owner for owner, kind in parts if kind == "bias" and owner not in whole}
-    return whole, "all" if biases - adapted else "lora_only" if biases else "none"
-
-
-@contextlib.contextmanager
-def _quietly(logging: Any) -> Iterator[None]:
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if has_bars:
-            logging.enable_progress_bar()
+    whole = {"classifier" if owner.startswith("classifier.") else owner for owner in whole}  # which peft takes whole
+    return sorted(whole), "all" if biases - adapted else "lora_only" if biases else "none"

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,7 @@ from .mapping import Rules, shapes_of
 from .matching import Match, weights_in
 from .pretrained import Pretrained
 from .state_dict import StateDict, import_torch
+from .torch_models import around
 from .verification import Trial
 from .weights import put_sharded
 
@@ -101,6 +102,8 @@ def from_pretrained(
     num_classes: int | None = None,
     *,
     dropout: float | None = None,
+    config: Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
     layout: Layout | None = None,
     seed: int = 0,
 ) -> Any:
@@ -109,9 +112,26 @@ def from_pretrained(
     Args:
         num_classes: With another number than its own, it gets a new head, drawn from `seed`.
         dropout: A language model's rate, in place of its own.
+        config: Keys to change in a transformers config, or further arguments of `timm.create_model`.
+        trust_remote_code: Whether the code in the model's repository may run.
         layout: From `jcomposer.parallel.make_layout`. Each weight then goes straight to its shards.
     """
-    pretrained = Pretrained(name_or_folder, num_classes, dropout)
+    pretrained = Pretrained(name_or_folder, num_classes, dropout, config, trust_remote_code)
+    model, fresh = _as_module(pretrained, layout, seed) if pretrained.is_module else _built_in(pretrained, layout, seed)
+    told = {key: x for key, x in pretrained.told.items() if key != "classes" or not fresh}
+    return with_heritage(model, told, pretrained.address if pretrained.is_language_model else None)
+
+
+def _as_module(pretrained: Pretrained, layout: Layout | None, seed: int) -> tuple[Any, tuple[str, ...]]:
+    loaded = pretrained.load(seed)
+    skeleton, own = split(around(loaded.module, pretrained.component))
+    fitted = layout and layout.fitted(own, {})
+    placed = fitted.distribute(own, fitted.shardings(own)) if fitted else jax.tree.map(jnp.array, own)
+    set_mode(model := skeleton.merge(placed, jax.random.key(seed)), train=False)
+    return model, loaded.fresh
+
+
+def _built_in(pretrained: Pretrained, layout: Layout | None, seed: int) -> tuple[Any, tuple[str, ...]]:
     weights = pretrained.weights()
 
     def is_drawn(path: tuple[Any, ...], held: Any) -> bool:
@@ -124,8 +144,7 @@ def from_pretrained(
     graph, _, shapes = jax.eval_shape(make)
     drawn = jax.jit(lambda: make()[1])()  # XLA drops the drawing of all the rest
     model = from_torch(nnx.merge(graph, drawn, shapes), weights.weights, ignore=weights.fresh, layout=layout)
-    told = {key: x for key, x in pretrained.told.items() if key != "classes" or not weights.fresh}
-    return with_heritage(model, told, pretrained.address if pretrained.is_language_model else None)
+    return model, weights.fresh
 
 
 def read_content(source: str | os.PathLike[str] | Location) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jcomposer.core.paths import TORCH_NAMES
 from jcomposer.utils.errors import JComposerError
 
 from .links import Link, Move, Shape
@@ -16,7 +17,6 @@ __all__ = ["RULES", "Layer", "packed_attention", "packed_experts", "with_adapter
 
 Entries = dict[str, Link]
 
-_NAMES = {"kernel": "weight", "scale": "weight", "embedding": "weight", "mean": "running_mean", "var": "running_var"}
 _BLUR = np.outer([1, 2, 1], [1, 2, 1]).astype(np.float32) / 16
 
 
@@ -53,7 +53,7 @@ class Layer:
 
 
 def _renamed(layer: Layer) -> Entries:
-    return {_NAMES.get(name, name): layer.link(name) for name in layer.variables if name in (*_NAMES, "bias")}
+    return {TORCH_NAMES.get(name, name): layer.link(name) for name in layer.variables if name in (*TORCH_NAMES, "bias")}
 
 
 def _linear(layer: Layer) -> Entries:

@@ -19,7 +19,7 @@ __all__ = ["Layers", "Rules", "link_model", "shapes_of", "torch_path"]
 Layers = Mapping[str, Mapping[str, Any]]
 
 _ATTENTION = ("MultiHeadAttention", "MultiHeadDotProductAttention", "SelfAttention")
-_UNUSED_IN_EVALUATION = ("GyroDropoutLayer",)
+_UNUSED_IN_EVALUATION = ("GyroDropoutLayer", "Reference")
 # The children that PyTorch or Composer calls otherwise.
 _CHILDREN = {"SqueezeExcite2d": {"reduce": "pool_and_mlp.2", "expand": "pool_and_mlp.4"}, "Sequential": {"layers": ""}}
 _LINEAR_PARTS = {"Factorized": "module1", "BlurConv": "conv"}  # what scales the output of a layer that was rewritten

@@ -10,6 +10,7 @@ from jcomposer.utils.errors import JComposerError, warn
 
 from .export_source import ExportSource, export_source_of
 from .mapping import Rules, torch_path
+from .module_exports import check_rewrites, own_module
 from .state_dict import StateDict, as_tensor, import_torch
 from .verification import Trial, made_up_inputs
 
@@ -39,10 +40,11 @@ def to_torch_module(
         MismatchError: With the first layer that diverges.
     """
     import_torch()
-    exported = export_source_of(source, model, sample, raw=raw, allow_imports=allow_imports)
+    exported = export_source_of(source, model, sample, into=into, raw=raw, allow_imports=allow_imports)
     state = StateDict(exported, Rules(**rules), "float32")
     module = loaded_module(state, into)
-    if exported.is_torch_model:  # nothing was converted, and the run compared the two before it began
+    if exported.is_torch_model:
+        check_rewrites(module, exported, sample)
         return module
     if (inputs := made_up_inputs(exported) if sample is None else sample) is None:
         exported.check_hazards(state.rules)
@@ -57,7 +59,7 @@ def to_torch_module(
 def apply_rewrites(module: Any, source: Any, model: Any = None, *, allow_imports: bool = False, **rules: Any) -> Any:
     """Makes in a stock PyTorch module the changes that methods made in the source's model, so that its export loads."""
     import_torch()
-    _rewrite(module, export_source_of(source, model, allow_imports=allow_imports), Rules(**rules))
+    _rewrite(module, export_source_of(source, model, into=module, allow_imports=allow_imports), Rules(**rules))
     return module
 
 
@@ -66,10 +68,13 @@ def loaded_module(state: StateDict, into: Any = None) -> Any:
     torch = import_torch()
     if into is not None and not isinstance(into, torch.nn.Module):
         raise JComposerError(f"into: expected a torch.nn.Module, not a {type(into).__name__}.")
+    if into is None and state.exported.is_torch_model:
+        into = own_module(state.exported)
     if into is None:
         module = _twin(state)
     else:
-        module = into if state.exported.is_torch_model else _rewrite(into, state.exported, state.rules)
+        fits = state.exported.is_torch_model and (not state.exported.new_layers or into.state_dict().keys() == {*state})
+        module = into if fits else _rewrite(into, state.exported, state.rules)
     _check_names(module, state)
     tensors = state.tensors()
     if into is None:  # it has no memory of its own, and tied weights must be one parameter
@@ -103,8 +108,6 @@ def streaming_twin(state: StateDict) -> Any:
 def _twin(state: StateDict) -> Any:
     from .twins import NoCounterpart, build_twin
 
-    if state.exported.is_torch_model:
-        raise NoCounterpart("a checkpoint holds no PyTorch code. Pass your module as into= (--into).")
     if state.rules.rename:
         raise NoCounterpart("renamed weights have no built-in PyTorch counterpart. Pass your module as into=.")
     try:

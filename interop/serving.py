@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import inspect
 import io
 import logging
 import warnings
@@ -50,7 +51,7 @@ def require_onnx() -> None:
         raise JComposerError("Export to ONNX needs its extra: pip install 'jcomposer[onnx]'.")
 
 
-def _dynamic_shapes(module: Any, inputs: tuple[Any, ...]) -> tuple[dict[int, Any], ...]:
+def _dynamic_shapes(module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """The batch is free, and so are the length of token ids and the sides of images, where the module allows it."""
 
     def free_axes(x: Any) -> list[int]:
@@ -59,7 +60,8 @@ def _dynamic_shapes(module: Any, inputs: tuple[Any, ...]) -> tuple[dict[int, Any
         is_fixed = any(type(layer).__name__ in _OF_ONE_SIZE for layer in module.modules())
         return [0, 2, 3] if x.ndim == 4 and not is_fixed else [0]
 
-    return tuple(dict.fromkeys(free_axes(x), import_torch().export.Dim.AUTO) for x in inputs)
+    shapes = tuple(dict.fromkeys(free_axes(x), import_torch().export.Dim.AUTO) for x in inputs)
+    return (shapes,) if "*inputs" in str(inspect.signature(module.forward)) else shapes
 
 
 @contextlib.contextmanager

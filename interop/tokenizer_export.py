@@ -8,7 +8,7 @@ from jcomposer.data.language.tokenizer import load_tokenizer
 from jcomposer.utils.errors import JComposerError, warn
 
 from .export_source import ExportSource
-from .formats.hub import write_settings
+from .formats.hub import read_settings, write_settings
 
 __all__ = ["write_tokenizer"]
 
@@ -38,5 +38,7 @@ def write_tokenizer(exported: ExportSource, folder: Path, name: str | None, size
         is_own = known == exported.pretrained or not (name or "model" in exported.config())
         given = tokenizer.generation_config if is_own else {}
         own = {key: x for key, x in given.items() if not key.startswith(("_", "transformers_"))}
-        write_settings(folder / "generation_config.json", own | ids | {"eos_token_id": stops})
+        write_settings(
+            file := folder / "generation_config.json", read_settings(file) | own | ids | {"eos_token_id": stops}
+        )
     return ids

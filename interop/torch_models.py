@@ -1,21 +1,38 @@
 """Where a PyTorch module is given in place of a Flax one. Nothing here imports torch before it meets such a module."""
 
+import inspect
 import sys
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jcomposer.core.model.job import Job
 from jcomposer.core.model.modes import set_mode
 from jcomposer.core.model.modules import extend
+from jcomposer.core.paths import TORCH_NAMES
 from jcomposer.core.task.batch import Batch
+from jcomposer.core.task.task import Task
+from jcomposer.data.pipeline.loader import Loader
 from jcomposer.utils.components import Component
 from jcomposer.utils.errors import JComposerError
 from jcomposer.utils.validation import arguments_of
 
-__all__ = ["as_flax", "from_torch_module", "is_torch_model", "verify_on"]
+from .hub_modules import seeded_torch
+
+__all__ = [
+    "arguments_in",
+    "around",
+    "as_flax",
+    "as_task",
+    "from_torch_module",
+    "in_torch_layout",
+    "is_torch_model",
+    "makes_torch",
+    "verify_on",
+]
 
 _ROWS = 4  # that are compared with PyTorch before a run
 
@@ -32,55 +49,100 @@ def from_torch_module(module: Any, sample: Any) -> nnx.Module:
     from .aten import TorchModel
 
     model = TorchModel(module)
-    inputs = dict(sample) if hasattr(sample, "keys") else sample if isinstance(sample, tuple) else (sample,)
-    inputs = jax.tree.map(lambda x: x.detach().cpu().numpy() if hasattr(x, "detach") else x, inputs)
-    model.verify(**inputs) if isinstance(inputs, dict) else model.verify(*inputs)
+    args, kwargs = arguments_in(sample)
+    model.verify(*args, **kwargs)
     set_mode(model, train=any(part.training for part in module.modules()))
     return model
+
+
+def arguments_in(sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tensor, a tuple of them, or a dict of keyword arguments, as a call with arrays."""
+    call = ((), dict(sample)) if hasattr(sample, "keys") else (sample if isinstance(sample, tuple) else (sample,), {})
+    return jax.tree.map(lambda x: x.detach().cpu().numpy() if hasattr(x, "detach") else x, call)
 
 
 def as_flax(model: Any, seed: int = 0) -> Any:
     """A PyTorch module, or a named function that makes one, as a Flax module. Anything else is returned as it is."""
     module = model
-    if isinstance(model, Component) and ":" in model.name and "torch" in sys.modules:
-        taken = arguments_of(model.factory)
-        if "rngs" not in taken and all(name in model.args for name, x in taken.items() if x.default is x.empty):
-            with sys.modules["torch"].random.fork_rng([]):
-                sys.modules["torch"].manual_seed(seed)
-                module = model.build()
-    if not _is_torch_module(module):
-        return model
-    from .aten import TorchModel
+    if makes_torch(model) or (isinstance(model, Component) and ":" in model.name and _may_make_torch(model)):
+        with seeded_torch(seed):
+            module = model.build()
+    return around(module, model if makes_torch(model) else None) if _is_torch_module(module) else model
 
-    return TorchModel(module, copy=False)
+
+def around(module: Any, recipe: Component | None = None) -> Any:
+    """A Flax module whose weights are views of the module's."""
+    from .aten import ComposerModel, TorchModel
+
+    is_composer_s = any(kind.__name__ == "ComposerModel" for kind in type(module).__mro__)
+    model = ComposerModel(module) if is_composer_s else TorchModel(module, copy=False)
+    model.torch_exporter.recipe = recipe
+    return model
+
+
+def as_task(task: Any, model: Any) -> Any:
+    """A PyTorch loss as a task. Beside a PyTorch module, any function is taken for one."""
+    is_function = inspect.isroutine(task) and (_is_torch_module(model) or str(task.__module__).startswith("torch."))
+    if not (is_function or _is_torch_module(task)):
+        return task
+    from .aten import task_of_loss
+
+    return task_of_loss(task)
+
+
+def makes_torch(model: Any) -> bool:
+    return isinstance(model, Component) and model.name in ("transformers", "timm")
 
 
 def is_torch_model(model: Any) -> bool:
     return hasattr(model, "torch_exporter")
 
 
-def verify_on(model: Any, job: Job, batch: Batch) -> None:
-    """Holds a converted model against its module, on the inputs that the job's loss gives it for a few real rows."""
-    calls = []
+def _may_make_torch(model: Component) -> bool:
+    taken = arguments_of(model.factory)
+    is_complete = all(name in model.args for name, x in taken.items() if x.default is x.empty)
+    return "torch" in sys.modules and "rngs" not in taken and is_complete
 
-    def first_call(batch: Batch) -> Any:
-        extend(own := nnx.clone(model), _Noting).note = lambda *call: calls.append(call)
-        job.task.losses(own, batch, jax.random.key(0))
-        return [x for x in jax.tree.leaves(calls[:1]) if isinstance(x, jax.Array)]
 
+def in_torch_layout(model: Any, job: Job) -> list[str]:
+    """The parameters of several axes that belong to no standard layer, so that it is not known what their axes are."""
+    params = job.variables.params if is_torch_model(model) else {}
+    known = (*TORCH_NAMES, "lora_A", "lora_B")
+    return [name for name, x in params.items() if x.ndim > 1 and name.rpartition(".")[2] not in known]
+
+
+def verify_on(model: Any, job: Job, loader: Loader) -> None:
+    """Holds a converted model and a converted loss against PyTorch, on what the job gives them for a few real rows."""
+    verify = getattr(job.task.criterion, "verify", None)
+    if not (verify or is_torch_model(model)):
+        return
     with jax.transfer_guard("allow"):
-        rows = jax.tree.map(lambda x: np.resize(x, (_ROWS, *x.shape[1:])), batch)
-        arrays = iter(jax.device_get(jax.jit(first_call)(rows)))
-        for args, kwargs in jax.tree.map(lambda x: next(arrays) if isinstance(x, jax.Array) else x, calls[:1]):
-            model.verify(*args, **kwargs)
+        rows = jax.tree.map(lambda x: np.resize(x, (_ROWS, *x.shape[1:])), loader.known())
+        rows = loader.source.prepare(rows, None) if loader.source.prepare else rows
+        if is_torch_model(model) and (call := _first_call(model, job.task, rows)):
+            model.verify(*call[0], **call[1])
+        if verify:
+            noise = np.random.default_rng(0).random  # between 0 and 1, as some losses need
+            outputs = jax.tree.map(lambda x: noise((_ROWS, *x.shape[1:]), np.float32), job.outputs)
+            verify(outputs, job.task.targets(rows))
 
 
-class _Noting(nnx.Module):
-    note: Any
+def _first_call(model: Any, task: Task, batch: Batch) -> tuple[Any, Any] | None:
+    """The arguments and keyword arguments that the task's loss first calls the model with."""
+    extend(own := nnx.clone(model), _Interrupting)
+    try:
+        task.losses(own, jax.tree.map(jnp.asarray, batch), jax.random.key(0))
+    except _Called as called:
+        return called.args[0], called.args[1]
+    return None
 
+
+class _Called(Exception): ...
+
+
+class _Interrupting(nnx.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.note(args, kwargs)
-        return super().__call__(*args, **kwargs)
+        raise _Called(args, kwargs)
 
 
 def _is_torch_module(model: Any) -> bool:

@@ -9,12 +9,14 @@ from .methods.channels_last import apply_channels_last as apply_channels_last
 from .methods.colout import colout as colout, colout_batch as colout_batch
 from .methods.cutmix import cutmix_batch as cutmix_batch
 from .methods.cutout import cutout as cutout, cutout_batch as cutout_batch
+from .methods.distillation import distillation_loss as distillation_loss
 from .methods.ema import compute_ema as compute_ema
 from .methods.factorize import (
     apply_factorization as apply_factorization,
     factorize_conv2d as factorize_conv2d,
     factorize_matrix as factorize_matrix,
 )
+from .methods.freeze import apply_freeze as apply_freeze
 from .methods.gated_linear_units import apply_gated_linear_units as apply_gated_linear_units
 from .methods.ghost_batchnorm import apply_ghost_batchnorm as apply_ghost_batchnorm
 from .methods.gradient_clipping import apply_gradient_clipping as apply_gradient_clipping

@@ -22,4 +22,4 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
-      - run: make lint test test-long test-compiled
+      - run: make lint test test-long test-compiled test-peers

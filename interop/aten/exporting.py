@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from jcomposer.utils.errors import JComposerError, first_line
 
-__all__ = ["NO_AUTOCAST", "Exporter", "copy_of", "is_array", "refusal", "torch_dtype", "user_line"]
+__all__ = ["NO_AUTOCAST", "Exporter", "copy_of", "is_array", "refusal", "stored_tensors", "torch_dtype", "user_line"]
 
 aten = torch.ops.aten
 _stop = torch.library.custom_op("jcomposer::stop_gradient", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor")
@@ -53,12 +53,16 @@ class Exporter:
 
     Attributes:
         standard_layers: By path, the class of each submodule that has a counterpart in Flax.
+        tied_weights: For each further name of a tensor that several layers hold, its first.
+        recipe: The `Component` that the module can be built from again, if there is one.
     """
 
     standard_layers: dict[str, str]
+    recipe: Any = None
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = copy_of(module, {id(x): _on_the_cpu(x) for x in (*module.parameters(), *module.buffers())})
+        self.tied_weights = _tied(self.module)
         self._programs: dict[Any, Any] = {}
         self._in_eval = _kept_in_eval(self.module)
         for config in (part.config for part in self.module.modules() if hasattr(part, "config_class")):
@@ -99,6 +103,22 @@ def copy_of(module: torch.nn.Module, replaced: dict[int, Any]) -> Any:
     attributes = (x for part in module.modules() for x in pytree.tree_leaves(list(vars(part).values())))
     computed = {id(x): x.detach() for x in attributes if isinstance(x, torch.Tensor) and not x.is_leaf}
     return copy.deepcopy(module, computed | replaced)
+
+
+def stored_tensors(part: torch.nn.Module) -> dict[str, Any]:
+    """Its own entries of a state dict."""
+    held = part._parameters | part._buffers
+    return {name: x for name, x in held.items() if x is not None and name not in part._non_persistent_buffers_set}
+
+
+def _tied(module: torch.nn.Module) -> dict[str, str]:
+    first, tied = dict[int, tuple[Any, str, str]](), {}
+    for path, part in module.named_modules(remove_duplicate=False):
+        for name, x in stored_tensors(part).items():
+            *holder, stored = first.setdefault(id(x), (part, name, whole := f"{path}.{name}".lstrip(".")))
+            if holder != [part, name]:
+                tied[whole] = stored
+    return tied
 
 
 def _kept_in_eval(module: torch.nn.Module) -> list[torch.nn.Module]:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import lax
 
 from .operators import Call, Rule
@@ -100,6 +101,15 @@ def _adaptive_pool(reduce: Rule, x: jax.Array, sizes: list[int]) -> jax.Array:
     return x
 
 
+def _antialiased(x: jax.Array, size: list[int], align_corners: bool, *scales: float | None, call: Call) -> jax.Array:
+    """It is linear along each side, so PyTorch itself tells the weights."""
+    for axis, (count, scale) in enumerate(zip(size, (*scales, None, None), strict=False), 1):
+        length = x.shape[axis]
+        weights = call.node.target(torch.eye(length)[None, None], [count, length], align_corners, scale)[0, 0]
+        x = jnp.moveaxis(jnp.tensordot(weights.numpy(), x, (1, axis), precision="highest"), 0, axis)
+    return x
+
+
 def _normalized(x: jax.Array, weight: Any, bias: Any, mean: jax.Array, variance: jax.Array, eps: float) -> jax.Array:
     y = (x - mean) * (lax.rsqrt(variance + eps) * (1 if weight is None else weight))
     return (y if bias is None else y + bias).astype(x.dtype)
@@ -139,6 +149,8 @@ RULES: dict[str, Rule] = {
     "_native_batch_norm_legit": _batch_norm,
     "_native_batch_norm_legit_functional": _batch_norm,
     "_native_batch_norm_legit_no_training": lambda *args: _batch_norm(*args[:5], False, *args[5:])[:3],
+    "_upsample_bicubic2d_aa": _antialiased,
+    "_upsample_bilinear2d_aa": _antialiased,
     "adaptive_max_pool2d": _adaptive_max_pool,
     "adaptive_max_pool3d": _adaptive_max_pool,
     "avg_pool2d": _average_pool,

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from torch import nn
 
+from jcomposer.core.paths import TORCH_NAMES
 from jcomposer.layers import BatchNorm, Dropout, MaxPool
 from jcomposer.models.gpt2 import Conv1D
 
@@ -16,17 +17,21 @@ from .operators import Rule
 
 __all__ = ["RULES", "WITHOUT_WEIGHTS", "flax_layer", "is_rewritten", "variable_of"]
 
-_NAMES = {"weight": ("kernel", "scale", "embedding"), "running_mean": ("mean",), "running_var": ("var",)}
 _STOCK = (nnx.Linear, nnx.Conv, nnx.Embed, nnx.BatchNorm, nnx.LayerNorm, nnx.GroupNorm, nnx.Dropout, MaxPool)
 
 
-def flax_layer(module: Any, rngs: nnx.Rngs, *, is_tied: bool) -> nnx.Module | None:
-    """The counterpart of a standard layer, with no values in its variables yet."""
+def flax_layer(module: Any, rngs: nnx.Rngs, *, is_tied: bool, is_alias: bool) -> nnx.Module | None:
+    """The counterpart of a standard layer, with no values in its variables yet.
+
+    Args:
+        is_tied: Whether another layer has one of its weights too, which must then keep PyTorch's layout.
+        is_alias: Whether that other layer stores it.
+    """
     if _is_plain(module, nn.Dropout):
         return Dropout(module.p, rngs=rngs) if module.p else None
     if _is_plain(module, nn.MaxPool2d) and not (module.ceil_mode or module.return_indices or module.dilation != 1):
         return MaxPool(module.kernel_size, module.stride, module.padding)
-    if module._parameters.get("weight") is None or (is_tied and not isinstance(module, nn.Embedding)):
+    if module._parameters.get("weight") is None or is_alias or (is_tied and not isinstance(module, nn.Embedding)):
         return None
     build = _builder(module)
     return build and nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
@@ -47,7 +52,7 @@ def _builder(module: Any) -> Callable[..., nnx.Module] | None:
             return lambda rngs: nnx.Conv(*sizes, padding=padding, conv_general_dilated=convolve, **options, rngs=rngs)
     if isinstance(module, nn.Embedding):
         return lambda rngs: nnx.Embed(shape[0], shape[1], rngs=rngs)
-    norm = {"epsilon": getattr(module, "eps", None), "use_bias": use_bias}
+    norm: dict[str, Any] = {"epsilon": getattr(module, "eps", None), "use_bias": use_bias}
     if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats and module.momentum:
         # A table's raw columns may have a variance far below their squared mean, which the fast formula rounds away.
         norm["use_fast_variance"] = not isinstance(module, nn.BatchNorm1d)
@@ -67,7 +72,8 @@ def _is_plain(module: Any, kind: Any) -> bool:
 
 def variable_of(layer: Any, name: str) -> tuple[str, tuple[int, ...]]:
     """What a layer calls PyTorch's tensor `name`, and the order that turns its axes into PyTorch's, if they differ."""
-    own = next((own for own in _NAMES.get(name, ()) if isinstance(layer, _STOCK) and hasattr(layer, own)), name)
+    known = TORCH_NAMES if isinstance(layer, _STOCK) else {}
+    own = next((own for own, theirs in known.items() if theirs == name and hasattr(layer, own)), name)
     if own != "kernel" or isinstance(layer, Conv1D):
         return own, ()
     rank = 2 + len(getattr(layer, "kernel_size", ()))
@@ -77,7 +83,7 @@ def variable_of(layer: Any, name: str) -> tuple[str, tuple[int, ...]]:
 def is_rewritten(layer: Any) -> bool:
     """Whether a method has changed what a standard layer computes from its weights."""
     mixins = (kind.__module__.startswith("jcomposer.methods.") for kind in type(layer).__mro__)
-    return not isinstance(layer, _STOCK) or any(mixins)
+    return not isinstance(layer, _STOCK) or (any(mixins) and not isinstance(layer, nnx.BatchNorm))
 
 
 def _batch_norm(layer: Any, x: jax.Array, *rest: Any) -> Any:

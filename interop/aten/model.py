@@ -1,6 +1,5 @@
 """A PyTorch module's weights as Flax variables, and its graph as their `__call__`."""
 
-import collections
 import functools
 import inspect
 import itertools
@@ -20,8 +19,9 @@ from jcomposer.core.model.variables import Frozen
 
 from . import layers
 from .comparison import compare
-from .exporting import Exporter, is_array, refusal
-from .nodes import compute, follows_autocast, in_torch_order, is_skipped, refusal_at
+from .exporting import Exporter, is_array, refusal, stored_tensors
+from .nodes import compute, follows_autocast, in_torch_order, is_skipped, padding_of, refusal_at
+from .operators import Call
 from .tasks import adapted, head_layers, task_of_head
 
 __all__ = ["Outputs", "TorchLayer", "TorchModel"]
@@ -61,13 +61,11 @@ class TorchModel(Sharded):
         copy: Whether to copy the weights. Otherwise its variables are views of the module's tensors.
     """
 
-    def __init__(self, module: torch.nn.Module, *, copy: bool = True, seed: int = 0) -> None:
-        self.torch_exporter, self.torch_rngs = Exporter(module), nnx.Rngs(seed)
+    def __init__(self, module: torch.nn.Module, *, copy: bool = True) -> None:
+        self.torch_exporter, self.torch_rngs = Exporter(module), nnx.Rngs(0)
         self.deterministic, self.dtype = False, None  # `eval` and the step set these
         self.lora_trained = head_layers(self.torch_exporter.module)
-        self.torch_exporter.standard_layers = _mirror(
-            self.torch_exporter.module, self, jnp.array if copy else lambda x: x
-        )
+        self.torch_exporter.standard_layers = _mirror(self.torch_exporter, self, jnp.array if copy else lambda x: x)
 
     @property
     def argument_names(self) -> list[str]:
@@ -75,8 +73,24 @@ class TorchModel(Sharded):
         return [each.name for each in taken if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
     @property
+    def tied_weights(self) -> dict[str, str]:
+        return self.torch_exporter.tied_weights
+
+    @property
     def default_task(self) -> Any:
         return task_of_head(self.torch_exporter.inner)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The sizes of a transformers language model, against which a run checks its text."""
+        config = getattr(self.torch_exporter.inner, "config", None)
+        sizes = {name: getattr(config, name, None) for name in ("vocab_size", "max_position_embeddings")}
+        return {name: size for name, size in sizes.items() if isinstance(size, int) and size > 0}
+
+    @property
+    def can_continue_text(self) -> bool:
+        module = self.torch_exporter.inner
+        return not hasattr(module, "can_generate") or (module.can_generate() and not module.config.is_encoder_decoder)
 
     def adapted_task(self, task: Any, sample: Any) -> Any:
         forward = self.torch_exporter.inner.forward
@@ -90,10 +104,10 @@ class TorchModel(Sharded):
 
     def tensor(self, name: str) -> jax.Array:
         """The weight or buffer that PyTorch calls so, in PyTorch's layout."""
-        return _read(self, name)
+        return _read(self, self.tied_weights.get(name, name))
 
     def set_tensor(self, name: str, value: Any) -> None:
-        held, order = _variable(self, name)
+        held, order = _variable(self, self.tied_weights.get(name, name))
         held.set_value(_in_flax_order(value, order).astype(jax.typeof(held.get_value()).dtype))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -109,13 +123,14 @@ class TorchModel(Sharded):
             if spec.kind == InputKind.USER_INPUT:
                 values[spec.arg.name] = jnp.asarray(x) if is_array(x := next(given)) else x
             elif spec.kind == InputKind.PARAMETER or spec.persistent:
-                stored[spec.arg.name] = spec.target
+                stored[spec.arg.name] = self.tied_weights.get(spec.target, spec.target)
             else:
                 values[spec.arg.name] = jnp.asarray(program.constants[spec.target].detach().numpy())
 
         nodes = [node for node in program.graph.nodes if not is_skipped(node)]
+        padding = {each.name for node in nodes for each in padding_of(node)}
         for path, group in itertools.groupby(enumerate(nodes), lambda pair: self._block_of(pair[1])):
-            run = _Run(self, path, list(group), stored, key)
+            run = _Run(self, path, list(group), stored, padding, key)
             values |= _at(self, path)(run, run.inputs(values)) if path else run(self, values)
 
         outputs = []
@@ -124,7 +139,10 @@ class TorchModel(Sharded):
             value = self.tensor(stored[name]) if name in stored else in_torch_order(values[name]) if name else node
             if spec.kind == OutputKind.USER_OUTPUT:
                 outputs.append(value)
-            elif spec.kind == OutputKind.BUFFER_MUTATION and spec.target in stored.values():
+            elif (
+                spec.kind == OutputKind.BUFFER_MUTATION
+                and self.tied_weights.get(spec.target, spec.target) in stored.values()
+            ):
                 self.set_tensor(spec.target, jax.lax.stop_gradient(value))
             elif spec.kind != OutputKind.USER_INPUT_MUTATION:
                 raise refusal(
@@ -139,16 +157,27 @@ class TorchModel(Sharded):
 
 
 class _Run:
-    """Consecutive nodes of one layer. It reads that layer's weights from the layer that it is called with."""
+    """Consecutive nodes of one layer. It reads that layer's weights from the layer that it is called with.
+
+    Args:
+        kept: The names of nodes whose values later runs need, though the graph does not show that.
+    """
 
     def __init__(
-        self, model: TorchModel, path: str, nodes: Sequence[tuple[int, Any]], stored: dict[str, str], key: Any
+        self,
+        model: TorchModel,
+        path: str,
+        nodes: Sequence[tuple[int, Any]],
+        stored: dict[str, str],
+        kept: set[str],
+        key: Any,
     ) -> None:
         self.model, self.prefix, self.nodes, self.stored, self.key = model, path and f"{path}.", nodes, stored, key
+        self.kept = kept
         self.standard = model.torch_exporter.standard_layers
 
     def inputs(self, values: Values) -> Values:
-        read = (each.name for _, node in self.nodes for each in node.all_input_nodes)
+        read = (each.name for _, node in self.nodes for each in (*node.all_input_nodes, *padding_of(node)))
         return {name: values[name] for name in read if name in values}
 
     def __call__(self, block: nnx.Module, values: Values) -> Values:
@@ -171,8 +200,11 @@ class _Run:
             key = jax.random.fold_in(self.key, index) if is_random and self.key is not None else None
             called = None if is_random and key is None else self._called_layer(node)
             args, kwargs = _with_values((node.args, node.kwargs), functools.partial(read, user=node, called=called))
-            values[node.name] = compute(node, args, kwargs, key, self.model, called and _at(*place(called)))
-        return {node.name: values[node.name] for node in own if not own.issuperset(node.users)}
+            call = Call(node, key, self.model, tuple(in_torch_order(read(x, node, None)) for x in padding_of(node)))
+            values[node.name] = compute(call, args, kwargs, called and _at(*place(called)))
+        return {
+            node.name: values[node.name] for node in own if node.name in self.kept or not own.issuperset(node.users)
+        }
 
     def _called_layer(self, node: Any) -> str | None:
         """The path of the standard layer that does its work in this node."""
@@ -222,30 +254,28 @@ def _in_flax_order(x: Any, order: tuple[int, ...]) -> Any:
     return x.transpose(np.argsort(order).tolist()) if order else x
 
 
-def _mirror(module: torch.nn.Module, model: nnx.Module, convert: Callable[[Any], Any]) -> dict[str, str]:
-    """Gives `model` the module's tree, and shares what that shares. Returns the standard layers' PyTorch classes."""
-    made, rngs = dict[int, Any](), nnx.Rngs(0)
-    holders = collections.Counter(id(x) for part in module.modules() for x in part._parameters.values())
+def _mirror(exporter: Exporter, model: nnx.Module, convert: Callable[[Any], Any]) -> dict[str, str]:
+    """Gives `model` the module's tree, with its shared submodules. Returns the standard layers' PyTorch classes."""
+    made, rngs, tied = dict[int, Any](), nnx.Rngs(0), exporter.tied_weights
 
-    def fill(layer: nnx.Module, part: Any) -> None:
-        persistent = {name: x for name, x in part._buffers.items() if name not in part._non_persistent_buffers_set}
-        is_standard = not isinstance(layer, TorchLayer | TorchModel)
-        for name, x in {**part._parameters, **persistent, **part._modules}.items():
-            if x is None:
+    def fill(layer: nnx.Module, part: Any, prefix: str) -> None:
+        for name, x in (stored_tensors(part) | part._modules).items():
+            if x is None or prefix + name in tied:
                 continue
             own, order = layers.variable_of(layer, name)
-            if not is_standard and (hasattr(type(layer), name) or name in vars(layer)):
+            if isinstance(layer, TorchLayer | TorchModel) and (hasattr(type(layer), name) or name in vars(layer)):
                 raise refusal(f"has a member called {name!r}, which a Flax module needs. Rename it.")
-            if id(x) not in made and isinstance(x, torch.nn.Module):
-                is_tied = any(holders[id(weight)] > 1 for weight in x._parameters.values() if weight is not None)
-                made[id(x)] = layers.flax_layer(x, rngs, is_tied=is_tied) or TorchLayer()
-                fill(made[id(x)], x)
-            elif id(x) not in made:
+            if isinstance(x, torch.Tensor):
                 made[id(x)] = _kind_of(name, x)(convert(_in_flax_order(x.detach().numpy(), order)))
+            elif id(x) not in made:
+                names = {f"{prefix}{name}.{each}" for each in stored_tensors(x)}
+                is_tied, is_alias = not names.isdisjoint(tied.values()), not names.isdisjoint(tied)
+                made[id(x)] = layers.flax_layer(x, rngs, is_tied=is_tied, is_alias=is_alias) or TorchLayer()
+                fill(made[id(x)], x, f"{prefix}{name}.")
             setattr(layer, own, made[id(x)])
 
-    fill(model, module)
-    parts = {path: part for path, part in module.named_modules(remove_duplicate=False) if path}
+    fill(model, exporter.module, "")
+    parts = {path: part for path, part in exporter.module.named_modules(remove_duplicate=False) if path}
     kinds = {path: type(part) for path, part in parts.items() if not isinstance(made[id(part)], TorchLayer)}
     return {path: f"{kind.__module__}.{kind.__qualname__}" for path, kind in kinds.items()}
 

@@ -12,9 +12,10 @@ import torch
 
 from . import images, layers, operators, sequences
 from .exporting import NO_AUTOCAST, refusal, user_line
+from .masks import mask_of
 from .operators import Call, Rule
 
-__all__ = ["compute", "follows_autocast", "in_torch_order", "is_skipped", "refusal_at"]
+__all__ = ["compute", "follows_autocast", "in_torch_order", "is_skipped", "padding_of", "refusal_at"]
 
 _RULES = operators.RULES | images.RULES | sequences.RULES
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -41,12 +42,19 @@ def is_skipped(node: Any) -> bool:
     return node.op != "call_function" or "assert" in str(node.target)
 
 
+def padding_of(node: Any) -> tuple[Any, ...]:
+    """The further nodes that it reads, if it is an attention."""
+    mask = mask_of(node) if getattr(node.target, "_opname", None) == "scaled_dot_product_attention" else None
+    return mask.padding if mask else ()
+
+
 def follows_autocast(node: Any) -> bool:
     return NO_AUTOCAST not in (node.meta.get("stack_trace") or "")
 
 
-def compute(node: Any, args: Any, kwargs: Any, key: jax.Array | None, model: Any, layer: Any = None) -> Any:
+def compute(call: Call, args: Any, kwargs: Any, layer: Any = None) -> Any:
     """`layer` is the Flax layer whose call the node is, if there is one."""
+    node, model = call.node, call.model
     if node.target is operator.getitem:
         if (value := args[0][args[1]]) is None and node.users:
             raise refusal_at(node, f"uses a further output of {node.args[0].target}, which has no rule")
@@ -70,7 +78,7 @@ def compute(node: Any, args: Any, kwargs: Any, key: jax.Array | None, model: Any
     try:
         rule = _RULES[name] if layer is None else functools.partial(layers.RULES[name], layer)
         takes_call = layer is None and _takes_call(rule)
-        result = rule(*args, **kwargs, **{"call": Call(node, key, model)} if takes_call else {})
+        result = rule(*args, **kwargs, **{"call": call} if takes_call else {})
     except (NotImplementedError, TypeError) as error:
         raise refusal_at(node, f"calls {node.target} in a way that has no rule ({error})") from error
 

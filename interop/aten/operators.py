@@ -28,6 +28,7 @@ class Call(NamedTuple):
     node: Any
     key: jax.Array | None
     model: Any
+    padding: tuple[jax.Array, ...] = ()  # of an attention: the parts of its mask that say which keys are present
 
     @property
     def out(self) -> Any:

@@ -10,6 +10,7 @@ from flax import nnx
 
 from jcomposer.layers import Attention
 
+from .masks import Mask, mask_of
 from .operators import Call, Rule, dropout
 
 __all__ = ["RULES"]
@@ -30,14 +31,21 @@ def _attention(
     enable_gqa: bool = False,
     call: Call,
 ) -> jax.Array:
-    size, model = query.shape[-1], call.model
-    is_regular = query.ndim == 4 and len(query) == len(key) and query.shape[2:] == key.shape[2:] == value.shape[2:]
-    if attn_mask is None and is_regular and query.shape[1] >= key.shape[1]:
+    size, model, form = query.shape[-1], call.model, mask_of(call.node) or Mask(is_causal, None, ())
+    is_regular = (
+        query.ndim == 4 and len(query) == len(key) and key.shape[2:] == value.shape[2:] and size == key.shape[3]
+    )
+    is_regular = is_regular and query.shape[1] >= key.shape[1] and (query.shape[2] == key.shape[2] or not form.causal)
+    if is_regular and (attn_mask is None or mask_of(call.node)):
         rate = 0.0 if call.key is None else dropout_p
-        layer = Attention(causal=is_causal, dropout=rate, rngs=nnx.Rngs(call.key if rate else 0))
+        layer = Attention(causal=form.causal, dropout=rate, window=form.window, rngs=nnx.Rngs(call.key if rate else 0))
         layer.layout, layer.gpu_kernels = model.layout, model.gpu_kernels
         query = query if scale is None else query * (scale * size**0.5)
-        out = layer(*(x.swapaxes(1, 2) for x in (query, key, value))).swapaxes(1, 2)
+        present = [jnp.broadcast_to(x, (len(key), 1, 1, key.shape[2]))[:, 0, 0] for x in call.padding]
+        query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
+        out = layer(query, key, value, functools.reduce(jnp.logical_and, present) if present else None).swapaxes(1, 2)
+        if present and attn_mask is not None:  # a query that sees no key gives zeros
+            out = jnp.where(attn_mask.any(-1, keepdims=True), out, 0)
         return out if rate else dropout(out, dropout_p, None)
 
     if enable_gqa:

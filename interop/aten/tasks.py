@@ -11,31 +11,20 @@ import jax.numpy as jnp
 from torch.utils import _pytree as pytree
 
 from jcomposer.core.task.batch import Batch
-from jcomposer.core.task.calling import call_model
 from jcomposer.core.task.metrics import Metric
 from jcomposer.core.task.task import Task
 from jcomposer.data.vision.channels import has_channels
-from jcomposer.models import Classification
 from jcomposer.utils.errors import ConfigError, require
 
-__all__ = ["adapted", "head_layers", "task_of_head"]
+__all__ = ["adapted", "channels_first", "head_layers", "task_of_head"]
 
 _SHIFTS = re.compile("(ForCausalLM|LMHeadModel)$")
 _HEADS = {
     _SHIFTS.pattern: "language_modeling",
     "ForMaskedLM$": "masked_language_modeling",
-    "For(Token|Image|Audio|Video)Classification$|ForMultipleChoice$": "classification",
+    "ForTokenClassification$": "token_classification",
+    "For(Image|Audio|Video)Classification$|ForMultipleChoice$": "classification",
 }
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _SequenceToSequence(Classification):
-    """A class at each position of the labels, from which the model makes its decoder's inputs."""
-
-    def outputs(self, model: Any, batch: Batch) -> Any:
-        if self.predict:
-            return self.predict(model, batch)
-        return call_model(model, self.inputs(batch), self.columns(batch), labels=self.targets(batch))
 
 
 def task_of_head(module: Any) -> Any:
@@ -46,6 +35,8 @@ def task_of_head(module: Any) -> Any:
         require(not inner, "task", f"is needed, since the module wraps a {inner}. Set task: language_modeling.")
         return "classification"
     config = module.config
+    problem = "is needed, since no built-in one adds this model's router loss. Give a Task that adds outputs.aux_loss."
+    require(not getattr(config, "output_router_logits", False), "task", problem)
     if getattr(config, "problem_type", None) == "multi_label_classification":
         return "multi_label"
     if getattr(config, "problem_type", None) == "regression":
@@ -53,7 +44,7 @@ def task_of_head(module: Any) -> Any:
     if name.endswith("ForSequenceClassification"):
         return {"sequence_classification": {"num_labels": config.num_labels}}
     if name.endswith("ForConditionalGeneration") and config.is_encoder_decoder:
-        return _SequenceToSequence()
+        return "sequence_to_sequence"
     if task := next((task for pattern, task in _HEADS.items() if re.search(pattern, name)), None):
         return task
     raise ConfigError(f"is needed, since none is built in for {name}. Give a Task with your own loss.", ("task",))
@@ -84,18 +75,18 @@ def adapted(task: Task, sample: Batch, names: Sequence[str], *, takes_others: bo
         return task
 
     def on_a_batch(function: Any) -> Any:
-        return functools.wraps(function)(lambda model, batch, *rest: function(model, _channels_first(batch), *rest))
+        return functools.wraps(function)(lambda model, batch, *rest: function(model, channels_first(batch), *rest))
 
     changes: dict[str, Any] = {
-        "predict": lambda model, batch: _channels_last(task.outputs(model, _channels_first(batch))),
+        "predict": lambda model, batch: _channels_last(task.outputs(model, channels_first(batch))),
         "metrics": {name: x if _takes_outputs(x) else on_a_batch(x) for name, x in task.metrics.items()},
     }
     if task.loss:
         changes["loss"] = on_a_batch(task.loss)
     if (criterion := task.criterion) and not getattr(criterion, "__module__", "").startswith("jcomposer."):
-        changes["criterion"] = lambda *operands: criterion(*_channels_first(operands))
+        changes["criterion"] = lambda *operands: criterion(*channels_first(operands))
     if weights := task.weights:
-        changes["weights"] = lambda batch: weights(_channels_first(batch))
+        changes["weights"] = lambda batch: weights(channels_first(batch))
     return dataclasses.replace(task, **changes)
 
 
@@ -103,7 +94,7 @@ def _takes_outputs(metric: Any) -> bool:
     return isinstance(metric, Metric) or hasattr(metric, "update")
 
 
-def _channels_first(tree: Any) -> Any:
+def channels_first(tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1) if has_channels(x, tree) else x, tree)
 
 

@@ -34,11 +34,11 @@ class ModelMatch(NamedTuple):
 
 
 class Unsupported(Exception):
-    """What the model is or has, as it follows its name in a sentence; and perhaps what to do about it."""
+    """What the model is or has, as it follows its name in a sentence; and the config's key that says so."""
 
-    def __init__(self, problem: str, fix: str | None = None) -> None:
+    def __init__(self, problem: str, key: str | None = None) -> None:
         super().__init__(problem)
-        self.fix = fix
+        self.key = key
 
 
 def require_options(config: Mapping[str, Any], options: Mapping[str, Any]) -> None:
@@ -46,7 +46,7 @@ def require_options(config: Mapping[str, Any], options: Mapping[str, Any]) -> No
     for option, value in options.items():
         given = config.get(option, value)
         if given != value and (given is not None or value is True):  # null reads as false
-            raise Unsupported(f"has {option}: {config[option]!s:.80}")
+            raise Unsupported(f"has {option}: {config[option]!s:.80}", option)
 
 
 def require_head(config: Mapping[str, Any], outputs: int) -> None:
@@ -58,6 +58,4 @@ def refuse_unknown(config: Mapping[str, Any], known: Collection[str]) -> None:
     """Any other key that is switched on and may change the model's function, as in a later transformers or a fork."""
     for key, value in config.items():
         if value and key not in known and _OF_THE_FUNCTION.search(key.lower()) and not _INERT.search(key):
-            raise Unsupported(
-                f"has {key}: {value!s:.80}", "If that key has no effect, copy the model and delete it from config.json."
-            )
+            raise Unsupported(f"has {key}: {value!s:.80}", key)

@@ -73,7 +73,7 @@ def _crop(said: Mapping[str, Any]) -> Settings:
         if side < _SQUASHED_FROM:
             return {"crop_size": side, "crop_pct": said["crop_pct"], "crop_mode": "center"}
         return {"crop_size": side, "crop_pct": 1, "crop_mode": "squash"}
-    if not kind.startswith(("Bit", "CLIP", "ViT")):
+    if not kind.startswith(("Beit", "Bit", "CLIP", "DeiT", "MobileNet", "SiglipImage", "ViTImage", "ViTFeature")):
         return {"crop_mode": f"that of {kind}"}
     squashes = "shortest_edge" not in size or (kind.startswith("ViT") and not isinstance(said["size"], dict))
     crop = said.get("crop_size", 224) if said.get("do_center_crop", not kind.startswith("ViT")) else side

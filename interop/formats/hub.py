@@ -55,6 +55,8 @@ def _download(name: str, with_weights: bool) -> Path:
             return folder
         repository.find("preprocessor_config.json")
         repository.find("generation_config.json")
+        if repository.find("modules.json"):
+            repository.find("1_Pooling/config.json")
         weights = next(filter(None, map(repository.find, WEIGHTS)), None)
         if weights and weights.suffix == ".json":
             for shard in sorted(set(read_index(weights.read_bytes(), weights).values())):
@@ -65,5 +67,5 @@ def _download(name: str, with_weights: bool) -> Path:
     return folder
 
 
-def write_settings(file: Path, content: dict[str, Any]) -> None:
+def write_settings(file: Path, content: Any) -> None:
     file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")

@@ -80,5 +80,7 @@ def _foreign(spec: Any) -> str | None:
     if isinstance(spec, str):
         is_import = spec.count(":") == 1 and all(part.isidentifier() for part in spec.replace(":", ".").split("."))
         return spec if is_import or spec.startswith(PYTHON_OBJECT) else None
+    if isinstance(spec, Mapping) and isinstance(code := spec.get("trust_remote_code"), str):
+        return f"defined by the code of {code}"
     inner = [*spec, *spec.values()] if isinstance(spec, Mapping) else spec if isinstance(spec, list) else []
     return next(filter(None, map(_foreign, inner)), None)

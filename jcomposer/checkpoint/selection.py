@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.model.reference import REFERENCE
 from ..core.paths import matches
 from ..utils.errors import ConfigError, JComposerError, suggest, warn
 from .pieces import signature
@@ -33,6 +34,7 @@ class Selection:
     def choose(self, saved: Mapping[str, str], wanted: Mapping[str, Any], source: object) -> list[str]:
         """The names to load, given each saved one's signature and each wanted one's shape."""
         ignored = self._ignored([*saved, *wanted])
+        ignored |= {name for name in saved.keys() ^ wanted.keys() if REFERENCE in name}  # one task's, not the model's
         saved = {name: like for name, like in saved.items() if name not in ignored}
         needed = {name: signature(like) for name, like in wanted.items() if name not in ignored}
         different = {

@@ -17,7 +17,7 @@ from ..core.step.method import Method
 from ..core.task.task import Task
 from ..data import DATASETS, ICL, Dataset
 from ..data.datasets import Examples, as_dataset
-from ..interop.torch_models import as_flax
+from ..interop.torch_models import as_flax, makes_torch
 from ..loggers import LOGGERS, Logger
 from ..methods import METHODS
 from ..models import MODELS, TASKS
@@ -104,7 +104,7 @@ def resolve(config: Config, keys: tuple[str, ...] = KEYS) -> RunConfig:
         for key, is_set in (loading | {"load_strict_model_weights": not config.load_strict_model_weights}).items():
             require(config.load_path or not is_set or key not in keys, key, "needs a load_path.")
     public = {key: without_secrets(x, lost_query=LOST_QUERY if "dataset" in key else "") for key, x in written.items()}
-    if "model" in values:
+    if "model" in values and not makes_torch(values["model"]):  # those are sized by the data first
         with config.locating_errors(), at("model"):
             values["model"] = as_flax(values["model"], values.get("seed", 0))
     if "train_dataset" in values:

@@ -115,6 +115,7 @@ class Config:
     schedulers: Any = setting([], NAME | RESUME)
     step_schedulers_every_batch: bool = setting(True, NAME | RESUME)
     methods: Any = setting([])
+    freeze: str | list[str] | None = None
     grad_clip_norm: float | None = None
 
     device: Literal["auto", "cpu", "gpu"] = setting("auto", EVAL)

@@ -150,7 +150,8 @@ def countable(steps: int, *key: str) -> int:
 def refuse_torch(name: str, function: Any) -> None:
     modules = [getattr(function, "__module__", None), *(kind.__module__ for kind in type(function).__mro__)]
     is_torch = any(str(module).startswith(("torch.", "torchmetrics.")) for module in modules)
-    require(not is_torch, name, "is PyTorch's, and cannot take JAX's arrays. Use one of Optax's or jcomposer's.")
+    fix = "Use one of Optax's or jcomposer's. A run also takes a PyTorch loss as its task, as in task=nn.MSELoss()."
+    require(not is_torch, name, f"is PyTorch's, and cannot take JAX's arrays. {fix}")
 
 
 def _alternatives(annotation: Any) -> tuple[Any, ...]:

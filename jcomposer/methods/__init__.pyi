@@ -13,9 +13,11 @@ from .channels_last import ChannelsLast as ChannelsLast
 from .colout import ColOut as ColOut
 from .cutmix import CutMix as CutMix
 from .cutout import CutOut as CutOut
+from .distillation import Distillation as Distillation
 from .dummy import Dummy as Dummy
 from .ema import EMA as EMA
 from .factorize import Factorize as Factorize
+from .freeze import Freeze as Freeze
 from .gated_linear_units import GatedLinearUnits as GatedLinearUnits
 from .ghost_batchnorm import GhostBatchNorm as GhostBatchNorm
 from .gradient_clipping import GradientClipping as GradientClipping

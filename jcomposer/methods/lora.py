@@ -14,7 +14,7 @@ from ..core.arguments import BelowOne, Positive, PositiveInt, checked
 from ..core.model.job import Job
 from ..core.model.modules import extend, layers_by_path
 from ..core.model.precision import storage_type
-from ..core.model.variables import Frozen
+from ..core.model.variables import Frozen, retype
 from ..core.random import named_key
 from ..core.step.method import Method, Stage
 from ..layers import Dropout
@@ -128,8 +128,7 @@ def _input_axes(layer: Any) -> int:
 
 
 def _retype(held: Any, kind: type, dtype: Any) -> None:
-    """In place, so that a tied weight stays one variable."""
-    object.__setattr__(held, "__class__", kind)
+    retype(held, kind)
     held.set_value(held[...].astype(dtype))
 
 

@@ -60,7 +60,8 @@ def check_takes_distributions(job: Job, advice: str) -> None:
 def with_weights(job: Job, batch: Batch, target_key: Key) -> Any:
     """The targets to mix. They bring their weights where the task has its own, which it may read from the labels."""
     task, targets = job.task, batch[target_key]
-    is_weighed = task.weights and task.criterion and target_key == find_target(batch, task.target_key)
+    has_weights = task.weights or getattr(task, "class_weights", None)
+    is_weighed = has_weights and task.criterion and target_key == find_target(batch, task.target_key)
     return Weighted(targets, task.loss_weights(batch)) if is_weighed and not isinstance(targets, Weighted) else targets
 
 

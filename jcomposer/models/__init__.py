@@ -9,7 +9,8 @@ from .gpt2 import GPT2, SIZES
 from .llama import Llama, Mixtral
 from .mlp import MLP
 from .mnist_classifier import MnistClassifier
-from .pretrained import pretrained
+from .pair_tasks import DPO, Contrastive
+from .pretrained import pretrained, timm, transformers
 from .resnet import ResNet, resnet18, resnet34, resnet50, resnet101, resnet152
 from .resnet9 import ResNet9
 from .tasks import (
@@ -20,11 +21,18 @@ from .tasks import (
     Segmentation,
     SigmoidClassification,
 )
-from .token_tasks import LanguageModeling, MaskedLanguageModeling, sequence_classification
+from .token_tasks import (
+    LanguageModeling,
+    MaskedLanguageModeling,
+    SequenceToSequence,
+    TokenClassification,
+    sequence_classification,
+)
 from .unet import UNet
 from .whitened_net import WhitenedNet
 
 __all__ = [
+    "DPO",
     "GPT2",
     "MLP",
     "MODELS",
@@ -33,6 +41,7 @@ __all__ = [
     "BertClassification",
     "CifarResNet",
     "Classification",
+    "Contrastive",
     "DiceSegmentation",
     "EfficientNet",
     "LanguageModeling",
@@ -45,7 +54,9 @@ __all__ = [
     "ResNet",
     "ResNet9",
     "Segmentation",
+    "SequenceToSequence",
     "SigmoidClassification",
+    "TokenClassification",
     "UNet",
     "WhitenedNet",
     "generate",
@@ -82,6 +93,8 @@ MODELS = Registry(
         "llama": Llama,
         "mixtral": Mixtral,
         "pretrained": pretrained,
+        "timm": timm,
+        "transformers": transformers,
     },
     for_locations="For a hub model or its folder, write {pretrained: {name: PATH}}. "
     "For a run or a file of weights, name its model, and set load_path and load_weights_only.",
@@ -99,5 +112,9 @@ TASKS = Registry(
         "language_modeling": LanguageModeling,
         "masked_language_modeling": MaskedLanguageModeling,
         "sequence_classification": sequence_classification,
+        "token_classification": TokenClassification,
+        "sequence_to_sequence": SequenceToSequence,
+        "contrastive": Contrastive,
+        "dpo": DPO,
     },
 )

@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 from ..core.model.modes import set_mode
+from ..core.task.calling import call_model
 from ..layers import Attention, Stack
 from ..layers.attention import KeyValueCache
 from ..layers.positions import holds_positions
@@ -71,6 +72,8 @@ def check_decoding(max_new_tokens: int, temperature: float, top_k: int | None, t
 
 
 def _check(model: nnx.Module, length: int) -> None:
+    if not getattr(model, "can_continue_text", True):
+        raise JComposerError("This model does not predict the next token, so it cannot continue a text.")
     for _, layer in nnx.iter_modules(model):
         if isinstance(layer, Attention) and not layer.causal:
             raise JComposerError("This model attends in both directions, so it cannot generate.")
@@ -158,9 +161,9 @@ def _uncached(model: Any, input_ids: jax.Array, attended: jax.Array, count: int)
 
     def advance(text: jax.Array, tokens: jax.Array, before: jax.Array) -> tuple[jax.Array, Any]:
         text = text.at[rows, lengths + before].set(tokens)
-        return nnx.clone(model)(text)[rows, lengths + before], text
+        return call_model(nnx.clone(model), text, {})[rows, lengths + before], text
 
-    return model(text)[rows, lengths - 1], text, advance
+    return call_model(model, text, {})[rows, lengths - 1], text, advance
 
 
 def _sorted_by(is_late: jax.Array, *arrays: jax.Array) -> list[jax.Array]:

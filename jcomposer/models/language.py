@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ..core.task.calling import arguments_by_name
+from ..core.task.calling import arguments_by_name, call_model
 from ..core.task.chunks import cut, map_chunks
 from ..core.task.losses import IGNORE_INDEX
 from ..core.task.task import widened
@@ -62,7 +62,7 @@ def per_token(model: Any, ids: jax.Array, places: jax.Array, function: Callable[
     picked = jax.vmap(lambda row, own: row[own])
     targets = picked(ids, places + 1)
     if not has_own_head(model):
-        return function(widened(picked(model(ids), places)), targets)
+        return function(widened(picked(call_model(model, ids, {}), places)), targets)
     hidden = picked(model.hidden_states(ids), places)
     count = count_chunks(model, hidden)
     chunks = cut_hidden(model, hidden, count), cut(targets, count, IGNORE_INDEX)

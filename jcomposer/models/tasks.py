@@ -124,6 +124,8 @@ class Classification(Classifying):
         "dice": Dice(),
     }
 
+    has_classes = True
+
     def loss_weights(self, batch: Batch) -> jax.Array:
         counted, own = _is_counted(targets := self.targets(batch)), super().loss_weights(batch)
         weights = counted * own.reshape(own.shape + (1,) * (counted.ndim - own.ndim))

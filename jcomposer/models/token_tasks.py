@@ -12,16 +12,23 @@ from ..core.model.layout import Layout
 from ..core.model.variables import Arrays
 from ..core.task import losses, metrics
 from ..core.task.batch import Batch, find_input, find_target
-from ..core.task.calling import call_model
+from ..core.task.calling import arguments_by_name, call_model
 from ..core.task.chunks import cut, map_chunks, sum_chunks
-from ..core.task.correlations import F1, MatthewsCorrelation, SpearmanCorrelation
+from ..core.task.correlations import SpearmanCorrelation
 from ..core.task.task import Losses, Task, weighted_sums, widened
 from ..utils.errors import JComposerError, require
 from .language import count_chunks, cut_hidden, details_for, has_own_head, platform_of
-from .tasks import Classification, Metrics, Regression, check_range, default_metrics
+from .tasks import Classification, ClassWeights, Metrics, Regression, check_range, default_metrics
 
-__all__ = ["LanguageModeling", "MaskedLanguageModeling", "sequence_classification"]
+__all__ = [
+    "LanguageModeling",
+    "MaskedLanguageModeling",
+    "SequenceToSequence",
+    "TokenClassification",
+    "sequence_classification",
+]
 
+_OF_A_NUMBER = {"mean_squared_error": metrics.MeanSquaredError(), "spearman_correlation": SpearmanCorrelation()}
 _SUMMED_OVER_TOKENS = (metrics.Accuracy, metrics.CrossEntropy, metrics.Perplexity)
 
 
@@ -155,6 +162,26 @@ class MaskedLanguageModeling(_TokenPrediction):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class TokenClassification(Classification, _OnTokens):
+    """A tag for each token. A batch's `labels` are -100 where none is learnt, as on a word's later pieces."""
+
+    metrics: Any = ("entity_f1", "accuracy", "cross_entropy")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SequenceToSequence(Classification):
+    """Writing a target for each input. The model gets the `labels` too, and makes its decoder's inputs of them."""
+
+    def outputs(self, model: Any, batch: Batch) -> Any:
+        if self.predict:
+            return self.predict(model, batch)
+        require(
+            "labels" in arguments_by_name(model), "task", "is sequence_to_sequence, which needs a model such as T5."
+        )
+        return call_model(model, self.inputs(batch), self.columns(batch), labels=self.targets(batch))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class _SequenceClassification(Classification, _OnTokens): ...
 
 
@@ -162,10 +189,12 @@ class _SequenceClassification(Classification, _OnTokens): ...
 class _SequenceRegression(Regression, _OnTokens): ...
 
 
-def sequence_classification(num_labels: int = 2) -> Task:
-    """One class a row of tokens, or with one label a number, with GLUE's metrics."""
+def sequence_classification(
+    num_labels: int = 2, metrics: Metrics | None = None, class_weights: ClassWeights = None
+) -> Task:
+    """One class a row of tokens, or with one label a number. By default it has GLUE's metrics."""
     if num_labels == 1:
-        scores = {"mean_squared_error": metrics.MeanSquaredError(), "spearman_correlation": SpearmanCorrelation()}
-        return _SequenceRegression(metrics=scores)
-    scores = {"accuracy": metrics.Accuracy(), "matthews_correlation": MatthewsCorrelation()}
-    return _SequenceClassification(metrics=scores | ({"f1": F1()} if num_labels == 2 else {}))
+        require(class_weights is None, "class_weights", "needs two or more labels.")
+        return _SequenceRegression(metrics=_OF_A_NUMBER if metrics is None else metrics)
+    usual = ("accuracy", "matthews_correlation", *(["f1"] if num_labels == 2 else []))
+    return _SequenceClassification(metrics=usual if metrics is None else metrics, class_weights=class_weights)

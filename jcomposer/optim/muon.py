@@ -68,14 +68,16 @@ class Muon(Optimizer):
         shared = not any({"fallback", "head"} & set(group) for group in self.param_groups)
         require(shared, "param_groups", "cannot set fallback or head. The fallback takes param_groups of its own.")
 
-    def for_model(self, layers: Mapping[str, tuple[str, ...]]) -> "Muon":
+    def for_model(self, layers: Mapping[str, tuple[str, ...]], spared: Sequence[str] = ()) -> "Muon":
         """With the head that `layers`, each layer's parameters in call order, end in.
 
-        A model whose head is tied to its embedding ends in a norm, and has no head of its own.
+        A model whose head is tied to its embedding ends in a norm, and has no head of its own. The parameters in
+        `spared` go to the fallback too.
         """
         last = next(reversed(list(layers.values())), ())
         kernels = tuple(glob.escape(name) for name in last if name.rpartition(".")[2] == "kernel")
-        return dataclasses.replace(self, head=kernels) if kernels and self.head is None else self
+        head = (*(kernels if self.head is None else as_list(self.head)), *map(glob.escape, spared))
+        return dataclasses.replace(self, head=head) if head else self
 
     def check(self, timeline: Timeline) -> None:
         with at("fallback"):

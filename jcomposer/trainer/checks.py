@@ -30,8 +30,7 @@ from ..methods import Alibi, GradientClipping, SeqLengthWarmup
 from ..models import LanguageModeling, MaskedLanguageModeling
 from ..models.building import vocabulary_of
 from ..models.language import context_length
-from ..optim import Muon
-from ..utils.errors import ConfigError, JComposerError, first_line, require, warn
+from ..utils.errors import ConfigError, JComposerError, first_line, warn
 
 __all__ = [
     "check_job",
@@ -41,7 +40,7 @@ __all__ = [
     "explaining_mismatches",
     "explaining_splits",
     "is_plain",
-    "refuse_flax_layouts",
+    "refuse_adaptive_clipping",
     "refuse_pairs",
     "refuse_table",
     "trace_phases",
@@ -125,12 +124,12 @@ def _came_through_user_code(error: Exception) -> bool:
     return any(frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES for frame in frames)
 
 
-def refuse_flax_layouts(optimizer: Any, methods: Sequence[Method]) -> None:
-    """For a PyTorch module. These take a weight's last axis for its outputs, and it has them first."""
-    problem = "does not know the layouts of PyTorch's weights."
-    require(not isinstance(optimizer, Muon), "optimizer", f"is muon, which {problem} Use adamw.")
+def refuse_adaptive_clipping(methods: Sequence[Method], in_torch_layout: Sequence[str]) -> None:
+    """It takes a weight's last axis for its outputs."""
     is_adaptive = any(isinstance(each, GradientClipping) and each.clipping_type == "adaptive" for each in methods)
-    require(not is_adaptive, "methods", f"has adaptive gradient_clipping, which {problem} Clip by norm.")
+    if is_adaptive and (name := next((name for name in in_torch_layout if "weight" in name), None)):
+        problem = f"has adaptive gradient_clipping, which cannot tell the units of {name}. Clip by norm."
+        raise ConfigError(problem, ("methods",))
 
 
 def refuse_table(key: str, source: Source, task: Task) -> None:
@@ -274,4 +273,4 @@ def check_token_labels(examples: Batch, task: Task, key: str) -> None:
     is_masked = 2 * counts.max() >= counts.sum() or len(counts) <= len(np.unique(labels[changed]))
     if not is_masked and labels[changed].max() < ids.max():
         problem = "has labels that look like a tag for each token, but this model predicts tokens of its vocabulary."
-        raise ConfigError(f"{problem} Token classification needs a model of your own. {otherwise}", (key,))
+        raise ConfigError(f"{problem} Set task: token_classification. {otherwise}", (key,))

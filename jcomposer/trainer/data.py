@@ -20,7 +20,6 @@ from ..data.pipeline.durations import with_tokens_counted
 from ..data.pipeline.loader import Loader
 from ..data.pipeline.source import ArraySource, Source
 from ..data.vision.class_index import class_name
-from ..interop.torch_models import is_torch_model
 from ..models import TASKS, LanguageModeling, MaskedLanguageModeling
 from ..models.building import task_for, vocabulary_of
 from ..models.tasks import Classifying
@@ -59,7 +58,7 @@ def following(config: RunConfig, source: WeightSource, *, trains: bool = True) -
     name = config.tokenizer or own or source.heritage.tokenizer
     task = config.task if source.hub else task_for(model, config.task)  # a hub model's own is not known yet
     dataset = as_rows(config.train_dataset, task).for_model(name, source.is_masked(config)).for_task(config.task)
-    dataset = dataset.for_pytorch() if is_torch_model(model) and isinstance(dataset, Examples) else dataset
+    dataset = dataset.for_pytorch() if source.is_pytorch(config) and isinstance(dataset, Examples) else dataset
     # Fewer classes than the model has get a head of their own, where that may be replaced.
     of_all = trains and bool(source.hub or may_replace_head(config)) and not source.resumed
     with at("train_dataset"):

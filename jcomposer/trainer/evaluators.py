@@ -150,7 +150,9 @@ def eval_runner_for(
     label = evaluator.label or "eval"
     # One microbatch of training is known to fit in memory.
     asked = evaluator.eval_batch_size or config.eval_batch_size
-    batch_size = asked or math.ceil((config.batch_size or 1) / model.job.microbatches)
+    whole = model.job.task.over_microbatches(model.job.microbatches)
+    model = dataclasses.replace(model, job=dataclasses.replace(model.job, task=whole)) if whole else model
+    batch_size = asked or math.ceil((config.batch_size or 1) / (1 if whole else model.job.microbatches))
     with at("val_dataset"):
         dataset = _for_model(evaluator.dataset, config, model).following(learnt, training=False)
         evaluator = dataclasses.replace(evaluator, dataset=dataset)

@@ -33,7 +33,7 @@ def first_weights_record(config: RunConfig, source: WeightSource, given: Variabl
     if own and own.manifest.base and not load_path:  # reading an adapter's base compares it
         return own.manifest.start
     trace, path = first_weights_trace(load_path, pretrained), str(load_path) if load_path else None
-    weights = fingerprint(given) if given and not load_path else None
+    weights = fingerprint(given) if given and not (load_path or pretrained) else None
     if own is None:
         return {"id": secrets.token_hex(6), "weights": weights, "load_path": path, "source": trace}
     saved, changes = own.manifest.start, {}

@@ -20,6 +20,7 @@ from ..config.resolve import RunConfig, resolve
 from ..config.schema import Role, keys_with
 from ..core.model.abstract_model import AbstractModel
 from ..core.model.modes import set_mode
+from ..core.model.reference import drop_reference
 from ..core.model.variables import Variables
 from ..core.step.method import Method
 from ..core.task.task import Task
@@ -30,8 +31,9 @@ from ..data.conventions import (
 )
 from ..data.datasets import DATASETS, as_dataset
 from ..interop.bases import with_base
+from ..interop.hub_modules import Loaded
 from ..interop.pretrained import Pretrained, find_pretrained
-from ..interop.torch_models import as_flax
+from ..interop.torch_models import around, as_flax
 from ..models.building import model_source, task_for
 from ..parallel import initialize, make_layout
 from ..parallel.mesh import devices_of
@@ -66,7 +68,7 @@ class EvalModel(NamedTuple):
     @classmethod
     def from_hub(cls, hub: Pretrained, config: RunConfig, **options: Any) -> "EvalModel":
         """Its inputs are shaped as those of the config's evaluators."""
-        if (weights := hub.weights()).fresh:
+        if (weights := hub.load(config.seed) if hub.is_module else hub.weights()).fresh:
             raise JComposerError(f"{hub.name} has no weights for {weights.fresh[0]}. Fine-tune it first.")
         with at("val_dataset"):
             sets = [
@@ -74,24 +76,28 @@ class EvalModel(NamedTuple):
                 .for_task(config.task)
                 .following(hub.conventions, training=False)
                 for each in config.val_dataset
-                if hub.own_classes
+                if hub.own_classes or hub.is_module
             ]
             loaders = [dataset.loader(1, config.seed, training=False) for dataset in sets]
         for dataset, loader in zip(sets, loaders, strict=True):
             check_head(hub, dataset, loader.source)
-        if hub.is_language_model:
+        if hub.is_language_model and not hub.is_module:
             sample = {"input_ids": (ids := np.zeros((1, 2), np.int32)), "labels": ids[:, 0] if hub.own_classes else ids}
         else:
             sample, options = loaders[0].sample(), options | {"prepare": loaders[0].source.prepare}
-        model, task = model_source(hub.component), task_for(hub.component, config.task)
-        abstract = AbstractModel.trace(model, task, [], Timeline(), sample=sample, **options)
-        variables = abstract.init(config.seed, **weights.read(abstract, Selection()))
+        model = around(weights.module) if isinstance(weights, Loaded) else hub.component
+        task = task_for(model, config.task, sample)
+        abstract = AbstractModel.trace(model_source(model), task, [], Timeline(), sample=sample, **options)
+        variables = abstract.init(
+            config.seed, **{} if isinstance(weights, Loaded) else weights.read(abstract, Selection())
+        )
         return cls(abstract, variables, Heritage(hub.conventions, config.tokenizer))
 
     def module(self, seed: int) -> nnx.Module:
         """The Flax model, in eval mode."""
         model = self.abstract.job.skeleton.merge(self.variables, jax.random.key(seed))
         set_mode(model, train=False)
+        drop_reference(model)
         return with_heritage(model, *self.heritage)
 
 

@@ -30,11 +30,11 @@ from ..core.timeline.clock import Interval
 from ..core.timeline.timeline import Timeline
 from ..data.pipeline.loader import Loader
 from ..data.pipeline.source import ArraySource
-from ..interop.torch_models import is_torch_model, verify_on
+from ..interop.torch_models import as_flax, in_torch_layout, is_torch_model, makes_torch, verify_on
 from ..kernels.gpu.validation import refused
 from ..layers.description import describe_layers
 from ..methods import LoRA
-from ..models import MultiLabel, Regression
+from ..models import TASKS, Contrastive, MultiLabel, Regression
 from ..models.building import from_class, model_source, task_for
 from ..optim import Muon, Optimizer, make_optimizer
 from ..optim.scheduling import plan_schedule
@@ -45,7 +45,14 @@ from ..utils.components import Component, as_list
 from ..utils.errors import ConfigError, JComposerError, at, require, warn
 from ..utils.time import Time
 from ..utils.validation import plain, written_arguments
-from .checks import check_job, check_token_labels, checked, explaining_mismatches, refuse_flax_layouts, trace_phases
+from .checks import (
+    check_job,
+    check_token_labels,
+    checked,
+    explaining_mismatches,
+    refuse_adaptive_clipping,
+    trace_phases,
+)
 from .data import Data, build_data, check_tokenizer, following, learnt_conventions, with_class_weights
 from .evaluators import EvalRunner, eval_runner_for
 from .first_weights import first_weights_record
@@ -59,6 +66,7 @@ from .lengths import with_padding
 from .own_code import code_fingerprints, has_own_code
 from .reads import Reads
 from .resume import ResumePlan
+from .teachers import with_teacher
 from .weights import WeightSource, open_source
 
 __all__ = ["Plan", "plan_run"]
@@ -117,15 +125,14 @@ def plan_run(
 ) -> Plan:
     """Unless it `trains`, its `train_dataset` is held-out data that only tells the shapes."""
     source = open_source(given, resumed)
-    config = following(given, source, trains=trains)
-    if is_torch_model(config.model):
-        refuse_flax_layouts(config.optimizer, config.methods)
+    config = following(_with_task(given, source), source, trains=trains)
     layouts = _layouts(config, devices or devices_of(config.device), source.continued(config))
     precision = _precision(config, source, layouts[0])
     config = _with_types(config, precision, source)
     data = build_data(config, layouts[0], world, trains=trains)
     config = with_class_weights(config, data)
     model = _build_model(config, source, data, precision)
+    config = with_teacher(config, data)
     resume = source.resume_plan(config, model.identity, data.timeline)
     problem = "is at or past max_duration. Set load_weights_only: true to fine-tune it, or train for longer."
     require(resumed or not (config.load_path and resume.is_finished), "load_path", problem)
@@ -146,9 +153,9 @@ def plan_run(
         loader = checked(loader, step.job, "train_dataset")
         keys = trace_phases(step, loader, resume.clock.batch)
         check_job(step.abstract_model, loader, config.methods)
-    if is_torch_model(config.model) and not resume.is_finished:
-        known = loader.known()
-        verify_on(config.model, step.job, loader.source.prepare(known, None) if loader.source.prepare else known)
+        refuse_adaptive_clipping(config.methods, in_torch_layout(model.built_from, step.job))
+    if not resume.is_finished:
+        verify_on(model.built_from, step.job, loader)
     if not config.task:
         check_token_labels(loader.source.known(), step.job.task, "train_dataset")
     if config.tokenizer:
@@ -191,6 +198,16 @@ def plan_run(
             manifest, recomputation=recomputation, base=source.adapter_base(step), conventions=dict(learnt)
         ),
     )
+
+
+def _with_task(config: RunConfig, source: WeightSource) -> RunConfig:
+    """With the task that the data chooses, and what that takes from the weights."""
+    chosen = None if config.task else config.train_dataset.default_task
+    task, spec = (TASKS.build(chosen, Task), TASKS.plain(chosen)) if chosen else (config.task, config.written["task"])
+    if isinstance(task, Contrastive) and not task.pooling:
+        task = dataclasses.replace(task, pooling=source.pooling())
+        spec = {name: args | {"pooling": task.pooling} for name, args in spec.items()}
+    return dataclasses.replace(config, task=task, written=config.written | {"task": spec})
 
 
 def _layouts(config: RunConfig, devices: Sequence[Any], continued: Manifest | None) -> list[Layout]:
@@ -241,7 +258,9 @@ def _stored_recomputation(config: RunConfig, saved: Manifest | None) -> Any:
 def _build_model(config: RunConfig, source: WeightSource, data: Data, precision: Precision) -> _Model:
     model = _sized(config.model, config.task, data.loader)
     identity = identity_of(config.written, _spec(model, config), data.loader, precision)
-    return _Model(source.architecture(model, config, data.loader.source, trains=data.trains), precision, identity)
+    model = source.architecture(model, config, data.loader.source, trains=data.trains)
+    with at("model"):
+        return _Model(as_flax(model, config.seed) if makes_torch(model) else model, precision, identity)
 
 
 def _sized(model: Any, task: Task | None, loader: Loader) -> Any:
@@ -284,7 +303,9 @@ def _build_step(
             config.optimizer.check(timeline)
 
     def optimizer(job: Job) -> optax.GradientTransformation:
-        spec = config.optimizer.for_model(job.layers) if isinstance(config.optimizer, Muon) else config.optimizer
+        spec = config.optimizer
+        if isinstance(spec, Muon):
+            spec = spec.for_model(job.layers, in_torch_layout(model.built_from, job))
         spec = spec.gradient_transformation() if isinstance(spec, optax.MultiSteps) else spec
         return make_optimizer(spec, schedule if config.schedulers else None)
 
@@ -381,7 +402,7 @@ def _manifest(
 
 def _spec(model: Any, config: RunConfig) -> Any:
     if is_torch_model(model):
-        return config.written["model"]
+        model = model.torch_exporter.recipe or config.written["model"]
     return without_secrets(model.plain() if isinstance(model, Component) else plain(model))
 
 

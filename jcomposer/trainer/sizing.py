@@ -219,7 +219,7 @@ def _fit_eval_runner(
 ) -> EvalRunner:
     """Metrics do not depend on the size of a batch, so even one that the user gave may be split."""
     layout, state = step.layout, state_bytes(step)
-    is_free = is_automatic(config) and not runner.loader.plan.drop_last
+    is_free = is_automatic(config) and not runner.loader.plan.drop_last and not step.job.task.over_microbatches(1)
     whole = runner.resized(runner.asked_size or config.batch_size or 1) if is_free else runner
     rows = whole.rows
     counts = _counts(rows, layout) if is_free else [1]

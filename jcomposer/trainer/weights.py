@@ -12,6 +12,7 @@ from ..checkpoint.pieces import named_leaves
 from ..checkpoint.selection import Selection
 from ..config.kinds import name_of
 from ..config.resolve import RunConfig
+from ..core.model.reference import REFERENCE
 from ..core.model.variables import Variables
 from ..core.paths import matches
 from ..core.step.method import Method
@@ -23,7 +24,7 @@ from ..core.timeline.timeline import Timeline
 from ..data import Dataset
 from ..data.conventions import Heritage, heritage_of
 from ..data.own_classes import count_classes
-from ..data.pipeline.source import Source
+from ..data.pipeline.source import ArraySource, Source
 from ..interop import formats
 from ..interop.bases import with_base
 from ..interop.composer import ComposerRun
@@ -31,9 +32,21 @@ from ..interop.donors import find_donor
 from ..interop.families import FAMILIES
 from ..interop.importing import read_content
 from ..interop.pretrained import Pretrained
+from ..interop.torch_models import around, is_torch_model, makes_torch
 from ..interop.weights import Weights
-from ..methods import LoRA, LowPrecisionGroupNorm, LowPrecisionLayerNorm
-from ..models import MODELS, MaskedLanguageModeling
+from ..methods import Freeze, LoRA, LowPrecisionGroupNorm, LowPrecisionLayerNorm
+from ..models import (
+    DPO,
+    MODELS,
+    Classification,
+    Contrastive,
+    LanguageModeling,
+    MaskedLanguageModeling,
+    MultiLabel,
+    Regression,
+    SequenceToSequence,
+    TokenClassification,
+)
 from ..models.building import task_for
 from ..storage import Location, locate
 from ..utils.components import Component
@@ -48,9 +61,17 @@ _UNSEEN_IN_WEIGHTS = (
     *("n_head", "num_attention_heads", "activation_function", "hidden_act", "sliding_window", "num_experts_per_tok"),
     *("layer_norm_epsilon", "layer_norm_eps", "rms_norm_eps", "rope_theta", "rope_scaling"),
 )
-_KEEP_THE_WEIGHTS = (LoRA, LowPrecisionLayerNorm, LowPrecisionGroupNorm)
+_HEADS = {
+    LanguageModeling: "next tokens",
+    DPO: "next tokens",
+    MaskedLanguageModeling: "masked tokens",
+    TokenClassification: "tags",
+    SequenceToSequence: "target tokens",
+    Contrastive: "none",
+}
+_KEEP_THE_WEIGHTS = (Freeze, LoRA, LowPrecisionLayerNorm, LowPrecisionGroupNorm)
 # Weights compute the same without these.
-_OPTIONAL_REWRITES = {"ghost_batchnorm", "gyro_dropout", "low_precision_groupnorm", "low_precision_layernorm"}
+_OPTIONAL_REWRITES = {"freeze", "ghost_batchnorm", "gyro_dropout", "low_precision_groupnorm", "low_precision_layernorm"}
 _LOADING_ADVICE = "To load it in part, name layers in load_ignore_keys, or set load_strict_model_weights: false."
 
 
@@ -103,8 +124,16 @@ class WeightSource:
         """Whether the model learns masked tokens, which the data must know before the model is built."""
         return isinstance(task_for(config.model, config.task), MaskedLanguageModeling)
 
+    def is_pytorch(self, config: RunConfig) -> bool:
+        """Whether the model is a PyTorch module, whose own images have their channels first."""
+        return is_torch_model(config.model) or makes_torch(config.model)
+
+    def pooling(self) -> Any:
+        """How the weights were trained to make one vector of a text."""
+        return "mean"
+
     def architecture(self, model: Any, config: RunConfig, data: Source, *, trains: bool) -> Any:
-        """`model`; or for `pretrained`, the built-in model that it is, with a head for the data."""
+        """`model`; or for `pretrained`, the model that it is, with a head for the task and the data."""
         return model
 
     def resume_plan(self, config: RunConfig, identity: Mapping[str, Any], planned: Timeline) -> ResumePlan:
@@ -142,7 +171,14 @@ class FromCheckpoint(WeightSource):
     def is_masked(self, config: RunConfig) -> bool:
         if config.task or not self.hub:
             return super().is_masked(config)
-        return any(family.is_masked and family.model in self.saved.model for family in FAMILIES.values())
+        is_native = any(family.is_masked and family.model in self.saved.model for family in FAMILIES.values())
+        return is_native or written_arguments(self.saved.model).get("head", "").endswith("MaskedLM")
+
+    def is_pytorch(self, config: RunConfig) -> bool:
+        return self.saved.layers[""]["type"] == "TorchModel" if self.hub else super().is_pytorch(config)
+
+    def pooling(self) -> Any:
+        return written_arguments(self.saved.config["task"]).get("pooling") or "mean"
 
     def architecture(self, model: Any, config: RunConfig, data: Source, *, trains: bool) -> Any:
         saved = self.saved.model
@@ -153,6 +189,8 @@ class FromCheckpoint(WeightSource):
         if self.saved.identity["model"] == model.plain():  # so a run that has begun needs no hub
             return MODELS.parse(saved)
         count: dict[str, Any] = {"num_classes": arguments.get("num_classes", arguments.get("num_labels"))}
+        if "transformers" in saved:
+            count = {"num_classes": arguments["config"]["num_labels"], "head": arguments["head"]}
         return dataclasses.replace(self.hub, **count | _beside_the_name(model)).component
 
     def resume_plan(self, config: RunConfig, identity: Mapping[str, Any], planned: Timeline) -> ResumePlan:
@@ -191,7 +229,9 @@ class FromCheckpoint(WeightSource):
             return _restored(self._checkpoint, step, config.seed, selection)
         model = step.abstract_model
         if self.saved.rewrites or self.resumed or model.stock is model.job:
-            return step.init(config.seed, self._checkpoint.variables(step.abstract_state.variables, selection))
+            params, buffers = step.abstract_state.variables  # a new run is its own reference
+            buffers = {name: x for name, x in buffers.items() if self.resumed or not name.startswith(REFERENCE)}
+            return step.init(config.seed, self._checkpoint.variables(Variables(params, buffers), selection))
         stock = step.layout.abstract(model.stock.variables)  # weights without a rewrite go in before this run's
         return step.init(config.seed, stock=self._checkpoint.variables(stock, selection))
 
@@ -239,19 +279,33 @@ class FromHub(FromStateDict):
     def is_masked(self, config: RunConfig) -> bool:
         return super().is_masked(config) if config.task else self.hub.is_masked
 
+    def is_pytorch(self, config: RunConfig) -> bool:
+        return (not self.hub.is_language_model and self.hub.is_module) or self.hub.writes_targets
+
+    def pooling(self) -> Any:
+        return self.hub.pooling
+
     def architecture(self, model: Any, config: RunConfig, data: Source, *, trains: bool) -> Any:
-        arguments = _beside_the_name(model)
+        arguments: dict[str, Any] = _beside_the_name(model) | {"head": _head_for(self.hub, config, data)}
         if not trains and self.hub.own_classes:
             check_head(self.hub, config.train_dataset, data)
             arguments["num_classes"] = _beside_the_name(config.model).get("num_classes")
-        elif "num_classes" not in arguments and _has_class_labels(data, config):
-            arguments["num_classes"] = _count_classes(config.train_dataset)
+        elif "num_classes" not in arguments and arguments["head"] in ("classes", "tags"):
+            arguments["num_classes"] = _count_classes(config.train_dataset, data, self.hub, arguments["head"])
         sized = dataclasses.replace(self.hub, **arguments)
-        component, self._weights = sized.component, sized.weights()
+        if sized.is_module:
+            module, fresh, unused = sized.load(config.seed)
+            model, self._weights = around(module, sized.component), Weights(str(sized.name), {}, fresh, unused)
+            model.lora_trained += fresh
+        else:
+            model, self._weights = sized.component, sized.weights()
         self.new_layers = self._weights.fresh
         if self.new_layers and not trains:
             raise JComposerError(f"{sized.name} has no weights for {self.new_layers[0]}. Fine-tune it first.")
-        return component
+        return model
+
+    def train_state(self, config: RunConfig, step: Step, resume: ResumePlan) -> TrainState:
+        return step.init(config.seed) if step.abstract_model.given else super().train_state(config, step, resume)
 
     def check(self, config: RunConfig, manifest: Manifest) -> None:
         if changing := _changing_weights(config.methods):
@@ -261,7 +315,7 @@ class FromHub(FromStateDict):
     def adapter_base(self, step: Step) -> dict[str, Any] | None:
         if not _may_save_adapter_only(step) or _changing_weights(step.program.methods):
             return super().adapter_base(step)
-        frozen = (name for name in step.job.skeleton.frozen if not matches(name, self.new_layers))
+        frozen = (name for name in step.job.skeleton.frozen if not matches(name, (*self.new_layers, REFERENCE)))
         return self.hub.identity() | {"weights": sorted(frozen)}
 
 
@@ -282,7 +336,7 @@ def _pretrained(model: Any) -> Pretrained | None:
         return None
     with at("model", "pretrained"):
         require("name" in model.args, "name", "is required. For example, openai-community/gpt2")
-    return Pretrained(model.args["name"])
+    return Pretrained(**{key: x for key, x in model.args.items() if key in ("name", "config", "trust_remote_code")})
 
 
 def _beside_the_name(pretrained: Any) -> dict[str, Any]:
@@ -329,17 +383,35 @@ def _check_settings(model: Any, trained_with: Mapping[str, Any]) -> None:
             raise ConfigError(f"{problem} Set it.", ("model", model.name, key))
 
 
-def _has_class_labels(source: Source, config: RunConfig) -> bool:
-    examples = source.known()
+def _head_for(hub: Pretrained, config: RunConfig, source: Source) -> str | None:
+    """The kind that the task asks for, or else the data. A task of the user's gets the model's own."""
+    task, examples = config.task, source.known()
+    if head := next((head for kind, head in _HEADS.items() if isinstance(task, kind)), None):
+        return head
     try:
-        labels = examples[find_target(examples, config.task.target_key if config.task else None)]
+        labels = examples[find_target(examples, task.target_key if task else None)]
     except JComposerError:
-        return False
-    return isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iu"
+        labels = None
+    is_integer = isinstance(labels, np.ndarray) and labels.dtype.kind in "iu"
+    if (is_integer and labels.ndim == 1) or isinstance(task, Regression | MultiLabel):
+        return "classes"
+    if task:
+        return "tags" if isinstance(task, Classification) and is_integer and labels.ndim == 2 else None
+    if not hub.is_module:
+        return None
+    if hub.writes_targets and is_integer:
+        return "target tokens"
+    if hub.own_head == "classes" and not hub.is_language_model:
+        return "classes"
+    problem = f"is needed, since neither {hub.name} nor the data tells which head to train."
+    require(hub.own_head in ("tags", "next tokens", "masked tokens"), "task", f"{problem} Name one, or give a Task.")
+    return hub.own_head
 
 
-def _count_classes(dataset: Dataset) -> int:
-    count = count_classes(getattr(dataset, "data", None))
+def _count_classes(dataset: Dataset, source: Source, hub: Pretrained, head: str) -> int:
+    if head == "tags" and isinstance(source, ArraySource):
+        return max(int(source.data[find_target(source.data)].max()) + 1, hub.own_classes or 2)
+    count = count_classes(getattr(dataset, "data", None)) or (head == "tags" and hub.own_classes)
     with at("model", "pretrained"):
         require(count, "num_classes", "is needed, since the data set does not tell how many classes it has.")
     return max(count or 0, 2)

@@ -132,15 +132,9 @@ def test_bert_gets_a_new_head_and_says_what_it_leaves_out(capsys):
 @pytest.mark.parametrize(
     ("family", "change", "named"),
     [
-        ("llama", {"model_type": "gemma"}, f"is of the type gemma.*{', '.join(families.FAMILIES)}"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "has rope_type: yarn"),
-        ("llama", {"hidden_act": "gelu"}, "has hidden_act: gelu"),
-        ("llama", {"quantization_config": {"bits": 4}}, "has quantization_config"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "is a LlamaForSequenceClassification"),
+        ("llama", {"model_type": "lama"}, "is of the type lama, which transformers .* does not know"),
+        ("llama", {"quantization_config": {"bits": 4}}, "is quantized"),
         ("llama", {"hidden_size": "wide"}, "config.json: llama.hidden_size: expected"),
-        ("qwen2", {"use_sliding_window": True}, "has use_sliding_window: True"),
-        ("mixtral", {"router_jitter_noise": 0.1}, "has router_jitter_noise: 0.1"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "has scale_attn_by_inverse_layer_idx"),
         ("bert", {"position_embedding_type": "relative_key"}, "has position_embedding_type: relative_key"),
     ],
 )
@@ -171,3 +165,20 @@ def test_a_model_in_a_folder_is_evaluated_with_no_run(capsys):
     ids = torch.tensor(list(text[:256])).reshape(4, 64)
     expected = module(ids, labels=ids).loss.exp().item()
     assert json.loads(capsys.readouterr().out)["metrics/eval/perplexity"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 100.0}}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    ],
+)
+def test_what_a_family_lacks_runs_as_transformers_own_module(family, change):
+    saved(family)
+    file, ids = Path(family, "config.json"), np.arange(12).reshape(2, 6)
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    expected = transformers.AutoModelForCausalLM.from_pretrained(family)(torch.tensor(ids)).logits.detach()
+    np.testing.assert_allclose(interop.from_pretrained(family)(ids).logits, expected, atol=1e-4)

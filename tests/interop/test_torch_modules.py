@@ -40,12 +40,14 @@ def main_output(outputs):
 
 @pytest.mark.parametrize("name", [case(name, is_quick=name == "cnn") for name in ARCHITECTURES])
 def test_three_steps_of_sgd_end_where_pytorch_s_do(name):
+    # A random MobileNet has huge gradients, on which PyTorch's own 32 and 64 bits disagree by 1%.
+    assert_trains_as_in_pytorch(*ARCHITECTURES[name](), *(1e-7, 0.05, 1e-3) if name == "mobilenet" else ())
+
+
+def assert_trains_as_in_pytorch(module, inputs, rate=0.02, tolerance=0.02, of_the_loss=1e-4):
     """With dropout's draws fixed on both sides."""
-    module, inputs = ARCHITECTURES[name]()
     args, kwargs = as_call(inputs)
     arrays = jax.tree.map(lambda x: x.numpy(), (args, kwargs))
-    # A random MobileNet has huge gradients, on which PyTorch's own 32 and 64 bits disagree by 1%.
-    rate, tolerance = (1e-7, 0.05) if name == "mobilenet" else (0.02, 0.02)
     task = Task(loss=lambda model, batch, key: jnp.sin(main_output(model.run_graph(None, *batch))).mean())
     step, state = make_step(TorchModel(module), task, optax.sgd(rate))
     optimizer = torch.optim.SGD(module.parameters(), rate)
@@ -56,7 +58,7 @@ def test_three_steps_of_sgd_end_where_pytorch_s_do(name):
         with _FixedDraws():
             (loss := main_output(module(*args, **kwargs)).sin().mean()).backward()
         optimizer.step()
-        assert_close(metrics["loss/train/total"], loss.item(), 1e-3 if name == "mobilenet" else 1e-4)
+        assert_close(metrics["loss/train/total"], loss.item(), of_the_loss)
 
     ours, theirs = to_torch(step.model(state)), module.state_dict()
     assert ours.keys() == theirs.keys()
@@ -97,6 +99,7 @@ PROBES = {
     "integers": lambda x: x * (x.long() // 2 + torch.div(x.long(), 2, rounding_mode="trunc") + x.long() % 2),
     "sort": lambda x: x.sort(stable=True, descending=True).values,
     "unfold": lambda x: F.unfold(F.pad(x, (1, 0, 2, -1), value=2.0), 2),
+    "antialias": lambda x: sum(F.interpolate(x, (9, 4), mode=mode, antialias=True) for mode in ("bicubic", "bilinear")),
     "resize": lambda x: F.interpolate(x, size=(9, 4), mode="bicubic") + F.interpolate(x, size=(9, 4)),
 }
 
@@ -314,12 +317,6 @@ def test_a_model_from_the_hub_is_fine_tuned_and_loads_in_transformers(name, head
     after = auto.from_pretrained("tuned")(**inputs).loss.item()
     assert after == pytest.approx(result.metrics["loss/eval/total"], abs=1e-3)
     assert after < 0.8 * before
-
-
-@pytest.mark.parametrize("setting", [{"optimizer": "muon"}, {"methods": ["lora"]}, {"methods": ["blurpool"]}])
-def test_what_needs_flax_s_layers_is_refused_by_name(setting):
-    with pytest.raises(JComposerError, match="muon|lora|blurpool"):
-        jcomposer.Trainer(tiny(model=network(), train_dataset=pictures(), **setting))
 
 
 @pytest.mark.long

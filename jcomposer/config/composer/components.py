@@ -22,8 +22,8 @@ _AS_FOLDERS = "Unpack the images, and use mnist, cifar10, imagenet or image_fold
 _NOT_IMPLEMENTED = {
     "model": {
         "deeplabv3": "Give a Flax model of your own, with task: segmentation.",
-        "ssd vit_small_patch16": "Give a Flax model of your own.",
-        "timm": "A ResNet of timm's loads as pretrained: {name: timm/...}.",
+        "ssd": "Give a model of your own.",
+        "vit_small_patch16": "Write {timm: {name: vit_small_patch16_224}}.",
     },
     "dataset": {
         "ade20k wds_ade20k streaming_ade20k coco streaming_coco": "Give the examples from Python.",

@@ -7,7 +7,9 @@ from typing import Any
 
 from ...data import DATASETS
 from ...data.datasets import as_dataset
-from ...optim import OPTIMIZERS
+from ...interop.torch_models import as_task
+from ...interop.torch_optimizers import from_torch_optimizer, is_torch_optimizer
+from ...optim import OPTIMIZERS, SCHEDULERS
 from ...utils.components import as_list
 from ...utils.errors import ConfigError, at, require
 from ...utils.validation import arguments_of, validate
@@ -24,7 +26,7 @@ __all__ = ["FOLDED_KEYS", "translated"]
 
 # These live on in other keys.
 FOLDED_KEYS = (
-    *("composer_version", "grad_clip_norm", "train_subset_num_batches", "eval_subset_num_batches"),
+    *("composer_version", "grad_clip_norm", "train_subset_num_batches", "eval_subset_num_batches", "freeze"),
     *("parallelism_config", "fsdp_config", "tp_config"),
 )
 _LEFT_OUT = object()
@@ -34,7 +36,7 @@ _NULL_IS_DEFAULT = ("seed", "optimizer", "precision", "device", "microbatch_size
 def translated(config: Config, keys: Collection[str]) -> Config:
     """With nothing of Composer's left in these keys."""
     folded = {}
-    for key in FOLDED_KEYS[:4]:
+    for key in FOLDED_KEYS[:5]:
         with at(key):
             folded[key] = validate(arguments_of(Config)[key].annotation, getattr(config, key))
     release, defaults = folded["composer_version"], Config()
@@ -54,7 +56,9 @@ def translated(config: Config, keys: Collection[str]) -> Config:
             _with_eval_batch_sizes(config), "val_dataset", "eval_subset_num_batches"
         ),
         "keep_last": _with_retention,
-        "methods": _with_clipping,
+        "task": lambda config: _with(config, task=as_task(config.task, config.model)),
+        "optimizer": _with_native_optimizer,
+        "methods": lambda config: _with_freezing(_with_clipping(config)),
         "schedulers": _with_schedulers,
         "parallelism": with_native_parallelism,
     }
@@ -183,6 +187,22 @@ def _with_clipping(config: Config) -> Config:
     return _with(config, methods=[*config.methods, clipping])
 
 
+def _with_native_optimizer(config: Config) -> Config:
+    """The weights that a PyTorch optimizer was not given do not train."""
+    if not is_torch_optimizer(config.optimizer):
+        return config
+    with at("optimizer"):
+        optimizer, left_out = from_torch_optimizer(config.optimizer, config.model)
+    return _with(config, optimizer=optimizer, freeze=[*as_list(config.freeze), *left_out])
+
+
+def _with_freezing(config: Config) -> Config:
+    if not config.freeze:
+        return config
+    require("freeze" not in map(name_of, config.methods), "freeze", "is also among the methods. Keep one.")
+    return _with(config, methods=[*config.methods, {"freeze": {"weights": as_list(config.freeze)}}])
+
+
 def _with_schedulers(config: Config) -> Config:
     def rate() -> float | None:
         with contextlib.suppress(ConfigError):  # it is reported under its own key
@@ -190,4 +210,7 @@ def _with_schedulers(config: Config) -> Config:
         return 1.0
 
     with at("schedulers"):
+        for each in (each for each in config.schedulers if type(each).__module__.startswith(("torch.", "composer."))):
+            fix = f"Name one of ours: {', '.join(SCHEDULERS.entries)}."
+            raise ConfigError(f"has a {type(each).__name__}, which cannot run in a compiled step. {fix}")
         return _with(config, schedulers=native_schedulers(config.schedulers, config.composer_version, rate))

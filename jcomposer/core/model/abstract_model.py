@@ -31,6 +31,7 @@ from .lookups import look_up_in
 from .modes import InEval, pass_mode, set_mode
 from .modules import tensor_plan_of
 from .precision import COMPUTE_TYPES, compute_in, follows_precision, resolve_precision
+from .reference import add_reference, first_reference
 from .variables import Arrays, Variables, split
 
 __all__ = ["AbstractModel", "ModelSource", "Prepare", "shapes_of"]
@@ -117,7 +118,9 @@ class AbstractModel:
     ) -> Variables:
         """For use while tracing. XLA drops the drawing of those that `weights` or `stock` replace."""
         variables = self.make(given, seed, stock)
-        return self.layout.scatter(variables.replaced(weights) if weights else variables)
+        weights = weights or Variables({}, {})
+        variables = variables.replaced(weights)
+        return self.layout.scatter(variables.replaced(first_reference(variables)).replaced(weights))
 
     def init(self, seed: int, weights: Variables | None = None, *, stock: Variables | None = None) -> Variables:
         """The first weights, created already sharded."""
@@ -216,12 +219,15 @@ def _rewritten(
         for method in methods:
             if method.overrides("rewrite"):
                 with at("methods", method.name):
-                    if isinstance(built, LinenModel):
+                    if isinstance(built, LinenModel) and method.by_hand:
                         raise ConfigError(
                             f"cannot rewrite a Linen module. Use {method.by_hand} in it, or an nnx model."
                         )
                     built = method.rewrite(built, named_key(key, method.name), job)
                     job = describe(built, before.in_eval)
+        if task.needs_reference:
+            add_reference(built)
+            job = describe(built, before.in_eval)
         traced.append((job, before, tensor_plan_of(built)))
         return _widened(split(built)[1])
 

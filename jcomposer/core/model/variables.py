@@ -11,7 +11,18 @@ from flax import nnx
 from ..paths import path_name
 from ..random import named_key
 
-__all__ = ["Arrays", "Frozen", "Penalty", "Skeleton", "StepCounter", "Variables", "copy_of", "penalties_of", "split"]
+__all__ = [
+    "Arrays",
+    "Frozen",
+    "Penalty",
+    "Skeleton",
+    "StepCounter",
+    "Variables",
+    "copy_of",
+    "penalties_of",
+    "retype",
+    "split",
+]
 
 Arrays = dict[str, jax.Array]
 
@@ -100,6 +111,11 @@ def split(model: nnx.Module) -> tuple[Skeleton, Variables]:
     paths = tuple(path for path, _ in flat)
     kinds = tuple(counters), tuple(statistics), frozenset(frozen), tuple(penalties)
     return Skeleton(graphdef, paths, treedef, tuple(names), streams, *kinds), variables
+
+
+def retype(held: nnx.Variable, kind: type[nnx.Variable]) -> None:
+    """In place, so that a tied weight stays one variable."""
+    object.__setattr__(held, "__class__", kind)
 
 
 def penalties_of(model: nnx.Module) -> Arrays:

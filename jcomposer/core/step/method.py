@@ -69,7 +69,7 @@ class Method(metaclass=TakesSettings):
     stage: ClassVar[int] = Stage.DEFAULT
     renamed: ClassVar[Mapping[str, str]] = {}  # old names of arguments, and their new ones
     conflicts: ClassVar[Mapping[str, str]] = {}  # the methods that it cannot be combined with, and why
-    by_hand: ClassVar[str] = "its layers"  # what a Linen model uses in place of the rewrite
+    by_hand: ClassVar[str] = "its layers"  # what a Linen model uses in place of the rewrite, if it needs to
     notice: ClassVar[str] = ""  # what the trainer says when it starts
 
     def __init_subclass__(cls) -> None:
@@ -94,6 +94,10 @@ class Method(metaclass=TakesSettings):
 
     def init(self, variables: Variables) -> Any:
         """The method's own state: a pytree that is sharded and saved with the rest."""
+        return None
+
+    def given_state(self) -> Any:
+        """In place of `init`, a state that exists already, such as a teacher's weights."""
         return None
 
     def check(self, job: Job) -> None:

@@ -144,6 +144,7 @@ class Program:
     ) -> Gradient:
         """The gradient of the batch's weighted mean loss, however it is split. It notes the parameters `reached`."""
         task, rows = self.job.task, count_rows(batch)
+        unsplit = task.over_microbatches(self.job.microbatches) is not None
         weight = task.loss_weights(batch).sum()
         weight = jnp.where(weight == 0, 1.0, weight)  # every label may be ignored
         scale = 1.0 if state.loss_scale is None else state.loss_scale.scale
@@ -163,7 +164,7 @@ class Program:
             return scale * metrics["loss/train/total"], Forward(metrics, buffers)
 
         def gradient(params: Arrays) -> tuple[Forward, Arrays]:
-            resharded, count = self.model.blocks.resharding(objective), self.job.microbatches
+            resharded, count = self.model.blocks.resharding(objective), 1 if unsplit else self.job.microbatches
             amax = recent_amax({path: state.amax_history[path] for path in self._fp8} if state.amax_history else {})
             forward, grads = accumulate(resharded, params, amax, state.buffers, batch, count, self.layout)
             if state.loss_scale is not None:
@@ -176,6 +177,7 @@ class Program:
         task = self.job.task
         if task.criterion is not None:
             task = dataclasses.replace(task, criterion=_through(hooks, "criterion", task.criterion))
+        task = task.over_microbatches(self.job.microbatches) or task
         weights = task.loss_weights(batch)
         # A task may take its gradient early, which the scale of an fp16 loss would not reach.
         if self.job.precision == "fp16" or any(method.overrides("loss") for method, _ in hooks):

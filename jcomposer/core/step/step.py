@@ -21,6 +21,7 @@ from ..model.job import Job
 from ..model.layout import Layout
 from ..model.modes import set_mode
 from ..model.precision import LossScale
+from ..model.reference import drop_reference
 from ..model.variables import Arrays, Variables, copy_of
 from ..task.batch import Batch
 from ..task.task import Task
@@ -173,7 +174,7 @@ class Step:
     @functools.cached_property
     def abstract_state(self) -> TrainState:
         """The shapes, types and shardings of the state."""
-        shapes = jax.eval_shape(self._initial_state, shapes_of(self.abstract_model.given), np.uint32(0))
+        shapes = jax.eval_shape(self._initial_state, shapes_of(self._given), np.uint32(0))
         return self.layout.abstract(shapes)
 
     def phase_at(self, step: int) -> Phase:
@@ -232,6 +233,7 @@ class Step:
         with jax.transfer_guard("allow"):
             model = self.job.skeleton.merge(variables, jax.random.key(int(state.seed)))
         set_mode(model, train=False)
+        drop_reference(model)
         return model
 
     @functools.cached_property
@@ -244,7 +246,7 @@ class Step:
 
     def _first_arguments(self, seed: int) -> Any:
         require(0 <= seed < 2**32, "seed", "must lie between 0 and 2**32 - 1.")
-        own = self.abstract_model.given, np.uint32(seed)
+        own = self._given, np.uint32(seed)
         return self.layout.distribute(own, self.layout.shardings(own))
 
     def _jit_init(self, **settings: Any) -> Any:
@@ -279,21 +281,28 @@ class Step:
             compiler_options=self._compiler_options,
         )
 
+    @functools.cached_property
+    def _given(self) -> tuple[Variables | None, dict[str, Any]]:
+        """The weights and the methods' states that came ready-made."""
+        states = {m.name: m.given_state() for m in self.program.methods if m.overrides("given_state")}
+        return self.abstract_model.given, states
+
     def _initial_state(
-        self, given: Variables | None, seed: jax.Array, weights: Variables | None = None, stock: Variables | None = None
+        self, given: Any, seed: jax.Array, weights: Variables | None = None, stock: Variables | None = None
     ) -> TrainState:
         program = self.program
-        variables = program.model.first_variables(given, seed, weights, stock)
+        variables = program.model.first_variables(given[0], seed, weights, stock)
         with at("optimizer"):
             opt_state = program.optimizer.init(variables.params)
         changing = program.job.skeleton.changing(variables)
+        states = {m.name: m.init(changing) for m in program.methods if m.overrides("init") or m.overrides("judge")}
         state = TrainState(
             step=jnp.int32(0),
             seed=seed,
             params=variables.params,
             buffers=variables.buffers,
             opt_state=opt_state,
-            methods={m.name: m.init(changing) for m in program.methods if m.overrides("init") or m.overrides("judge")},
+            methods=states | given[1],
             loss_scale=LossScale.initial() if program.job.precision == "fp16" else None,
             diverged_at=jnp.int32(0),
             amax_history=first_histories(self._fp8_layers) or None,

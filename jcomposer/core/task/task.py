@@ -64,6 +64,8 @@ class Task:
     target_key: Key | None = None
 
     reads_tokens: ClassVar[bool] = False
+    has_classes: ClassVar[bool] = False  # whether the outputs' last axis holds logits, of which one is right
+    needs_reference: ClassVar[bool] = False  # whether the model must keep its first weights
 
     def __post_init__(self) -> None:
         if (self.loss is None) == (self.criterion is None):
@@ -100,6 +102,10 @@ class Task:
     def loss_sums(self, model: Any, batch: Batch, key: jax.Array) -> dict[str, jax.Array]:
         """The weighted sum of each part of the loss. Only the `total` is differentiated."""
         return weighted_sums(self.losses(model, batch, key), self.loss_weights(batch))
+
+    def over_microbatches(self, count: int) -> "Task | None":
+        """Where rows depend on each other: a task that takes the whole batch, and splits its own work so often."""
+        return None
 
     def examine(
         self, model: Any, batch: Batch, key: jax.Array, metrics: Mapping[str, Any]
