@@ -6,6 +6,7 @@ from typing import Any
 from jcomposer.data.conventions import has_other_tokenizer
 from jcomposer.data.language.tokenizer import load_tokenizer
 from jcomposer.utils.errors import JComposerError, warn
+from jcomposer.utils.validation import written_arguments
 
 from .export_source import ExportSource
 from .formats.hub import read_settings, write_settings
@@ -32,6 +33,13 @@ def write_tokenizer(exported: ExportSource, folder: Path, name: str | None, size
             raise JComposerError(f"{problem} any more. Name the original with --tokenizer (tokenizer= in Python).")
         warn(f"{problem}, so some ids mean something else.")
     tokenizer.save(folder)
+    dataset = exported.config().get("train_dataset")
+    if isinstance(dataset, dict) and dataset.keys() & {"table", "glue"}:  # for `truncation=True`
+        said, most = (
+            read_settings(file := folder / "tokenizer_config.json"),
+            written_arguments(dataset)["max_seq_length"],
+        )
+        write_settings(file, said | {"model_max_length": min(said.get("model_max_length") or most, most)})
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": tokenizer.pad_id}
     if stops := sorted(tokenizer.reply_stop_ids):
         # Its sampling settings belong to the model that it came with, so a borrowed tokenizer gives none.

@@ -238,10 +238,6 @@ class Regression(_WithNamedMetrics):
 
 
 def _weights_of(targets: Any, by_class: jax.Array) -> jax.Array:
-    if isinstance(targets, Blend):
-        own, partner = _weights_of(targets.own, by_class), _weights_of(targets.partner, by_class)
-        share = jnp.mean(targets.share, range(own.ndim, targets.share.ndim))
-        return own + jnp.expand_dims(share, range(share.ndim, own.ndim)) * (partner - own)
     labels = targets.labels if isinstance(targets, Slices) else targets
     return labels @ by_class if jnp.issubdtype(labels.dtype, jnp.floating) else by_class.take(labels, mode="clip")
 

@@ -18,6 +18,7 @@ from ..data.language.tokenizer import Tokenizer
 from ..data.tables.cells import as_list, cell_of
 from ..data.tables.inputs import INPUT, Inputs
 from ..interop import from_pretrained
+from ..interop.generating import TorchWriter
 from ..interop.pretrained import find_pretrained
 from ..prompting.completion import Completions, Decoding, Targets, new_tokens, tokenizer_for
 from ..prompting.encoding import Encoder, Limits
@@ -149,6 +150,9 @@ def _writer(
     source: Any, hub: Any, manifest: Manifest | None, allow_imports: bool
 ) -> tuple[Limits, Callable[[Decoding, Batch, int], np.ndarray], bool]:
     """The model's limits, what gives its new tokens, and whether it reads its prompt with an encoder."""
+    if hub.is_module if hub else manifest and "transformers" in manifest.model:
+        writer = TorchWriter.of(hub or source, allow_imports)
+        return Limits(writer.vocab_size, writer.positions), writer, writer.has_encoder
     if not manifest or manifest.config["compile_cache"]:
         use_compile_cache()
     model = from_pretrained(source) if hub else load_model(source, allow_imports=allow_imports)

@@ -14,7 +14,7 @@ from ..checkpoint import Checkpoint, Manifest, open_checkpoint
 from ..checkpoint.finding import Source
 from ..config.kinds import name_of
 from ..core.step.evaluation import Evaluation
-from ..core.task.batch import Batch, find_target
+from ..core.task.batch import Batch
 from ..core.task.task import Task
 from ..data.conventions import PREPROCESSING, has_other_tokenizer
 from ..data.io.files import read_file
@@ -100,7 +100,7 @@ def _inputs_of(manifest: Manifest, columns: str | Sequence[str] | None) -> Input
         raise JComposerError(f"{problem} Call the model of jcomposer.load_model(run) on such arrays.")
     elif name_of(dataset) == "glue":
         own = Inputs("text", GLUE_TASKS[settings["task"]].texts)
-    elif sample[find_target(sample)].ndim == 2 and name_of(manifest.config["task"]) == "token_classification":
+    elif name_of(manifest.config["task"]) == "token_classification":
         own = Inputs("words", [settings.get("words") or "words"])
     else:
         own = Inputs("text", as_list(settings.get("text") or "text"))

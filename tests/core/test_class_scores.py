@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import sklearn.metrics
@@ -121,6 +122,15 @@ def test_class_weights_are_pytorch_s(task, given, changes):
     assert result.metrics["metrics/eval/auroc"] == pytest.approx(
         sklearn.metrics.roc_auc_score(y, chances, multi_class="ovr")
     )
+
+
+@pytest.mark.long
+def test_under_mixup_each_label_keeps_its_own_weight():
+    def run(task):
+        return losses(jcomposer.train(tiny(task=task, methods=["mixup"], max_duration="3ba")))
+
+    by_label = Classification(weights=lambda batch: jnp.array([1.0, 5.0, 0.2])[batch["y"]])
+    assert_close(run(Classification(class_weights=[1, 5, 0.2])), run(by_label))
 
 
 @pytest.mark.parametrize(

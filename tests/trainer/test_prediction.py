@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import transformers
 
 import jcomposer
@@ -123,7 +124,7 @@ def test_a_regression_gives_a_pipeline_s_number():
     run = trained(
         [row | {"label": len(row["text"]) / 9} for row in reviews()], task="regression", text="text", label="label"
     )
-    expected = [each["score"] for each in pipeline(run, "text-classification", function_to_apply="none")(TEXTS)]
+    expected = [each["score"] for each in pipeline(run, "text-classification")(TEXTS)]
     assert [row["label"] for row in jcomposer.predict(run, TEXTS)] == pytest.approx(expected, abs=1e-4)
 
 
@@ -177,3 +178,82 @@ def test_each_command_points_to_the_other(moods, chatty):
         jcomposer.generate(moods, "cat")
     with pytest.raises(JComposerError, match="a system prompt need a chat template"):
         jcomposer.generate(chatty, "cat", system="a", chat=False)
+
+
+def from_hub(kind, config, tokenizer="bert", **files):
+    """A small model of transformers with random weights, in a folder."""
+    torch.manual_seed(0)
+    getattr(transformers, kind)(config).save_pretrained("hub")
+    if tokenizer:
+        transformers.AutoTokenizer.from_pretrained(tokenizer_folder(tokenizer, **files)).save_pretrained("hub")
+    return {"pretrained": {"name": "hub"}}
+
+
+def distilbert():
+    sizes = {"vocab_size": 420, "dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2, "initializer_range": 0.3}
+    return from_hub("DistilBertModel", transformers.DistilBertConfig(**sizes), tokenizer_class="BertTokenizer")
+
+
+def fine_tuned(model, files, **keys):
+    data = {"table": {"files": files, **({} if "image" in keys else {"buckets": 1}), **keys}}
+    return jcomposer.train(tiny(model=model, train_dataset=data, max_duration="2ba", save_interval="2ba")).run_dir
+
+
+def test_a_pytorch_classifier_answers_as_its_pipeline_and_cuts_texts_alike():
+    with pytest.warns(match="rows reach max_seq_length"):
+        run = fine_tuned(distilbert(), write_rows("t.jsonl", reviews()), text="text", label="label", max_seq_length=12)
+    with pytest.warns(match="3 of 5 inputs reach max_seq_length"):
+        ours = jcomposer.predict(run, TEXTS)
+    theirs = pipeline(run, "text-classification")(TEXTS, truncation=True)
+    assert [row["label"] for row in ours] == [each["label"] for each in theirs]
+    assert [row["probability"] for row in ours] == pytest.approx([each["score"] for each in theirs], abs=1e-5)
+
+
+def test_each_word_gets_a_pipeline_s_tag_also_past_the_length_limit():
+    rows = [{"w": "the cat sat on 2024", "t": "O B-A O B-B I-B"}] * 8
+    run = fine_tuned(distilbert(), write_rows("t.jsonl", rows), words="w", tags="t", max_seq_length=16)
+    short, long = jcomposer.predict(run, [text := "mat cats user it", "the cats " * 20])
+    theirs = [
+        x for x in pipeline(run, "token-classification", ignore_labels=[])(text) if not x["word"].startswith("##")
+    ]
+    assert short["label"] == [each["entity"] for each in theirs]
+    assert short["probability"] == pytest.approx([each["score"] for each in theirs], abs=1e-5)
+    assert len(long["label"]) == 40
+    assert None not in long["label"]
+
+
+def test_embeddings_are_the_mean_of_the_export_s_vectors():
+    run = fine_tuned(distilbert(), write_rows("t.jsonl", reviews()), text="text", positive="label")
+    means = np.array([np.mean(tokens[0], 0) for tokens in pipeline(run, "feature-extraction")(TEXTS)])
+    ours = [row["embedding"] for row in jcomposer.predict(run, TEXTS)]
+    np.testing.assert_allclose(ours, means / np.linalg.norm(means, axis=1, keepdims=True), atol=1e-5)
+
+
+def test_a_vision_transformer_answers_as_its_pipeline():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.ViTConfig(**sizes, image_size=16, patch_size=8, initializer_range=0.3)
+    model = from_hub("ViTForImageClassification", config, None)
+    Path("hub/preprocessor_config.json").write_text(
+        json.dumps({"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}})
+    )
+    run = fine_tuned(model, "set/t.csv", **photos())
+    ours = jcomposer.predict(run, "set")
+    theirs = [each[0] for each in pipeline(run, "image-classification")([row["input"] for row in ours])]
+    assert [row["label"] for row in ours] == [each["label"] for each in theirs]
+    assert [row["probability"] for row in ours] == pytest.approx([each["score"] for each in theirs], abs=1e-4)
+
+
+def test_an_encoder_and_decoder_write_what_transformers_does():
+    sizes = {"vocab_size": 420, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, initializer_factor=4.0, decoder_start_token_id=0, eos_token_id=3)
+    model = from_hub("T5ForConditionalGeneration", config, tokenizer_class="BertTokenizer", eos_token="[SEP]")
+    run = fine_tuned(model, write_rows("t.jsonl", reviews()), text="text", target="label")
+    jcomposer.interop.export(run, "out", format="hf")
+    tokenizer, module = (
+        transformers.AutoTokenizer.from_pretrained("out"),
+        transformers.AutoModelForSeq2SeqLM.from_pretrained("out"),
+    )
+    written = [module.generate(torch.tensor([tokenizer(text).input_ids]), max_new_tokens=6)[0] for text in TEXTS]
+    expected = [tokenizer.decode(ids, skip_special_tokens=True) for ids in written]
+    assert len({*expected}) > 1
+    assert jcomposer.generate(run, TEXTS, max_new_tokens=6, batch_size=2) == expected
