@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..core.step.evaluation import Choices
 from ..core.task.batch import Batch
 from ..core.timeline.clock import Clock
 from ..data.pipeline.loader import Item, Loader
@@ -52,15 +51,15 @@ class Review:
             self._waiting.append(item)
             yield item
 
-    def add(self, choices: Choices) -> None:
-        item, (labels, predicted, confidence, losses) = self._waiting.popleft(), choices
-        self._pairs.append(np.stack([labels, predicted], axis=1)[labels >= 0])
+    def add(self, choices: np.ndarray) -> None:
+        item, (labels, predicted, confidence, losses) = self._waiting.popleft(), choices.T
+        self._pairs.append(choices[labels >= 0, :2])
         least = self._worst[-1].loss if len(self._worst) == _MOST_MISTAKES else 0
         rows = np.flatnonzero((labels >= 0) & (labels != predicted) & (losses > least))
         own = range(item.samples)[self._loader.share(item.samples)]
         for row in rows[np.argsort(-losses[rows], kind="stable")[:_MOST_MISTAKES]].tolist():
             example = jax.tree.map(lambda x, at=row - own.start: x[at].copy(), item.batch) if row in own else None
-            figures = labels[row].item(), predicted[row].item(), confidence[row].item()
+            figures = int(labels[row]), int(predicted[row]), confidence[row].item()
             self._worst.append(_Mistake(losses[row].item(), self._seen + row, *figures, example))
         self._worst = sorted(self._worst, key=lambda each: -each.loss)[:_MOST_MISTAKES]
         self._seen += item.samples

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from ..task.metrics import Mean, Metric, classes_of
 from ..task.task import weighted_sums, widened
 from .flight import InFlight
 
-__all__ = ["Choices", "Evaluation"]
+__all__ = ["Evaluation"]
 
 Observations = dict[str, tuple[Any, ...]]
 
@@ -27,28 +27,23 @@ Observations = dict[str, tuple[Any, ...]]
 _CHOICES = "choices"
 
 
-class Choices(NamedTuple):
-    """A classifier's, with one value a row. A label that does not count is negative."""
+class _Choices(Metric):
+    """Each row's label, predicted class, confidence in that, and loss. A label that does not count is negative."""
 
-    labels: Any
-    predicted: Any
-    confidence: Any
-    losses: Any
-
-
-class _Choosing(Metric):
-    def observe(self, outputs: jax.Array, targets: jax.Array) -> Choices:
-        labels, logs = classes_of(targets, outputs).astype(jnp.int32), jax.nn.log_softmax(outputs)
-        losses = -jnp.take_along_axis(logs, labels[:, None].clip(0), axis=1)[:, 0]
+    def observe(self, outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array]:
+        labels, predicted = classes_of(targets, outputs).astype(jnp.int32), outputs.argmax(-1)
+        logits = jnp.take_along_axis(outputs, jnp.stack([labels.clip(0), predicted], axis=1), axis=1)
+        of_label, of_predicted = (logits - jax.nn.logsumexp(outputs, axis=1, keepdims=True)).T
         labels = jnp.where(is_counted(targets), labels, IGNORE_INDEX)
-        return Choices(labels, outputs.argmax(-1), jnp.exp(logs.max(-1)), losses)
+        # One array, since each costs a copy to the host. float32 holds the number of any class exactly.
+        return (jnp.stack([labels, predicted, jnp.exp(of_predicted), -of_label], axis=1, dtype=jnp.float32),)
 
 
 class Evaluation:
     """The loss and `metrics` of a model, under keys such as `metrics/<label>/accuracy`.
 
     Attributes:
-        classifies: Set it before the first trace if each row has one class, to observe its `Choices` too.
+        classifies: Set it before the first trace if each row has one class, to observe its `_Choices` too.
     """
 
     def __init__(self, abstract: AbstractModel, label: str, metrics: Mapping[str, Metric | Callable[..., Any]]) -> None:
@@ -75,7 +70,7 @@ class Evaluation:
     def __call__(
         self, variables: Variables, seed: jax.Array, batches: Iterable[Batch], review: Callable[..., None] | None = None
     ) -> dict[str, float]:
-        """`review` is called with each batch's `Choices`."""
+        """`review` is called with what `_Choices` observes of each batch."""
         return self.results(self._map(self._observe, variables, seed, batches), review)
 
     def results(self, batches: Iterable[Observations], review: Callable[..., None] | None = None) -> dict[str, float]:
@@ -83,7 +78,7 @@ class Evaluation:
         states: dict[str, Any] = {}
         for observations in batches:
             if (choices := observations.pop(_CHOICES, None)) and review:
-                review(choices)
+                review(*choices)
             for key, observed in observations.items():
                 metric = self._accumulator(key)
                 states[key] = metric.update(states[key] if key in states else metric.init(), *observed)
@@ -155,7 +150,7 @@ class Evaluation:
     def observe(self, model: Any, batch: Batch, key: jax.Array) -> Observations:
         task = self._model.job.task
         accumulated = {name: metric for name, metric in self._metrics.items() if hasattr(metric, "update")}
-        accumulated |= {_CHOICES: _Choosing()} if self.classifies else {}
+        accumulated |= {_CHOICES: _Choices()} if self.classifies else {}
         sums, observed = task.examine(model, batch, key, accumulated)
         weight = task.loss_weights(batch).sum()
         observations: Observations = {f"loss/{self._label}/{name}": (total, weight) for name, total in sums.items()}
