@@ -20,6 +20,7 @@ from ..core.model.variables import Variables
 from ..core.step.evaluation import Evaluation
 from ..core.task.batch import Batch, count_rows
 from ..core.task.metrics import Accuracy, Metric
+from ..core.task.task import Task
 from ..core.timeline.clock import Interval
 from ..data import ICL, Dataset
 from ..data.conventions import Conventions, check_inputs, check_targets
@@ -202,7 +203,8 @@ def eval_runner_for(
 def _classifies(job: Job, metrics: Mapping[str, Any]) -> bool:
     """Whether each row has one class. The task has checked its labels then, or an accuracy will."""
     is_checked = type(job.task).check is Classification.check and not job.task.loss
-    has_classes = is_checked or any(type(each) is Accuracy for each in metrics.values())
+    sees_outputs = type(job.task).examine is Task.examine  # and not the scores of pairs
+    has_classes = is_checked or (sees_outputs and any(type(each) is Accuracy for each in metrics.values()))
     return has_classes and getattr(job.outputs, "ndim", 0) == 2
 
 

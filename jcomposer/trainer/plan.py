@@ -122,8 +122,12 @@ def plan_run(
     *,
     trains: bool = True,
     devices: Sequence[Any] | None = None,
+    checks_step: bool = True,
 ) -> Plan:
-    """Unless it `trains`, its `train_dataset` is held-out data that only tells the shapes."""
+    """Unless it `trains`, its `train_dataset` is held-out data that only tells the shapes.
+
+    A plan that is wanted only for its data can leave out the slow `checks_step`. It then lacks the step's `keys`.
+    """
     source = open_source(given, resumed)
     config = following(_with_task(given, source), source, trains=trains)
     layouts = _layouts(config, devices or devices_of(config.device), source.continued(config))
@@ -151,10 +155,10 @@ def plan_run(
             if _is_small(step.job, config):
                 break
         loader = checked(loader, step.job, "train_dataset")
-        keys = trace_phases(step, loader, resume.clock.batch)
+        keys = trace_phases(step, loader, resume.clock.batch) if checks_step else []
         check_job(step.abstract_model, loader, config.methods)
         refuse_adaptive_clipping(config.methods, in_torch_layout(model.built_from, step.job))
-    if not resume.is_finished:
+    if checks_step and not resume.is_finished:
         verify_on(model.built_from, step.job, loader)
     if not config.task:
         check_token_labels(loader.source.known(), step.job.task, "train_dataset")

@@ -26,7 +26,7 @@ from ..core.task.task import Blend
 from ..data.language.token_rows import TokenRows
 from ..data.pipeline.loader import Loader
 from ..loggers.pictures import as_pillow, pictures
-from ..models import Classification, LanguageModeling, MaskedLanguageModeling, MultiLabel
+from ..models import Classification, LanguageModeling, MaskedLanguageModeling, MultiLabel, SequenceToSequence
 from ..storage.ownership import check_replaceable
 from ..storage.urls import local
 from ..utils.errors import ConfigError, JComposerWarning, printable, require
@@ -90,11 +90,13 @@ def preview(config: Any = None, *, rows: int | None = None, held_out: bool = Fal
     """
     require(rows is None or 1 <= rows <= _SURVEYED_ROWS, "rows", f"must lie between 1 and {_SURVEYED_ROWS:,}.")
     given = with_overrides(load({} if config is None else config), overrides)
-    given = dataclasses.replace(given, parallelism={})
+    given = dataclasses.replace(
+        given, parallelism={}, keep_best=None, val_dataset=given.val_dataset if held_out else None
+    )
     # The data sets warn of what they cut off.
     with given.locating_errors(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", JComposerWarning)
-        plan = plan_run(resolve(given), "preview", devices=jax.local_devices()[:1])
+        plan = plan_run(resolve(given), "preview", devices=jax.local_devices()[:1], checks_step=False)
     require(plan.eval_runners or not held_out, "val_dataset", "is not set, so there are no held-out examples to show.")
     loader = plan.eval_runners[0].loader if held_out else plan.loader
     viewer = Viewer.of(plan.step.job, plan.manifest)
@@ -106,10 +108,10 @@ def preview(config: Any = None, *, rows: int | None = None, held_out: bool = Fal
         has_images = viewer.picture(shown[0]) is not None
         if len(shown) >= (wanted := rows or (_IMAGES if has_images else _TEXTS)):
             break
-    counts = [*_counts(plan, loader, viewer, "val_dataset" if held_out else "train_dataset")]
+    counts = [*_counts(loader, viewer, "val_dataset" if held_out else "train_dataset")]
     counts += dict.fromkeys(str(each.message) for each in caught if issubclass(each.category, JComposerWarning))
     if not has_images:
-        texts = ["\n".join(_lines(plan, viewer, each)) for each in shown[:wanted]]
+        texts = ["\n".join(_lines(viewer, each)) for each in shown[:wanted]]
         legend = [f"The loss counts only what is in {_OPEN}brackets{_CLOSE}."] * any(_OPEN in text for text in texts)
         return Preview([*legend, *counts], texts)
     labels = [_label(viewer, each) for each in shown[:wanted]]
@@ -167,7 +169,7 @@ def _label(viewer: Viewer, example: Batch) -> str:
     return named(_targets(viewer, example))
 
 
-def _lines(plan: Plan, viewer: Viewer, example: Batch) -> Iterator[str]:
+def _lines(viewer: Viewer, example: Batch) -> Iterator[str]:
     """Each of its sequences, with what is learnt marked, and its label."""
     if not (isinstance(example, Mapping) and np.ndim(example.get("input_ids", 0)) == 1):
         yield from (f"  input: {viewer.text(example)}", f"  label: {_label(viewer, example)}")
@@ -178,8 +180,7 @@ def _lines(plan: Plan, viewer: Viewer, example: Batch) -> Iterator[str]:
         is_learnt = np.roll(task.loss_weights(jax.tree.map(lambda x: x[None], example))[0] > 0, 1)
         labels = np.where(is_learnt, example.get("labels", example["input_ids"]), IGNORE_INDEX)
     is_tokens = is_pair or is_filled or isinstance(task, LanguageModeling)
-    # Tags are few. A target that the model is to write has a whole vocabulary.
-    is_target = np.ndim(labels) == 1 and not is_tokens and not isinstance(task, MultiLabel) and _writes(plan, example)
+    is_target = isinstance(task, SequenceToSequence)
     is_tags = np.shape(labels) == example["input_ids"].shape and isinstance(task, Classification)
     is_tags = is_tags and not (is_tokens or is_target) and labels.dtype.kind == "i"
 
@@ -192,14 +193,8 @@ def _lines(plan: Plan, viewer: Viewer, example: Batch) -> Iterator[str]:
             yield f"  {'chosen' if is_pair and title == 'input' else title}: {text}".replace("\n", "\n    ").rstrip()
     if is_target:
         yield f"  target: {_OPEN}{shortened(viewer.decode(labels[labels >= 0]))}{_CLOSE}"
-    elif not (is_tokens or is_tags) and (label := _label(viewer, example)):
+    elif not (is_tokens or is_tags or "positive_ids" in example) and (label := _label(viewer, example)):
         yield f"  label: {label}"
-
-
-def _writes(plan: Plan, example: Batch) -> bool:
-    if example["labels"].dtype.kind != "i" or plan.step.job.task.loss:
-        return False
-    return "classes" not in plan.manifest.conventions and plan.step.job.outputs.shape[-1] > example["input_ids"].max()
 
 
 def _marked(viewer: Viewer, ids: np.ndarray, labels: np.ndarray, *, are_tags: bool) -> str:
@@ -219,7 +214,7 @@ def _marked(viewer: Viewer, ids: np.ndarray, labels: np.ndarray, *, are_tags: bo
     return "".join(parts[:shown]) + rest
 
 
-def _counts(plan: Plan, loader: Loader, viewer: Viewer, key: str) -> Iterator[str]:
+def _counts(loader: Loader, viewer: Viewer, key: str) -> Iterator[str]:
     """Of all the rows where the source tells without a read, and otherwise of some batches."""
     source, task = loader.source, viewer.task
     size = "is a stream" if source.size is None else f"has {source.size:,} rows"
@@ -234,8 +229,7 @@ def _counts(plan: Plan, loader: Loader, viewer: Viewer, key: str) -> Iterator[st
     sample = "" if seen == source.size else f" (of {seen:,} rows)"
 
     is_language = isinstance(task, LanguageModeling | MaskedLanguageModeling)
-    names_tokens = is_language or (has_tokens and np.ndim(known.get("labels")) == 2 and _writes(plan, known))
-    if isinstance(task, Classification | MultiLabel) and not names_tokens:
+    if isinstance(task, Classification | MultiLabel) and not (is_language or isinstance(task, SequenceToSequence)):
         found = [np.asarray(_targets(viewer, each)) for each in batches] if labels is None else [np.asarray(labels)]
         if all(each.dtype.kind in "biuf" for each in found):
             yield from _class_counts(viewer, found, sample * (labels is None))

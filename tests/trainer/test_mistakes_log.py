@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import nnx
 from PIL import Image
 from scipy.special import log_softmax
 from sklearn.metrics import confusion_matrix
@@ -77,3 +78,13 @@ def test_a_regression_keeps_none_and_a_restart_moves_them_aside():
     data = {"x": data["x"], "y": data["x"][:, :2]}
     config = tiny(train_dataset=data, val_dataset=data, task="regression", run_dir="run", max_duration="1ba")
     assert not kept(jcomposer.train(config, restart=True))
+
+
+@pytest.mark.long
+def test_the_rows_of_a_contrastive_batch_are_no_classes():
+    ids, mask = np.arange(16).reshape(8, 2), np.ones((8, 2), int)
+    data = {"input_ids": ids, "attention_mask": mask, "positive_ids": ids[::-1], "positive_mask": mask}
+    model = nnx.Embed(16, 4, rngs=nnx.Rngs(0))
+    result = jcomposer.train(tiny(model=model, task="contrastive", train_dataset=data, val_dataset=data))
+    assert "metrics/eval/accuracy" in result.metrics
+    assert not kept(result)

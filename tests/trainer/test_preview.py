@@ -104,3 +104,23 @@ def test_a_sheet_replaces_only_a_sheet():
 def test_the_command_writes_the_sheet_and_prints_the_counts(capsys):
     assert "10 classes:" in str(command(capsys, "preview", "digits", "--rows", "3"))
     assert Image.open("preview.png").width == 6 + 3 * 134
+
+
+class Writer(Tagger):
+    def __call__(self, ids, labels):
+        return self.table(labels.clip(0))
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "columns", "expected"),
+    [
+        (Writer(300), "table", {"text": "prompt", "target": "chosen"}, r"  input: \S*Hi\S*\n  target: ⟦\S*Yes\S*⟧"),
+        (Tagger(4), "table", {"text": "prompt", "positive": "chosen"}, r"  input: \S*Hi\S*\n  positive: \S*Yes\S*"),
+        (GPT, "preference", {}, r"  chosen: \S*Hi⟦Yes\S*⟧\n  rejected: \S*Hi⟦No\S*⟧"),
+    ],
+)
+def test_pairs_show_both_their_texts(model, kind, columns, expected):
+    files = write("rows.jsonl", [{"prompt": "Hi", "chosen": "Yes", "rejected": "No"}] * 8)
+    shown = jcomposer.preview(tiny(model=model, train_dataset={kind: {"files": files, "tokenizer": "bytes"} | columns}))
+    assert re.fullmatch(expected, shown.examples[0])
+    assert "classes" not in str(shown)
