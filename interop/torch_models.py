@@ -34,8 +34,6 @@ __all__ = [
     "verify_on",
 ]
 
-_ROWS = 4  # that are compared with PyTorch before a run
-
 
 def from_torch_module(module: Any, sample: Any) -> nnx.Module:
     """An nnx module that computes what `module` does, with a copy of its weights under the same names.
@@ -116,14 +114,15 @@ def verify_on(model: Any, job: Job, loader: Loader) -> None:
     verify = getattr(job.task.criterion, "verify", None)
     if not (verify or is_torch_model(model)):
         return
+    count = 4 if job.skeleton.statistics else 2  # over two rows, batch norm would magnify rounding
     with jax.transfer_guard("allow"):
-        rows = jax.tree.map(lambda x: np.resize(x, (_ROWS, *x.shape[1:])), loader.known())
+        rows = jax.tree.map(lambda x: np.resize(x, (count, *x.shape[1:])), loader.known())
         rows = loader.source.prepare(rows, None) if loader.source.prepare else rows
         if is_torch_model(model) and (call := _first_call(model, job.task, rows)):
             model.verify(*call[0], **call[1])
         if verify:
             noise = np.random.default_rng(0).random  # between 0 and 1, as some losses need
-            outputs = jax.tree.map(lambda x: noise((_ROWS, *x.shape[1:]), np.float32), job.outputs)
+            outputs = jax.tree.map(lambda x: noise((count, *x.shape[1:]), np.float32), job.outputs)
             verify(outputs, job.task.targets(rows))
 
 

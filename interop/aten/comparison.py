@@ -1,7 +1,8 @@
 """A converted model against the module itself, in outputs, gradients and buffers. Both have random draws fixed."""
 
-import copy
 import random
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -27,18 +28,34 @@ _UNSEEN = "Its graph leaves out backward hooks and a custom backward; write thos
 
 
 def compare(model: Any, args: Any, kwargs: Any) -> None:
-    inputs = pytree.tree_map(lambda x: np.asarray(x) if is_array(x) else x, (args, kwargs))
-    for training in (True, False):
-        model.torch_exporter.program(training, *inputs)  # its refusals say more than PyTorch's errors would
+    inputs, exporter = (
+        pytree.tree_map(lambda x: np.asarray(x) if is_array(x) else x, (args, kwargs)),
+        model.torch_exporter,
+    )
+    with ThreadPoolExecutor(1) as compiler:  # works while this thread exports, and runs PyTorch
+        # First, since an export's refusals say more than PyTorch's errors would.
+        modes = {training: compiler.submit(_in_jax(model, inputs, training)) for training in (True, False)}
+        weights = _copied_weights(exporter.module, torch.float32)
         try:
-            expected = _in_torch(model.torch_exporter.in_mode(training), inputs, torch.float32, training)
+            results = {training: _in_torch(exporter.in_mode(training), weights, inputs, training) for training in modes}
         except IndexError as error:
             raise refusal(f"fails on its inputs: {first_line(error)}. Check the range of their ids.") from error
-        actual = _in_jax(model, inputs, training)
-        if not (gaps := {name: gap for name, gap in _gaps(actual, expected).items() if not gap <= _TOLERANCE}):
+    for training, expected in results.items():
+        if not (
+            gaps := {name: x for name, x in _gaps(modes[training].result(), expected).items() if not x <= _TOLERANCE}
+        ):
             continue
-        exact = _in_torch(model.torch_exporter.in_mode(training), inputs, torch.float64, training)
-        rounding = max(_gaps(expected, exact or expected).values())
+        try:
+            exact = _in_torch(
+                exporter.in_mode(training),
+                _copied_weights(exporter.module, torch.float64),
+                inputs,
+                training,
+                torch.float64,
+            )
+        except RuntimeError:  # the module does not take 64 bits
+            exact = expected
+        rounding = max(_gaps(expected, exact).values())
         for name, gap in gaps.items():
             if not gap <= min(_OVER_ROUNDING * rounding, 0.1):
                 mode = "training" if training else "eval"
@@ -47,15 +64,17 @@ def compare(model: Any, args: Any, kwargs: Any) -> None:
 
 def _gaps(actual: Results, expected: Results) -> dict[str, float]:
     """A gradient or a running mean may be zero but for rounding, so each has a least norm."""
-    norms = {name: _norm(np.nan_to_num(x, posinf=0, neginf=0)) for name, x in expected.items()}
+    norms = {name: _norm(x) for name, x in expected.items()}
+    norms |= {name: _norm(x[np.isfinite(x)]) for name, x in expected.items() if not np.isfinite(norms[name])}
     floor = 1e-3 * max((norm for name, norm in norms.items() if "gradient" in name), default=0)
 
     def gap(name: str) -> float:
-        got, wanted = np.asarray(actual[name], np.float32), expected[name].astype(np.float32)
+        got, wanted = np.asarray(actual[name], np.float32), expected[name]
         with np.errstate(invalid="ignore"):
-            errors = np.where((got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0, got - wanted)
+            if not np.isfinite(error := _norm(got - wanted)):
+                error = _norm(np.where((got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0, got - wanted))
         least = floor if "gradient" in name else 1e-2 * wanted.size**0.5 if "buffer" in name else 0
-        return _norm(errors) / max(norms[name], least, 1e-6)
+        return error / max(norms[name], least, 1e-6)
 
     return {name: gap(name) for name in expected}
 
@@ -74,7 +93,8 @@ def _nonzero(weight: Any) -> Any:
     return weight if np.any(weight) else np.asarray(0.02 * _direction(weight.shape))
 
 
-def _in_jax(model: Any, inputs: Any, training: bool) -> Results:
+def _in_jax(model: Any, inputs: Any, training: bool) -> Callable[[], Results]:
+    """Traces the model now. The result compiles and runs it."""
     module, model = model.torch_exporter.module, nnx.clone(model)
     trained = {name: x.detach().numpy() for name, x in module.named_parameters() if x.requires_grad}
     for name, weight in trained.items():
@@ -98,17 +118,17 @@ def _in_jax(model: Any, inputs: Any, training: bool) -> Results:
         as_model: Any = skeleton.merge(Variables(grads, buffers), jax.random.key(0))
         return {name: as_model.tensor(name) for name in trained}, found
 
-    with (
-        jax.default_device(jax.local_devices()[0]),
-        jax.default_matmul_precision("highest"),
-        jax.transfer_guard("allow"),
-    ):
-        arrays = {index: x for index, x in enumerate(leaves) if is_array(x)}
-        compiled = jax.jit(
-            run, compiler_options={"xla_backend_optimization_level": 1, "xla_gpu_shard_autotuning": False}
-        )
-        grads, (found, buffers) = jax.device_get(compiled(*variables, arrays))
-    return _named(found, grads, buffers)
+    def compile_and_run() -> Results:
+        options: Any = {"xla_backend_optimization_level": 1, "xla_gpu_shard_autotuning": False}
+        with jax.transfer_guard("allow"):
+            grads, (found, buffers) = jax.device_get(lowered.compile(options)(*operands))
+        return _named(found, grads, buffers)
+
+    operands = *variables, {index: x for index, x in enumerate(leaves) if is_array(x)}
+    with jax.default_matmul_precision("highest"), jax.transfer_guard("allow"):
+        operands = jax.device_put(operands, jax.local_devices()[0])
+        lowered = jax.jit(run).lower(*operands)
+    return compile_and_run
 
 
 def _stored_buffers(module: Any) -> dict[str, Any]:
@@ -121,13 +141,14 @@ def _as_dicts(tree: Any) -> Any:
     return pytree.tree_map(lambda x: _as_dicts(dict(x)) if isinstance(x, dict) else x, tree)
 
 
-def _in_torch(module: Any, inputs: Any, dtype: Any, training: bool) -> Results:
-    """Nothing, if the module does not take 64 bits."""
+def _copied_weights(module: Any, dtype: Any) -> dict[int, Any]:
+    """By the ids of the originals, which a module that changes its weights must not reach."""
     values = {x: torch.from_numpy(_nonzero(x.detach().numpy())) if x.requires_grad else x for x in module.parameters()}
-    shared = {
-        id(x): torch.nn.Parameter(value.detach().to(dtype, copy=True), x.requires_grad) for x, value in values.items()
-    }
-    module = copy_of(module, shared).to(dtype)
+    return {id(x): torch.nn.Parameter(y.detach().to(dtype, copy=True), x.requires_grad) for x, y in values.items()}
+
+
+def _in_torch(module: Any, weights: dict[int, Any], inputs: Any, training: bool, dtype: Any = torch.float32) -> Results:
+    module = copy_of(module, weights).to(dtype)
 
     def tensor(x: np.ndarray) -> Any:
         return (
@@ -136,24 +157,23 @@ def _in_torch(module: Any, inputs: Any, dtype: Any, training: bool) -> Results:
             else torch.tensor(x).to(torch_dtype(x))
         )
 
-    args, kwargs = pytree.tree_map_only(np.ndarray, tensor, inputs)
-    if dtype == torch.float32:
-        _refuse_python_state(copy_of(module, {id(x): x for x in module.parameters()}), args, kwargs)
-    try:
-        # With gradients on in both modes, since without them some layers take a path that zeroes padding.
-        with _FixedDraws(), torch.enable_grad(), torch.random.fork_rng([]):
-            outputs = [x for x in pytree.tree_leaves(module(*args, **kwargs)) if isinstance(x, torch.Tensor)]
-            totals = [(x * torch.from_numpy(_direction(x.shape))).sum() for x in outputs if x.requires_grad]
-            if training and totals:
-                sum(totals).backward()  # type: ignore[union-attr]
-    except RuntimeError:
-        if dtype == torch.float32:
-            raise
-        return {}
+    def call() -> list[Any]:
+        args, kwargs = pytree.tree_map_only(np.ndarray, tensor, inputs)
+        return [x for x in pytree.tree_leaves(module(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+
+    before = _python_state(module), [x._version for x in module.parameters()]
+    # With gradients on in both modes, since without them some layers take a path that zeroes padding.
+    with _FixedDraws(), torch.enable_grad(), torch.random.fork_rng([]):
+        outputs = call()
+        totals = [(x * torch.from_numpy(_direction(x.shape))).sum() for x in outputs if x.requires_grad]
+        if training and totals:
+            sum(totals).backward()  # type: ignore[union-attr]
 
     trained = {name: x for name, x in module.named_parameters() if x.requires_grad and training}
     grads = {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in trained.items()}
-    return _named(*pytree.tree_map(lambda x: x.detach().float().numpy(), (outputs, grads, _stored_buffers(module))))
+    found = outputs, grads, {name: x.clone() for name, x in _stored_buffers(module).items()}
+    _refuse_python_state(module, call, *before)
+    return _named(*pytree.tree_map(lambda x: x.detach().float().numpy(), found))
 
 
 def _named(outputs: Any, grads: Any, buffers: Any) -> Results:
@@ -164,13 +184,13 @@ def _named(outputs: Any, grads: Any, buffers: Any) -> Results:
     }
 
 
-def _refuse_python_state(module: Any, args: Any, kwargs: Any) -> None:
-    """What the first call sets once, such as a size, does no harm."""
-    states, versions = [_python_state(module)], [x._version for x in module.parameters()]
-    with torch.no_grad(), torch.random.fork_rng([]):
-        while len(states) < 3 and (len(states) == 1 or states[0] != states[1]):
-            module(*copy.deepcopy(args), **copy.deepcopy(kwargs))
-            states.append(_python_state(module))
+def _refuse_python_state(module: Any, call: Callable[[], Any], first: dict[str, Any], versions: list[int]) -> None:
+    """After one call. What only that call sets, such as a size, does no harm."""
+    states = [first, _python_state(module)]
+    if states[0] != states[1]:
+        with torch.no_grad(), torch.random.fork_rng([]):
+            call()
+        states.append(_python_state(module))
     for (name, x), version in zip(module.named_parameters(), versions, strict=True):
         if x._version != version:
             raise refusal(f"changes the weight {name} as it runs, as max_norm does. Leave it to the optimizer.")

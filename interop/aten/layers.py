@@ -1,5 +1,6 @@
 """PyTorch's standard layers as Flax's, so that methods, Muon, fp8 and the tensor axis find them as in any model."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,34 +34,39 @@ def flax_layer(module: Any, rngs: nnx.Rngs, *, is_tied: bool, is_alias: bool) ->
         return MaxPool(module.kernel_size, module.stride, module.padding)
     if module._parameters.get("weight") is None or is_alias or (is_tied and not isinstance(module, nn.Embedding)):
         return None
-    build = _builder(module)
-    return build and nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
+    outline = _with_weights(module)
+    return outline and nnx.clone(outline)
 
 
-def _builder(module: Any) -> Callable[..., nnx.Module] | None:
+@functools.cache  # a model has many layers of a few sizes
+def _outline(kind: Callable[..., nnx.Module], *args: Any, **options: Any) -> nnx.Module:
+    return nnx.eval_shape(lambda: kind(*args, **options, rngs=nnx.Rngs(0)))
+
+
+def _with_weights(module: Any) -> nnx.Module | None:
     shape, use_bias = module.weight.shape, getattr(module, "bias", None) is not None
     if _is_plain(module, nn.Linear) and type(module).__name__ != "NonDynamicallyQuantizableLinear":  # never called
-        return lambda rngs: nnx.Linear(shape[1], shape[0], use_bias=use_bias, rngs=rngs)
+        return _outline(nnx.Linear, shape[1], shape[0], use_bias=use_bias)
     if (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D"):
-        return lambda rngs: Conv1D(shape[0], shape[1], 0, rngs)
+        return _outline(Conv1D, shape[0], shape[1], 0)
     if any(_is_plain(module, kind) for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)) and module.padding_mode == "zeros":
         sides = np.reshape(module._reversed_padding_repeated_twice, (-1, 2))[::-1].tolist()
         sizes = module.in_channels, module.out_channels, module.kernel_size, module.stride
         options = {"kernel_dilation": module.dilation, "feature_group_count": module.groups, "use_bias": use_bias}
         if all(low == high for low, high in sides):
             padding = tuple(low for low, _ in sides)
-            return lambda rngs: nnx.Conv(*sizes, padding=padding, conv_general_dilated=convolve, **options, rngs=rngs)
+            return _outline(nnx.Conv, *sizes, padding=padding, conv_general_dilated=convolve, **options)
     if isinstance(module, nn.Embedding):
-        return lambda rngs: nnx.Embed(shape[0], shape[1], rngs=rngs)
+        return _outline(nnx.Embed, shape[0], shape[1])
     norm: dict[str, Any] = {"epsilon": getattr(module, "eps", None), "use_bias": use_bias}
     if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats and module.momentum:
         # A table's raw columns may have a variance far below their squared mean, which the fast formula rounds away.
         norm["use_fast_variance"] = not isinstance(module, nn.BatchNorm1d)
-        return lambda rngs: BatchNorm(shape[0], momentum=1 - module.momentum, **norm, rngs=rngs)
+        return _outline(BatchNorm, shape[0], momentum=1 - module.momentum, **norm)
     if isinstance(module, nn.LayerNorm) and len(shape) == 1:
-        return lambda rngs: nnx.LayerNorm(shape[0], **norm, rngs=rngs)
+        return _outline(nnx.LayerNorm, shape[0], **norm)
     if isinstance(module, nn.GroupNorm):
-        return lambda rngs: nnx.GroupNorm(shape[0], module.num_groups, use_fast_variance=False, **norm, rngs=rngs)
+        return _outline(nnx.GroupNorm, shape[0], module.num_groups, use_fast_variance=False, **norm)
     return None
 
 
