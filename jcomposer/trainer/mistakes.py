@@ -94,7 +94,8 @@ class Review:
         }
         if mistake.example is None:
             return described
-        if (picture := viewer.picture(mistake.example)) is None:
+        white = getattr(self._loader.source.prepare, "white", None)  # the host's images are not scaled yet
+        if (picture := viewer.picture(mistake.example, white and (0, 1 / white))) is None:
             return described | {"text": viewer.text(mistake.example)}
         step = -(-max(picture.shape[:2]) // _LONGEST_SIDE)
         return described | {"image": base64.b64encode(as_png(picture[::step, ::step])).decode()}

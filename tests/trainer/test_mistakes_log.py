@@ -88,3 +88,8 @@ def test_the_rows_of_a_contrastive_batch_are_no_classes():
     result = jcomposer.train(tiny(model=model, task="contrastive", train_dataset=data, val_dataset=data))
     assert "metrics/eval/accuracy" in result.metrics
     assert not kept(result)
+
+
+def test_built_in_images_are_shown_on_their_own_scale():
+    (mistakes,) = kept(jcomposer.train(tiny(train_dataset="digits", val_dataset="digits", max_duration="1ba")))
+    assert max(Image.open(io.BytesIO(each["image"])).convert("L").getextrema()[1] for each in mistakes.worst) == 255
