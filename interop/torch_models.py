@@ -1,5 +1,7 @@
 """Where a PyTorch module is given in place of a Flax one. Nothing here imports torch before it meets such a module."""
 
+import dataclasses
+import functools
 import inspect
 import sys
 from typing import Any
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jcomposer.core.model.abstract_model import shapes_of
 from jcomposer.core.model.job import Job
 from jcomposer.core.model.modes import set_mode
 from jcomposer.core.model.modules import extend
@@ -17,7 +20,7 @@ from jcomposer.core.task.batch import Batch
 from jcomposer.core.task.task import Task
 from jcomposer.data.pipeline.loader import Loader
 from jcomposer.utils.components import Component
-from jcomposer.utils.errors import JComposerError
+from jcomposer.utils.errors import JComposerError, require
 from jcomposer.utils.validation import arguments_of
 
 from .hub_modules import seeded_torch
@@ -33,6 +36,8 @@ __all__ = [
     "makes_torch",
     "verify_on",
 ]
+
+_ROWS_OF_A_LOSS = 8
 
 
 def from_torch_module(module: Any, sample: Any) -> nnx.Module:
@@ -80,7 +85,9 @@ def around(module: Any, recipe: Component | None = None) -> Any:
 
 def as_task(task: Any, model: Any) -> Any:
     """A PyTorch loss as a task. Beside a PyTorch module, any function is taken for one."""
-    is_function = inspect.isroutine(task) and (_is_torch_module(model) or str(task.__module__).startswith("torch."))
+    function = task.func if isinstance(task, functools.partial) else task
+    is_torch = _is_torch_module(model) or str(getattr(function, "__module__", "")).startswith("torch.")
+    is_function = is_torch and inspect.isroutine(function)
     if not (is_function or _is_torch_module(task)):
         return task
     from .aten import task_of_loss
@@ -115,15 +122,34 @@ def verify_on(model: Any, job: Job, loader: Loader) -> None:
     if not (verify or is_torch_model(model)):
         return
     count = 4 if job.skeleton.statistics else 2  # over two rows, batch norm would magnify rounding
+
+    def rows(count: int) -> Batch:
+        batch = jax.tree.map(lambda x: np.resize(x, (count, *x.shape[1:])), loader.known())
+        return loader.source.prepare(batch, None) if loader.source.prepare else batch
+
     with jax.transfer_guard("allow"):
-        rows = jax.tree.map(lambda x: np.resize(x, (count, *x.shape[1:])), loader.known())
-        rows = loader.source.prepare(rows, None) if loader.source.prepare else rows
-        if is_torch_model(model) and (call := _first_call(model, job.task, rows)):
+        if is_torch_model(model) and (call := _first_call(model, job.task, rows(count))):
             model.verify(*call[0], **call[1])
         if verify:
+            like = dataclasses.replace(job, sample=shapes_of(rows(count))).outputs
             noise = np.random.default_rng(0).random  # between 0 and 1, as some losses need
-            outputs = jax.tree.map(lambda x: noise((count, *x.shape[1:]), np.float32), job.outputs)
-            verify(outputs, job.task.targets(rows))
+            outputs = jax.tree.map(lambda x: noise((_ROWS_OF_A_LOSS, *x.shape[1:]), np.float32), like)
+            verify(outputs, job.task.targets(batch := rows(_ROWS_OF_A_LOSS)))
+            if job.microbatches > 1 and not hasattr(model, "stock_class"):  # Composer too takes its losses for means
+                _refuse_sums(job.task, outputs, batch)
+
+
+def _refuse_sums(task: Task, outputs: Any, batch: Batch) -> None:
+    """Microbatches add up to the batch's loss only if that is a mean under the task's weights."""
+
+    def total(rows: slice) -> Any:
+        own, part = jax.tree.map(lambda x: x[rows], (outputs, batch))
+        given = dataclasses.replace(task, predict=lambda model, batch: own)
+        return given.loss_sums(None, part, jax.random.key(0))["total"]
+
+    problem = "is not a mean over the rows, so microbatches would change it."
+    fix = "Use a loss module with reduction='mean', or set microbatches: 1."
+    require(np.isclose(total(np.s_[:]), total(np.s_[::2]) + total(np.s_[1::2]), 1e-4), "task", f"{problem} {fix}")
 
 
 def _first_call(model: Any, task: Task, batch: Batch) -> tuple[Any, Any] | None:

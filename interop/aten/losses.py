@@ -55,6 +55,11 @@ def task_of_loss(loss: Any) -> Task:
 class _Classes(Classification):
     ignored: int
 
+    def outputs(self, model: Any, batch: Batch) -> Any:
+        """A sequence's logits have their classes on the second axis too, since PyTorch's loss takes them there."""
+        outputs = super().outputs(model, batch)
+        return outputs.mT if outputs.ndim == 3 and not self.predict else outputs
+
     def check(self, examples: Batch, outputs: Any, rows: Any) -> None:
         super().check(self._as_usual(examples), outputs, rows)
 
@@ -169,6 +174,8 @@ def _task_of(module: Any, sample: Batch) -> Task:
         has_classes = sample[1].dtype.kind in "iu" and sample[1].ndim + 1 == getattr(outputs, "ndim", 0) != 3
         kind = Classification if has_classes and outputs.shape[1] > 1 else Task
         task = kind(criterion=criterion, predict=lambda model, batch: model((batch[0], None)))
+    if not str(module.eval_forward.__module__).startswith("composer.") and isinstance(task, Classification):
+        warn("The model's eval_forward does not run. Its accuracy is that of forward's outputs, in eval mode.")
     theirs = {type(each).__name__ for each in (module.get_metrics(False) or {}).values()}
     if left := sorted(theirs - (_OUR_METRICS if isinstance(task, Classification) else set())):
         warn(f"The model's metrics {', '.join(left)} are PyTorch's, and do not run. Give an evaluator metrics instead.")

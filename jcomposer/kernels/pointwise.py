@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
 from .language import FLOAT, INT32, Value, builder, fma, intrinsic, select, vector
@@ -14,6 +15,7 @@ __all__ = ["OPERATIONS", "REDUCTIONS"]
 
 _LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exact
 _ROUNDER = 1.5 * 2**23  # a sum with this has its nearest integer in its last bits
+_ERF_SERIES = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(7)]
 _TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)
 
 
@@ -43,6 +45,23 @@ def _tanh(x: Value) -> Value:
     size = intrinsic("fabs", x)
     far = intrinsic("copysign", 1 - 2 / (_exp(2 * size) + 1), x)
     return select(size < 0.35, x * _polynomial(x * x, _TANH_SERIES), far)  # near 0, that difference would cancel
+
+
+def _erfc(x: Value) -> Value:
+    t = 2 / (2 + intrinsic("fabs", x))
+    tail = _exp(-x * x) * t * _polynomial(2 * t - 1, _erfc_series())
+    return select(x < 0, 2 - tail, tail)
+
+
+@functools.cache
+def _erfc_series() -> list[float]:
+    """For what is left of erfc without its factors exp(-x²) and t, which is smooth up to where it underflows."""
+    x = 2 / (t := np.linspace(1 / 6, 1, 99)) - 2
+    return np.polynomial.polynomial.polyfit(2 * t - 1, np.vectorize(math.erfc)(x) * np.exp(x * x) / t, 10).tolist()
+
+
+def _erf(x: Value) -> Value:
+    return select(intrinsic("fabs", x) < 0.5, x * _polynomial(x * x, _ERF_SERIES), 1 - _erfc(x))
 
 
 def _integer_pow(x: Value, *, y: int) -> Value:
@@ -81,6 +100,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "exp": _exp,
     "logistic": lambda x: 1 / (1 + _exp(-x)),
     "tanh": _tanh,
+    "erf": _erf,
+    "erfc": _erfc,
     "select_n": lambda which, if_false, if_true: select(which, if_true, if_false),
     "convert_element_type": _convert,
 }

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..core.task.calling import call_model
 from ..data.language.tokenizer import Tokenizer
 from ..models.language import context_length
 from ..utils.errors import JComposerError, printable, warn
@@ -28,7 +29,7 @@ class Limits:
     def of(cls, model: Any) -> "Limits":
         """From shapes alone."""
         try:
-            logits = jax.eval_shape(lambda model, ids: model(ids), model, np.zeros((1, 2), np.int32))
+            logits = jax.eval_shape(lambda model, ids: call_model(model, ids, {}), model, np.zeros((1, 2), np.int32))
         except (TypeError, ValueError, IndexError) as error:
             raise JComposerError(f"Prompts need a language model, but this one takes no token ids: {error}") from error
         if getattr(logits, "shape", ())[:-1] != (1, 2):

@@ -211,7 +211,9 @@ def _memory_key(plan: Plan) -> list[Any]:
 
 
 def _may_couple_rows(plan: Plan) -> bool:
-    return isinstance(plan.step.job.task, DiceSegmentation) or has_own_code(plan.manifest.identity["task"])
+    task = plan.step.job.task
+    is_the_model_s = task.loss or hasattr(task.criterion, "verify")  # a ComposerModel's
+    return bool(is_the_model_s or isinstance(task, DiceSegmentation) or has_own_code(plan.manifest.identity["task"]))
 
 
 def _fit_eval_runner(

@@ -186,6 +186,8 @@ def _briefly(value: Any) -> str:
         return f"the class {value.__name__}; call it"
     if inspect.isfunction(value):
         return f"the function {value.__name__}; call it"
+    if type(value).__module__.startswith("composer."):
+        return f"Composer's own {type(value).__name__}; import it from jcomposer"
     if type(value).__module__.startswith("torch."):
         return f"PyTorch's {type(value).__name__}"
     return repr(value) if isinstance(value, int | float | None) else f"a {type(value).__name__}"

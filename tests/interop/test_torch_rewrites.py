@@ -1,6 +1,7 @@
 """Methods, optimizers and losses on a PyTorch module, against PyTorch itself."""
 
 import copy
+import functools
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import jcomposer
 from jcomposer import JComposerError
 from jcomposer.interop import export, from_torch_module, to_torch_module
+from jcomposer.prompting.encoding import Limits
 from tests.interop.architectures import ARCHITECTURES
 from tests.support import assert_close, losses, tiny
 
@@ -165,6 +167,15 @@ def test_a_function_in_pytorch_is_a_loss_on_images_as_pytorch_has_them():
     )
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("criterion", [nn.CrossEntropyLoss(), functools.partial(F.cross_entropy, label_smoothing=0.1)])
+def test_a_loss_in_pytorch_takes_a_sequence_s_classes_second(criterion):
+    module, data = nn.Conv1d(3, 5, 1), TensorDataset(torch.randn(32, 3, 5), torch.randint(5, (32, 5)))
+    result = run(module, data, task=criterion, microbatches=2)
+    expected = torch_losses(module, data, torch.optim.SGD(module.parameters(), 0.05), criterion)
+    assert_close(losses(result), expected, 1e-4)
+
+
 def stepped(module):
     optimizer = torch.optim.Adam(module.parameters())
     module(torch.zeros(6)).sum().backward()
@@ -182,6 +193,7 @@ class Reversed(torch.autograd.Function):
         (lambda m: {"optimizer": torch.optim.LBFGS(m.parameters())}, "LBFGS, which has no counterpart. Use one of"),
         (lambda m: {"optimizer": torch.optim.SGD(m.parameters(), maximize=True)}, "maximize=True"),
         (lambda m: {"optimizer": torch.optim.SGD(copy.deepcopy(m).parameters())}, "not the model's"),
+        (lambda m: {"task": nn.CrossEntropyLoss(reduction="sum"), "microbatches": 2}, "not a mean over the rows"),
         (stepped, "has taken steps"),
         (lambda m: {"schedulers": torch.optim.lr_scheduler.StepLR(torch.optim.SGD(m.parameters()), 1)}, "StepLR.*step"),
         (lambda m: {"task": lambda x, y: F.cross_entropy(Reversed.apply(x), y)}, "gradient of outputs is 200.0% off"),
@@ -227,3 +239,21 @@ def test_a_causal_model_continues_a_text_as_in_transformers():
     ours = jcomposer.models.generate(from_torch_module(module, ids), ids.numpy(), max_new_tokens=4)
     theirs = module.eval().generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, eos_token_id=None)
     np.testing.assert_array_equal(ours, theirs[:, 5:])
+    assert Limits.of(from_torch_module(module, ids)).vocab_size == 50
+
+
+@pytest.mark.long
+def test_a_loss_in_pytorch_takes_rows_of_varying_length():
+    def collate(rows):
+        pad = functools.partial(nn.utils.rnn.pad_sequence, batch_first=True)
+        return pad(rows), pad([row % 3 for row in rows], padding_value=-100)
+
+    def criterion(outputs, targets):
+        return F.cross_entropy(outputs.flatten(0, 1), targets.flatten())
+
+    module, rows = nn.Embedding(9, 3), [torch.randint(9, (3 + index // 2,)) for index in range(32)]
+    result = run(
+        module, rows, train_dataset=DataLoader(rows, 16, collate_fn=collate), task=criterion, max_duration="1ba"
+    )
+    ids, tags = collate(rows[:16])
+    assert_close(losses(result), [criterion(module(ids), tags).item()])

@@ -74,7 +74,9 @@ def test_a_batch_norm_with_its_residual_and_activation_takes_two_passes_each_way
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("function", [lax.exp, lax.tanh, lax.logistic, lax.rsqrt, lambda x: x**-3], ids=range(5))
+@pytest.mark.parametrize(
+    "function", [lax.exp, lax.tanh, lax.logistic, lax.rsqrt, lambda x: x**-3, lax.erf, lax.erfc], ids=range(7)
+)
 def test_functions_are_right_to_a_few_bits_everywhere(function, seed, on_each_processor):
     sweep = np.geomspace(1e-9, 86, 5000)
     x = np.float32([*sweep, *-sweep, *SPECIAL, 1, 1]).reshape(-1, 16)
@@ -82,7 +84,7 @@ def test_functions_are_right_to_a_few_bits_everywhere(function, seed, on_each_pr
     with jax.enable_x64(), np.errstate(all="ignore"):
         exact = np.asarray(function(np.float64(x)).astype(np.float32))
     assert kernels
-    np.testing.assert_allclose(ours, exact, rtol=5e-7, atol=2e-38)
+    np.testing.assert_allclose(ours, exact, rtol=5e-6 if function is lax.erfc else 5e-7, atol=2e-38)
 
 
 @pytest.mark.parametrize("seed", range(3))
