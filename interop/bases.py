@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jcomposer.checkpoint import Checkpoint
+from jcomposer.checkpoint.rebuild import refuse_foreign
 from jcomposer.models import MODELS
 from jcomposer.utils.errors import JComposerError
 
@@ -35,6 +36,7 @@ def _base_reader(checkpoint: Checkpoint) -> Callable[[str], np.ndarray]:
         raise JComposerError(f"{lead}, whose weights have changed ({hashes}). Restore the original weights.")
 
     shapes = {name: checkpoint.shape_of(stored).shape for name, stored in checkpoint.manifest.weights.items()}
+    refuse_foreign("model", checkpoint.manifest.model, allow_imports=False)
     tensors, architecture = pretrained.tensors, MODELS.parse(checkpoint.manifest.model)
     if makes_torch(architecture):  # its library may rename what it reads
         tensors = pretrained.load(0, architecture).module.state_dict()

@@ -164,6 +164,7 @@ def load_module(architecture: Component, folder: Path, own_classes: int | None, 
             return Loaded(module, (heads,) if isinstance(heads, str) else tuple(heads))
         trusted = args["trust_remote_code"]
         options = _options(trusted) | {"config": _config(args["config"], trusted), "output_loading_info": True}
+        options["trust_remote_code"] = bool(trusted)
         with quietly():
             kind = getattr(library("transformers"), args["head"])
             module, report = kind.from_pretrained(trusted or folder, ignore_mismatched_sizes=True, **options)
@@ -203,7 +204,13 @@ def _config(settings: Mapping[str, Any], trusted: str | None) -> Any:
             kind = type(transformers.AutoConfig.from_pretrained(trusted, trust_remote_code=True))
         else:
             kind = transformers.CONFIG_MAPPING[settings["model_type"]]
-        return kind.from_dict({**settings, "name_or_path": trusted or ""})
+        return kind.from_dict({**_without_kernels(settings), "name_or_path": trusted or ""})
+
+
+def _without_kernels(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A config may name an implementation on the hub, whose code transformers would fetch and run."""
+    kept = {key: x for key, x in settings.items() if "implementation" not in str(key) or str(x).isidentifier()}
+    return {key: _without_kernels(x) if isinstance(x, Mapping) else x for key, x in kept.items()}
 
 
 def _options(trusted: str | None) -> dict[str, Any]:

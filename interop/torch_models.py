@@ -1,26 +1,18 @@
 """Where a PyTorch module is given in place of a Flax one. Nothing here imports torch before it meets such a module."""
 
-import dataclasses
 import functools
 import inspect
 import sys
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
-from jcomposer.core.model.abstract_model import shapes_of
 from jcomposer.core.model.job import Job
 from jcomposer.core.model.modes import set_mode
-from jcomposer.core.model.modules import extend
 from jcomposer.core.paths import TORCH_NAMES
-from jcomposer.core.task.batch import Batch
-from jcomposer.core.task.task import Task
-from jcomposer.data.pipeline.loader import Loader
 from jcomposer.utils.components import Component
-from jcomposer.utils.errors import JComposerError, require
+from jcomposer.utils.errors import JComposerError
 from jcomposer.utils.validation import arguments_of
 
 from .hub_modules import seeded_torch
@@ -34,10 +26,7 @@ __all__ = [
     "in_torch_layout",
     "is_torch_model",
     "makes_torch",
-    "verify_on",
 ]
-
-_ROWS_OF_A_LOSS = 8
 
 
 def from_torch_module(module: Any, sample: Any) -> nnx.Module:
@@ -114,60 +103,6 @@ def in_torch_layout(model: Any, job: Job) -> list[str]:
     params = job.variables.params if is_torch_model(model) else {}
     known = (*TORCH_NAMES, "lora_A", "lora_B")
     return [name for name, x in params.items() if x.ndim > 1 and name.rpartition(".")[2] not in known]
-
-
-def verify_on(model: Any, job: Job, loader: Loader) -> None:
-    """Holds a converted model and a converted loss against PyTorch, on what the job gives them for a few real rows."""
-    verify = getattr(job.task.criterion, "verify", None)
-    if not (verify or is_torch_model(model)):
-        return
-    count = 4 if job.skeleton.statistics else 2  # over two rows, batch norm would magnify rounding
-
-    def rows(count: int) -> Batch:
-        batch = jax.tree.map(lambda x: np.resize(x, (count, *x.shape[1:])), loader.known())
-        return loader.source.prepare(batch, None) if loader.source.prepare else batch
-
-    with jax.transfer_guard("allow"):
-        if is_torch_model(model) and (call := _first_call(model, job.task, rows(count))):
-            model.verify(*call[0], **call[1])
-        if verify:
-            like = dataclasses.replace(job, sample=shapes_of(rows(count))).outputs
-            noise = np.random.default_rng(0).random  # between 0 and 1, as some losses need
-            outputs = jax.tree.map(lambda x: noise((_ROWS_OF_A_LOSS, *x.shape[1:]), np.float32), like)
-            verify(outputs, job.task.targets(batch := rows(_ROWS_OF_A_LOSS)))
-            if job.microbatches > 1 and not hasattr(model, "stock_class"):  # Composer too takes its losses for means
-                _refuse_sums(job.task, outputs, batch)
-
-
-def _refuse_sums(task: Task, outputs: Any, batch: Batch) -> None:
-    """Microbatches add up to the batch's loss only if that is a mean under the task's weights."""
-
-    def total(rows: slice) -> Any:
-        own, part = jax.tree.map(lambda x: x[rows], (outputs, batch))
-        given = dataclasses.replace(task, predict=lambda model, batch: own)
-        return given.loss_sums(None, part, jax.random.key(0))["total"]
-
-    problem = "is not a mean over the rows, so microbatches would change it."
-    fix = "Use a loss module with reduction='mean', or set microbatches: 1."
-    require(np.isclose(total(np.s_[:]), total(np.s_[::2]) + total(np.s_[1::2]), 1e-4), "task", f"{problem} {fix}")
-
-
-def _first_call(model: Any, task: Task, batch: Batch) -> tuple[Any, Any] | None:
-    """The arguments and keyword arguments that the task's loss first calls the model with."""
-    extend(own := nnx.clone(model), _Interrupting)
-    try:
-        task.losses(own, jax.tree.map(jnp.asarray, batch), jax.random.key(0))
-    except _Called as called:
-        return called.args[0], called.args[1]
-    return None
-
-
-class _Called(Exception): ...
-
-
-class _Interrupting(nnx.Module):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise _Called(args, kwargs)
 
 
 def _is_torch_module(model: Any) -> bool:

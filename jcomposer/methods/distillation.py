@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -54,10 +54,12 @@ class Distillation(Method):
     temperature: Positive = 2.0
     weight: Share = 0.5
 
+    teacher_task: ClassVar[Task | None] = None
+
     def with_teacher(self, teacher: nnx.Module, task: Task) -> "Distillation":
         """With the loaded model, and the task that calls it. By default it is called as the student is."""
         method = dataclasses.replace(self, teacher=teacher)
-        vars(method)["_task"] = task
+        object.__setattr__(method, "teacher_task", task)
         return method
 
     @functools.cached_property
@@ -101,4 +103,4 @@ class Distillation(Method):
         set_mode(teacher, train=False)
         pass_mode(teacher, train=False)
         compute_in(teacher, job.precision)
-        return vars(self).get("_task", job.task).outputs(teacher, batch)
+        return (self.teacher_task or job.task).outputs(teacher, batch)

@@ -40,9 +40,9 @@ from ..parallel.mesh import devices_of
 from ..storage import Location
 from ..utils.errors import ConfigError, JComposerError, at, require, warn
 from .evaluators import eval_runner_for
+from .heads import check_head
 from .process import use_compile_cache
 from .session import Result
-from .weights import check_head
 
 __all__ = ["EvalModel", "evaluate", "evaluate_with", "load_model"]
 

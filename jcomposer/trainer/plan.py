@@ -30,7 +30,8 @@ from ..core.timeline.clock import Interval
 from ..core.timeline.timeline import Timeline
 from ..data.pipeline.loader import Loader
 from ..data.pipeline.source import ArraySource
-from ..interop.torch_models import as_flax, in_torch_layout, is_torch_model, makes_torch, verify_on
+from ..interop.torch_checks import verify_loss, verify_model
+from ..interop.torch_models import as_flax, in_torch_layout, is_torch_model, makes_torch
 from ..kernels.gpu.validation import refused
 from ..layers.description import describe_layers
 from ..methods import LoRA
@@ -66,7 +67,7 @@ from .lengths import with_padding
 from .own_code import code_fingerprints, has_own_code
 from .reads import Reads
 from .resume import ResumePlan
-from .teachers import with_teacher
+from .teachers import teachers_in, with_teacher
 from .weights import WeightSource, open_source
 
 __all__ = ["Plan", "plan_run"]
@@ -159,7 +160,9 @@ def plan_run(
         check_job(step.abstract_model, loader, config.methods)
         refuse_adaptive_clipping(config.methods, in_torch_layout(model.built_from, step.job))
     if checks_step and not resume.is_finished:
-        verify_on(model.built_from, step.job, loader)
+        for each, task in [(model.built_from, step.job.task), *teachers_in(config)]:
+            verify_model(each, task, loader)
+        verify_loss(model.built_from, step.job, loader)
     if not config.task:
         check_token_labels(loader.source.known(), step.job.task, "train_dataset")
     if config.tokenizer:

@@ -14,7 +14,7 @@ from ..models.building import task_for
 from ..utils.errors import ConfigError, at, require
 from .data import Data
 
-__all__ = ["with_teacher"]
+__all__ = ["teachers_in", "with_teacher"]
 
 
 def with_teacher(config: RunConfig, data: Data) -> RunConfig:
@@ -28,6 +28,11 @@ def with_teacher(config: RunConfig, data: Data) -> RunConfig:
 
     methods = [settled(each) if isinstance(each, Distillation) else each for each in config.methods]
     return dataclasses.replace(config, methods=methods)
+
+
+def teachers_in(config: RunConfig) -> list[tuple[Any, Any]]:
+    """Each with the task that calls it."""
+    return [(each.teacher, each.teacher_task) for each in config.methods if isinstance(each, Distillation)]
 
 
 def _loaded(teacher: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..checkpoint import Checkpoint, Manifest, open_checkpoint
 from ..checkpoint.pieces import named_leaves
+from ..checkpoint.rebuild import refuse_foreign
 from ..checkpoint.selection import Selection
 from ..config.kinds import name_of
 from ..config.resolve import RunConfig
@@ -18,13 +19,10 @@ from ..core.paths import matches
 from ..core.step.method import Method
 from ..core.step.state import TrainState
 from ..core.step.step import Step
-from ..core.task.batch import find_target
 from ..core.timeline.clock import Clock
 from ..core.timeline.timeline import Timeline
-from ..data import Dataset
 from ..data.conventions import Heritage, heritage_of
-from ..data.own_classes import count_classes
-from ..data.pipeline.source import ArraySource, Source
+from ..data.pipeline.source import Source
 from ..interop import formats
 from ..interop.bases import with_base
 from ..interop.composer import ComposerRun
@@ -36,39 +34,24 @@ from ..interop.torch_models import around, is_torch_model, makes_torch
 from ..interop.weights import Weights
 from ..methods import Freeze, LoRA, LowPrecisionGroupNorm, LowPrecisionLayerNorm
 from ..models import (
-    DPO,
     MODELS,
-    Classification,
-    Contrastive,
-    LanguageModeling,
     MaskedLanguageModeling,
-    MultiLabel,
-    Regression,
-    SequenceToSequence,
-    TokenClassification,
 )
 from ..models.building import task_for
 from ..storage import Location, locate
 from ..utils.components import Component
 from ..utils.errors import ConfigError, JComposerError, at, require, warn
 from ..utils.validation import written_arguments
+from .heads import check_head, classes_for, head_for
 from .resume import ResumePlan
 
-__all__ = ["WeightSource", "check_head", "load_path_of", "may_replace_head", "open_source"]
+__all__ = ["WeightSource", "load_path_of", "may_replace_head", "open_source"]
 
 # These change what a language model computes, and none of its shapes.
 _UNSEEN_IN_WEIGHTS = (
     *("n_head", "num_attention_heads", "activation_function", "hidden_act", "sliding_window", "num_experts_per_tok"),
     *("layer_norm_epsilon", "layer_norm_eps", "rms_norm_eps", "rope_theta", "rope_scaling"),
 )
-_HEADS = {
-    LanguageModeling: "next tokens",
-    DPO: "next tokens",
-    MaskedLanguageModeling: "masked tokens",
-    TokenClassification: "tags",
-    SequenceToSequence: "target tokens",
-    Contrastive: "none",
-}
 _KEEP_THE_WEIGHTS = (Freeze, LoRA, LowPrecisionLayerNorm, LowPrecisionGroupNorm)
 # Weights compute the same without these.
 _OPTIONAL_REWRITES = {"freeze", "ghost_batchnorm", "gyro_dropout", "low_precision_groupnorm", "low_precision_layernorm"}
@@ -187,6 +170,7 @@ class FromCheckpoint(WeightSource):
             _check_settings(model, {} if self.resumed else arguments)
             return model
         if self.saved.identity["model"] == model.plain():  # so a run that has begun needs no hub
+            refuse_foreign("model", saved, self.hub.trust_remote_code)
             return MODELS.parse(saved)
         count: dict[str, Any] = {"num_classes": arguments.get("num_classes", arguments.get("num_labels"))}
         if "transformers" in saved:
@@ -286,12 +270,12 @@ class FromHub(FromStateDict):
         return self.hub.pooling
 
     def architecture(self, model: Any, config: RunConfig, data: Source, *, trains: bool) -> Any:
-        arguments: dict[str, Any] = _beside_the_name(model) | {"head": _head_for(self.hub, config, data)}
+        arguments: dict[str, Any] = _beside_the_name(model) | {"head": head_for(self.hub, config, data)}
         if not trains and self.hub.own_classes:
             check_head(self.hub, config.train_dataset, data)
             arguments["num_classes"] = _beside_the_name(config.model).get("num_classes")
         elif "num_classes" not in arguments and arguments["head"] in ("classes", "tags"):
-            arguments["num_classes"] = _count_classes(config.train_dataset, data, self.hub, arguments["head"])
+            arguments["num_classes"] = classes_for(config.train_dataset, data, self.hub, arguments["head"])
         sized = dataclasses.replace(self.hub, **arguments)
         if sized.is_module:
             module, fresh, unused = sized.load(config.seed)
@@ -313,18 +297,14 @@ class FromHub(FromStateDict):
             warn(f"{' and '.join(changing)} changes the pretrained model, and new layers start untrained.{frozen}")
 
     def adapter_base(self, step: Step) -> dict[str, Any] | None:
+        if self.hub.trust_remote_code:  # which would have to run whenever a checkpoint is read
+            _refuse_adapter_only(step, "cannot be kept beside trust_remote_code")
+            return None
         if not _may_save_adapter_only(step) or _changing_weights(step.program.methods):
             return super().adapter_base(step)
-        frozen = (name for name in step.job.skeleton.frozen if not matches(name, (*self.new_layers, REFERENCE)))
+        own = (*self.new_layers, REFERENCE, "*.lora_[AB]")  # frozen or not, the base does not have these
+        frozen = (name for name in step.job.skeleton.frozen if not matches(name, own))
         return self.hub.identity() | {"weights": sorted(frozen)}
-
-
-def check_head(hub: Pretrained, dataset: Dataset, source: Source) -> None:
-    """Before a pretrained classifier is scored as it is. Where it names its classes, the names are compared later."""
-    count, own = source.facts.get("num_classes"), hub.own_classes
-    if count and own and count != own and getattr(dataset, "class_index", None) is None:
-        fix = "Fine-tune it first, or give the model's numbers for them as the class_index."
-        raise ConfigError(f"has {count} classes, and {hub.name} has {own}. {fix}", ("val_dataset",))
 
 
 def may_replace_head(config: RunConfig) -> bool:
@@ -381,40 +361,6 @@ def _check_settings(model: Any, trained_with: Mapping[str, Any]) -> None:
         if key in _UNSEEN_IN_WEIGHTS and key not in model.args and trained_with.get(key, default) != default:
             problem = f"is {default} by default, but the weights in load_path were trained with {trained_with[key]}."
             raise ConfigError(f"{problem} Set it.", ("model", model.name, key))
-
-
-def _head_for(hub: Pretrained, config: RunConfig, source: Source) -> str | None:
-    """The kind that the task asks for, or else the data. A task of the user's gets the model's own."""
-    task, examples = config.task, source.known()
-    if head := next((head for kind, head in _HEADS.items() if isinstance(task, kind)), None):
-        return head
-    try:
-        labels = examples[find_target(examples, task.target_key if task else None)]
-    except JComposerError:
-        labels = None
-    is_integer = isinstance(labels, np.ndarray) and labels.dtype.kind in "iu"
-    if (is_integer and labels.ndim == 1) or isinstance(task, Regression | MultiLabel):
-        return "classes"
-    if task:
-        return "tags" if isinstance(task, Classification) and is_integer and labels.ndim == 2 else None
-    if not hub.is_module:
-        return None
-    if hub.writes_targets and is_integer:
-        return "target tokens"
-    if hub.own_head == "classes" and not hub.is_language_model:
-        return "classes"
-    problem = f"is needed, since neither {hub.name} nor the data tells which head to train."
-    require(hub.own_head in ("tags", "next tokens", "masked tokens"), "task", f"{problem} Name one, or give a Task.")
-    return hub.own_head
-
-
-def _count_classes(dataset: Dataset, source: Source, hub: Pretrained, head: str) -> int:
-    if head == "tags" and isinstance(source, ArraySource):
-        return max(int(source.data[find_target(source.data)].max()) + 1, hub.own_classes or 2)
-    count = count_classes(getattr(dataset, "data", None)) or (head == "tags" and hub.own_classes)
-    with at("model", "pretrained"):
-        require(count, "num_classes", "is needed, since the data set does not tell how many classes it has.")
-    return max(count or 0, 2)
 
 
 def _changing_weights(methods: Iterable[Method]) -> list[str]:

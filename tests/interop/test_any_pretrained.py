@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,7 @@ from PIL import Image
 
 import jcomposer
 from jcomposer import JComposerError
-from jcomposer.interop import export, from_pretrained, to_torch_module
+from jcomposer.interop import export, from_pretrained, to_torch, to_torch_module
 from jcomposer.interop.hub_modules import image_processor
 from tests.interop.architectures import BOTH, TEXT, WIDE, tokens
 from tests.support import StopAt, assert_close, assert_same_bits, losses, tiny
@@ -167,3 +168,16 @@ def test_from_pretrained_gives_transformers_outputs():
     inputs, module = tokens(), transformers.AutoModelForTokenClassification.from_pretrained("base")
     outputs = from_pretrained("base")(**{key: x.numpy() for key, x in inputs.items()})
     assert_close(outputs.logits, module(**inputs).logits.detach(), 1e-4)
+
+
+def test_a_config_cannot_name_a_kernel_to_fetch():
+    saved("electra", **TEXT)
+    config = json.loads(Path("base/config.json").read_text()) | {"_attn_implementation_internal": "someone/kernel"}
+    Path("base/config.json").write_text(json.dumps(config | {"attn_implementation": "someone/kernel"}))
+    assert from_pretrained("base").torch_exporter.module.config._attn_implementation == "sdpa"
+
+
+def test_a_frozen_part_of_an_adapter_is_saved():
+    model = saved("gpt_neox", "ForCausalLM", **TEXT)
+    result = run(model, copied(), methods=["lora"], freeze="*.lora_A")
+    assert_same_bits(*(jax.tree.map(np.asarray, to_torch(source)) for source in (result.run_dir, result)))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from flax import linen
 from torch import nn
 
 import jcomposer
@@ -175,3 +176,10 @@ def test_what_is_frozen_has_no_moments_and_does_not_change():
     assert "down.kernel" not in str(result.state.opt_state)
     with pytest.raises(JComposerError, match="'dwon' matches no weight"):
         jcomposer.Trainer(config, freeze="dwon")
+
+
+def test_a_linen_module_s_weights_are_frozen_too():
+    model = linen.Sequential([linen.Dense(8), linen.relu, linen.Dense(4)])
+    first, last = (jcomposer.train(tiny(model=model, freeze="layers_0", max_duration=f"{n}ba")).state for n in (1, 3))
+    assert sorted(last.params) == ["layers_2.bias", "layers_2.kernel"]
+    assert_same_bits(first.buffers, last.buffers)

@@ -1,0 +1,77 @@
+"""Before a run's first step: its PyTorch module and its PyTorch loss against PyTorch, on a few real rows."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jcomposer.core.model.abstract_model import shapes_of
+from jcomposer.core.model.job import Job
+from jcomposer.core.model.modules import extend
+from jcomposer.core.task.batch import Batch
+from jcomposer.core.task.task import Task
+from jcomposer.data.pipeline.loader import Loader
+from jcomposer.utils.errors import require
+
+from .torch_models import is_torch_model
+
+__all__ = ["verify_loss", "verify_model"]
+
+_ROWS_OF_A_LOSS = 8
+
+
+def verify_model(model: Any, task: Task, loader: Loader) -> None:
+    """On what the task first calls it with. Any other model than a PyTorch module passes."""
+    if not is_torch_model(model):
+        return
+    extend(own := nnx.clone(model), _Interrupting)
+    count = 4 if nnx.state(model, nnx.BatchStat) else 2  # over two rows, batch norm would magnify rounding
+    with jax.transfer_guard("allow"):
+        try:
+            task.losses(own, _rows(loader, count), jax.random.key(0))
+        except _Called as called:
+            args, kwargs = called.args
+        else:
+            return
+        model.verify(*args, **kwargs)
+
+
+def verify_loss(model: Any, job: Job, loader: Loader) -> None:
+    """On noise between 0 and 1, as some losses need. Any other loss than PyTorch's passes."""
+    if not (verify := getattr(job.task.criterion, "verify", None)):
+        return
+    with jax.transfer_guard("allow"):
+        like, noise = dataclasses.replace(job, sample=shapes_of(_rows(loader, 2))).outputs, np.random.default_rng(0)
+        outputs = jax.tree.map(lambda x: noise.random((_ROWS_OF_A_LOSS, *x.shape[1:]), np.float32), like)
+        verify(outputs, job.task.targets(batch := _rows(loader, _ROWS_OF_A_LOSS)))
+        if job.microbatches > 1 and type(model).__name__ != "ComposerModel":  # Composer takes any loss for a mean
+            _refuse_sums(job.task, outputs, batch)
+
+
+def _rows(loader: Loader, count: int) -> Batch:
+    batch = jax.tree.map(lambda x: jnp.asarray(np.resize(x, (count, *x.shape[1:]))), loader.known())
+    return loader.source.prepare(batch, None) if loader.source.prepare else batch
+
+
+def _refuse_sums(task: Task, outputs: Any, batch: Batch) -> None:
+    """Microbatches add up to the batch's loss only if that is a mean under the task's weights."""
+
+    def total(rows: slice) -> Any:
+        own, part = jax.tree.map(lambda x: x[rows], (outputs, batch))
+        given = dataclasses.replace(task, predict=lambda model, batch: own)
+        return given.loss_sums(None, part, jax.random.key(0))["total"]
+
+    problem = "is not a mean over the rows, so microbatches would change it."
+    fix = "Use a loss module with reduction='mean', or set microbatches: 1."
+    require(np.isclose(total(np.s_[:]), total(np.s_[::2]) + total(np.s_[1::2]), 1e-4), "task", f"{problem} {fix}")
+
+
+class _Called(Exception): ...
+
+
+class _Interrupting(nnx.Module):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise _Called(args, kwargs)
