@@ -23,7 +23,7 @@ from ..pipeline.source import Source
 
 __all__ = ["Row", "Tabular", "records_of"]
 
-_FEW_BATCHES = 32  # in an evaluation, whose padding then costs less than more compiles
+_BATCHES_A_BUCKET = 32  # with fewer, its compile costs more than the padding that it saves
 
 
 class Row(NamedTuple):
@@ -88,9 +88,8 @@ class Tabular(Dataset):
 
     def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
         loader = super().loader(batch_size, seed, training=training)
-        if not training and (loader.plan.batches_per_epoch or 0) <= _FEW_BATCHES:
-            return loader
-        return dataclasses.replace(loader, most_buckets=self.buckets, group_by_length=self.group_by_length and training)
+        most = min(self.buckets, 1 + (loader.plan.batches_per_epoch or 0) // _BATCHES_A_BUCKET)
+        return dataclasses.replace(loader, most_buckets=most, group_by_length=self.group_by_length and training)
 
     def _records(self, train: bool) -> Iterator[Record]:
         held = ("test", "val") if self.split == "test" else ("val", "test")
