@@ -15,7 +15,7 @@ from ..core.task.batch import Batch
 from ..data.io.rows import Record
 from ..data.language.messages import as_messages, as_text
 from ..data.language.tokenizer import Tokenizer
-from ..data.tables.cells import as_list, cell_of
+from ..data.tables.cells import as_list, cell_of, is_empty
 from ..data.tables.inputs import INPUT, Inputs
 from ..interop import from_pretrained
 from ..interop.generating import TorchWriter
@@ -143,7 +143,8 @@ def _prompt(
     if system is not None and messages[0]["role"] == "system":
         raise JComposerError("the messages have a system prompt already. Keep one of the two.")
     opening = [] if system is None else [{"role": "system", "content": system}]
-    return tokenizer.render_chat([*opening, *messages], add_generation_prompt=True, tools=record.get("tools") or None)
+    tools = None if is_empty(record.get("tools")) else as_list(record["tools"], "tools")
+    return tokenizer.render_chat([*opening, *messages], add_generation_prompt=True, tools=tools or None)
 
 
 def _writer(
