@@ -117,8 +117,8 @@ def one_round(job, python, data, rows):
         os.chdir(folder)
         write_data(job, data, rows)
         Path("job.yaml").write_text(json.dumps(our_config(job)))
-        ours = timed([sys.executable, "-m", "jcomposer", "train", "job.yaml"])
         theirs = timed([python, __file__, "--peer", job])
+        ours = timed([sys.executable, "-m", "jcomposer", "train", "job.yaml"])
         logged = [json.loads(line) for line in Path("ours/metrics.jsonl").read_text().splitlines()]
         loss = [line["loss/eval/total"] for line in logged if "loss/eval/total" in line][-1]
         print(job, Path("ours/logs/time.json").read_text(), file=sys.stderr)

@@ -65,7 +65,7 @@ def check_stock(exported: ExportSource, format: str) -> dict[str, Any]:
 def _refuse_changed(changed: list[str]) -> None:
     if changed:
         raise JComposerError(
-            f"A method has changed {changed[0]}, and transformers has no such model. "
+            f"A method has changed {changed[0]}, and neither transformers nor timm has such a model. "
             "Export to .pt2 or .onnx, or use jcomposer.interop.to_torch_module."
         )
 

@@ -45,8 +45,7 @@ def write_tokenizer(exported: ExportSource, folder: Path, name: str | None, size
         # Its sampling settings belong to the model that it came with, so a borrowed tokenizer gives none.
         is_own = known == exported.pretrained or not (name or "model" in exported.config())
         given = tokenizer.generation_config if is_own else {}
+        given = read_settings(file := folder / "generation_config.json") | dict(given)
         own = {key: x for key, x in given.items() if not key.startswith(("_", "transformers_"))}
-        write_settings(
-            file := folder / "generation_config.json", read_settings(file) | own | ids | {"eos_token_id": stops}
-        )
+        write_settings(file, own | ids | {"eos_token_id": stops})
     return ids

@@ -139,9 +139,18 @@ class DPO(_OnPairs):
             _columns(batch, input_ids="input_ids", attention_mask="attention_mask", labels="labels"),
         )
 
+        length = max(side["input_ids"].shape[1] for side in sides)
+
+        def interleaved(name: str) -> jax.Array:
+            """So that one call serves both, and each pair stays on its device."""
+            fill = losses.IGNORE_INDEX if name == "labels" else 0
+            padded = [jnp.pad(x[name], ((0, 0), (0, length - x[name].shape[1])), constant_values=fill) for x in sides]
+            return jnp.stack(padded, 1).reshape(-1, length)
+
         def surprisals(model: Any) -> jax.Array:
-            of_tokens: list[Any] = [LanguageModeling(predict=self.predict).losses(model, side, key) for side in sides]
-            return jnp.stack([x.sum(1) for x in of_tokens], 1)
+            both = {name: interleaved(name) for name in sides[0]}
+            of_tokens: Any = LanguageModeling(predict=self.predict).losses(model, both, key)
+            return of_tokens.sum(1).reshape(-1, 2)
 
         set_mode(model := nnx.clone(model), train=False)
         # Methods trace the loss before the model has its reference.

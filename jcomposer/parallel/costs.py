@@ -11,7 +11,7 @@ import jax
 from .hlo import Array, Instruction, executed
 from .targets import Target
 
-__all__ = ["Collective", "Costs", "collectives"]
+__all__ = ["Collective", "Costs"]
 
 # What a device sends in a ring of n, for each byte of the result.
 _SENT = {
@@ -40,10 +40,6 @@ class Collective(NamedTuple):
     @property
     def bytes(self) -> int:
         return sum(x.bytes for x in self.results)
-
-
-def collectives(compiled: jax.stages.Compiled) -> list[Collective]:
-    return Costs(compiled).collectives
 
 
 class Costs:

@@ -15,7 +15,7 @@ from jcomposer.core.model.layout import Layout
 from jcomposer.core.step.step import Step
 from jcomposer.models import GPT2, MLP, Classification, LanguageModeling
 from jcomposer.parallel import Checkpointing, make_layout
-from jcomposer.parallel.costs import collectives
+from jcomposer.parallel.costs import Costs
 from jcomposer.parallel.memory import compiled_bytes
 from tests.gpu.test_training import gpu
 from tests.support import assert_close, points
@@ -115,7 +115,9 @@ def test_resharding_keeps_no_gathered_weights_for_the_backward_pass():
     def measured(reshards):
         layout = make_layout(fsdp=8, reshard_after_forward=reshards)
         program = compiled(step_of(functools.partial(Deep, depth=6, width=512), layout=layout, scan_layers=True))
-        gathers = sum(c.times for c in collectives(program) if c.kind == "all-gather" and c.bytes == 512 * 512 * 4)
+        gathers = sum(
+            c.times for c in Costs(program).collectives if c.kind == "all-gather" and c.bytes == 512 * 512 * 4
+        )
         return gathers, compiled_bytes(program)
 
     (kept_gathers, kept), (gathers, resharded) = measured(False), measured(True)

@@ -15,7 +15,7 @@ import jcomposer
 from jcomposer import make_step, methods
 from jcomposer.models import GPT2, MLP, CifarResNet, Classification, LanguageModeling
 from jcomposer.parallel import make_layout
-from jcomposer.parallel.costs import collectives
+from jcomposer.parallel.costs import Costs
 from jcomposer.parallel.memory import bytes_a_device, compiled_bytes
 from tests.support import assert_close, case, images, points, tiny
 
@@ -80,7 +80,7 @@ def trained(job, name=None):
     for _ in range(3):
         state, metrics = step(state, batch)
         losses.append(metrics["loss/train/total"])
-    return losses, state, collectives(step.trace(batch).lower().compile())
+    return losses, state, Costs(step.trace(batch).lower().compile()).collectives
 
 
 @pytest.mark.parametrize("name", [case(name, is_quick=name == "2x2x2") for name in LAYOUTS])
@@ -115,7 +115,7 @@ def test_mixup_does_not_gather_the_batch():
     step, _ = make_step(
         lambda rngs: MLP(192, 4, rngs=rngs), Classification(), optax.sgd(0.1), [methods.MixUp()], layout=layout
     )
-    moved = collectives(step.trace(layout.put(images(64, size=8))).lower().compile())
+    moved = Costs(step.trace(layout.put(images(64, size=8))).lower().compile()).collectives
     assert {x.shape for each in moved if each.kind != "all-reduce" for x in each.results} == {(192, 128)}
 
 
