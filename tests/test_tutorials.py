@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 
+import jcomposer
 from tests.data.texts import CHATML, tokenizer_folder, write_rows
 from tests.support import command
 
@@ -98,7 +99,8 @@ def test_chat(follow, is_real, shared_data):
     tokenizer = tokenizer_folder("llama3", chat_template=CHATML, eos_token="</s>")
     config = transformers.LlamaConfig(**SIZES, vocab_size=420, initializer_range=0.3)
     printed = follow("A chat model", lambda: transformers.LlamaForCausalLM(config), tokenizer)
-    assert printed["generate runs/chat"].startswith("In short:") or not is_real
+    if is_real:  # the last row is held out
+        assert jcomposer.generate("runs/chat", pairs[-1]["prompt"]).startswith("In short:")
     assert score(printed["train align.yaml"], "accuracy") > 0.9
     chat = [{"role": "system", "content": "Answer briefly."}, {"role": "user", "content": "Do you ship abroad?"}]
     (theirs,) = transformers.pipeline("text-generation", "aligned_model")(chat, max_new_tokens=256, do_sample=False)
