@@ -17,6 +17,8 @@ from torch.utils import _pytree as pytree
 
 from jcomposer.utils.errors import JComposerError, first_line
 
+from .pruning import prune_tokens
+
 __all__ = ["NO_AUTOCAST", "Exporter", "copy_of", "is_array", "refusal", "stored_tensors", "torch_dtype", "user_line"]
 
 aten = torch.ops.aten
@@ -95,6 +97,7 @@ class Exporter:
             with _refusing(), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
                 program = torch.export.export(module, *pytree.tree_unflatten(empty, tree), strict=False)
                 self._programs[key] = _decomposed(_with_stops(program))
+                prune_tokens(self._programs[key].graph)
         return self._programs[key]
 
 

@@ -257,3 +257,14 @@ def test_a_loss_in_pytorch_takes_rows_of_varying_length():
     )
     ids, tags = collate(rows[:16])
     assert_close(losses(result), [criterion(module(ids), tags).item()])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["vit", "distilbert"])
+def test_a_classifier_s_last_feed_forward_runs_on_one_token(name):
+    module, inputs = ARCHITECTURES[name]()
+    nodes = (
+        from_torch_module(module, inputs).torch_exporter.program(True, (), jax.tree.map(np.asarray, inputs)).graph.nodes
+    )
+    first, *_, last = (node.meta["val"].shape[1] for node in nodes if "gelu" in node.name)
+    assert last == 1 < first
