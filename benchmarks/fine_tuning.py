@@ -4,7 +4,7 @@
 
 DATA holds `glue/SST-2/train.tsv` and `icl/piqa.jsonl`, of which the reviews, chats and pairs are made. Both sides train
 the same weights on the same rows for as many epochs, evaluate after each, and save. The peers batch rows by length
-where they can.
+where they can. `python benchmarks/fine_tuning.py --steps` times what freezing and a teacher do to a step.
 """
 
 import argparse
@@ -103,6 +103,34 @@ def peer(job):
     Path("theirs/loss").write_text(str([x["eval_loss"] for x in trainer.state.log_history if "eval_loss" in x][-1]))
 
 
+def steps(rounds=9):
+    from jcomposer.trainer.process import keep_freed_memory
+
+    keep_freed_memory()
+    import jax
+    import numpy as np
+    import optax
+    from flax import nnx
+
+    from jcomposer import make_step, models
+
+    model, batch = (
+        models.resnet18(num_classes=10, rngs=nnx.Rngs(0)),
+        (np.ones((32, 64, 64, 3), "f"), np.arange(32) % 10),
+    )
+    frozen, taught = {"weights": ["conv1", "bn1", "layer[1-3]"]}, {"teacher": model}
+    variants = {"plain": [], "freeze": [{"freeze": frozen}], "distillation": [{"distillation": taught}]}
+    sides = {name: make_step(model, models.Classification(), optax.adamw(1e-4), x) for name, x in variants.items()}
+    times = {name: [] for name in sides}
+    for _ in range(rounds + 1):
+        for name, (step, state) in sides.items():
+            began = time.perf_counter()
+            sides[name] = step, jax.block_until_ready(step(state, batch))[0]
+            times[name].append(time.perf_counter() - began)
+    for name, own in times.items():
+        print(f"{name}: {statistics.median(np.divide(own, times['plain'])[1:]):.2f} of the plain step's time")
+
+
 def timed(command):
     began, cache = time.perf_counter(), {"XDG_CACHE_HOME": str(Path("cache").absolute())}
     hub = {"HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))}
@@ -128,6 +156,8 @@ def one_round(job, python, data, rows):
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--peer"]:
         sys.exit(peer(sys.argv[2]))
+    if sys.argv[1:] == ["--steps"]:
+        sys.exit(steps())
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("python", type=lambda path: str(Path(path).absolute()))
     parser.add_argument("data", type=lambda path: Path(path).absolute())

@@ -69,6 +69,7 @@ def test_buckets_have_the_least_padding_and_each_is_worth_a_compile():
     least = min(positions([*shorter, 64]) for shorter in itertools.combinations(range(8, 64, 8), 2))
     assert positions(Buckets.fitted(tokens, 64, most=3, draws=1).lengths) == least
     assert len(Buckets.fitted(tokens, 64, most=8, draws=1).lengths) < 6
+    assert Buckets.fitted(tokens, 64, most=8, draws=1, least=64).lengths == (64,)
     assert Buckets.fitted(np.array([50, 60, 61]), 61, most=4, draws=1).lengths == (61,)
 
 

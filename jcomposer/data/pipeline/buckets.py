@@ -30,8 +30,11 @@ class Buckets:
     sequences: tuple[str, ...] = ()
 
     @classmethod
-    def fitted(cls, tokens: np.ndarray, longest: int, most: int, draws: int) -> "Buckets":
-        """Those with the least padding, where a batch is as long as the longest of `draws` rows of so many `tokens`."""
+    def fitted(cls, tokens: np.ndarray, longest: int, most: int, draws: int, least: float = 0) -> "Buckets":
+        """Those with the least padding, where a batch is as long as the longest of `draws` rows of so many `tokens`.
+
+        Each further one must save `least` positions a row.
+        """
         step = _MULTIPLE * math.ceil(longest / _MULTIPLE / _MOST_CANDIDATES)
         candidates = [*range(step, longest, step), longest]
         fitting = {length: float(np.mean(tokens <= length)) ** draws for length in candidates}
@@ -45,7 +48,7 @@ class Buckets:
                 )
                 for index, last in enumerate(candidates)
             ]
-            if more[-1][0] > (1 - _LEAST_SAVING) * best[-1][0]:
+            if more[-1][0] > min((1 - _LEAST_SAVING) * best[-1][0], best[-1][0] - least):
                 break
             best = more
         return cls(best[-1][1])

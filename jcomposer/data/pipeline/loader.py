@@ -47,6 +47,7 @@ class Loader:
     Attributes:
         most_buckets: Above 1, a batch is cut to one of up to so many lengths. The source must count its rows' tokens.
         group_by_length: Whether shuffling puts rows of one bucket together.
+        least_saved: The positions that each further bucket must save in an epoch.
         check: Called with each batch and its row numbers, unless the source is in memory.
         share: Which of a global batch's rows this process reads.
         content: A fingerprint of the examples, once the loader is `spread`.
@@ -66,6 +67,7 @@ class Loader:
     group_by_length: bool = False
     is_collated: bool = False
     padding: Padding | None = None
+    least_saved: int = 0
 
     def __post_init__(self) -> None:
         if self.plan.samples_per_epoch == 0:
@@ -145,7 +147,8 @@ class Loader:
             return None
         draws = 1 if self.group_by_length and self.shuffle else self.plan.size
         longest = max(known[name].shape[1] for name in self.source.sequences or ["input_ids"])
-        fitted = Buckets.fitted(self._row_lengths(self._spaced_rows(), 0), longest, self.most_buckets, draws)
+        least = self.least_saved / (self.source.size or 1)
+        fitted = Buckets.fitted(self._row_lengths(self._spaced_rows(), 0), longest, self.most_buckets, draws, least)
         return Buckets(fitted.lengths, self.source.sequences)
 
     def epochs(self, clock: Clock = Clock(), cursor: Any = None) -> Iterator[Item]:  # noqa: B008

@@ -23,7 +23,7 @@ from ..pipeline.source import Source
 
 __all__ = ["Row", "Tabular", "records_of"]
 
-_BATCHES_A_BUCKET = 32  # with fewer, its compile costs more than the padding that it saves
+_LEAST_SAVED = 2048  # positions in an epoch, which take a CPU about as long as one more compile
 
 
 class Row(NamedTuple):
@@ -88,8 +88,8 @@ class Tabular(Dataset):
 
     def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
         loader = super().loader(batch_size, seed, training=training)
-        most = min(self.buckets, 1 + (loader.plan.batches_per_epoch or 0) // _BATCHES_A_BUCKET)
-        return dataclasses.replace(loader, most_buckets=most, group_by_length=self.group_by_length and training)
+        grouped = self.group_by_length and training
+        return dataclasses.replace(loader, most_buckets=self.buckets, group_by_length=grouped, least_saved=_LEAST_SAVED)
 
     def _records(self, train: bool) -> Iterator[Record]:
         held = ("test", "val") if self.split == "test" else ("val", "test")
