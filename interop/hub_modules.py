@@ -88,7 +88,8 @@ def transformers_spec(
             raise JComposerError(f"{name} has no dropout to set. Leave dropout out.")
         changes = dict.fromkeys(rates, dropout) | dict(changes)
     architecture = next(iter(config.architectures or ()), "AutoModel")
-    autos = ["AutoModel"] if head == "none" else [f"AutoModelFor{kind}" for kind in _HEADS.get(head or "", ())]
+    body = "AutoModelForTextEncoding" if config.is_encoder_decoder else "AutoModel"
+    autos = [body] if head == "none" else [f"AutoModelFor{kind}" for kind in _HEADS.get(head or "", ())]
     if not autos:
         head = head or next((auto for auto, code in own.items() if code.endswith(f".{architecture}")), architecture)
     elif not (

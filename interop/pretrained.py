@@ -200,7 +200,8 @@ class Pretrained:
         if self.num_classes not in (None, self.own_classes):
             changes["problem_type"] = None
         if self.is_language_model and self._config.get("pad_token_id") is None and self.num_classes:
-            changes["pad_token_id"] = load_tokenizer(self.address).pad_id  # by which a decoder finds its last token
+            tokenizer = load_tokenizer(self.address)  # a decoder finds its last token by the padding's id
+            changes["pad_token_id"] = tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
         head = self.head or (None if self.num_classes in (None, self.own_classes) else "classes")
         trusted = self.address if self.trust_remote_code else None
         changes |= self.config or {}

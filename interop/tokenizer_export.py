@@ -34,11 +34,11 @@ def write_tokenizer(exported: ExportSource, folder: Path, name: str | None, size
         warn(f"{problem}, so some ids mean something else.")
     tokenizer.save(folder)
     dataset = exported.config().get("train_dataset")
-    if isinstance(dataset, dict) and dataset.keys() & {"table", "glue"}:  # for `truncation=True`
-        said, most = (
-            read_settings(file := folder / "tokenizer_config.json"),
-            written_arguments(dataset)["max_seq_length"],
-        )
+    if isinstance(dataset, dict) and dataset.keys() & {"table", "glue", "streaming"}:  # for `truncation=True`
+        settings, said = written_arguments(dataset), read_settings(file := folder / "tokenizer_config.json")
+        most = settings.get("max_seq_length") or settings["seq_len"]
+        if tokenizer.pad_id is None and tokenizer.eos_id is not None:  # a batch of texts needs one
+            said["pad_token"] = tokenizer.decode([tokenizer.eos_id], special=True)
         write_settings(file, said | {"model_max_length": min(said.get("model_max_length") or most, most)})
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": tokenizer.pad_id}
     if stops := sorted(tokenizer.reply_stop_ids):

@@ -69,6 +69,7 @@ def around(module: Any, recipe: Component | None = None) -> Any:
     is_composer_s = any(kind.__name__ == "ComposerModel" for kind in type(module).__mro__)
     model = ComposerModel(module) if is_composer_s else TorchModel(module, copy=False)
     model.torch_exporter.recipe = recipe
+    model.lora_trained += tuple(recipe.args.get("new_layers", ())) if recipe else ()
     return model
 
 

@@ -61,8 +61,8 @@ class TorchModel(Sharded):
         copy: Whether to copy the weights. Otherwise its variables are views of the module's tensors.
     """
 
-    def __init__(self, module: torch.nn.Module, *, copy: bool = True) -> None:
-        self.torch_exporter, self.torch_rngs = Exporter(module), nnx.Rngs(0)
+    def __init__(self, module: torch.nn.Module | Exporter, *, copy: bool = True) -> None:
+        self.torch_exporter, self.torch_rngs = module if isinstance(module, Exporter) else Exporter(module), nnx.Rngs(0)
         self.deterministic, self.dtype = False, None  # `eval` and the step set these
         self.lora_trained = head_layers(self.torch_exporter.module)
         self.torch_exporter.standard_layers = _mirror(self.torch_exporter, self, jnp.array if copy else lambda x: x)
@@ -100,7 +100,7 @@ class TorchModel(Sharded):
 
     def verify(self, *args: Any, **kwargs: Any) -> None:
         """Refuses a module whose outputs, gradients or buffers on these inputs differ from PyTorch's."""
-        compare(self, args, kwargs)
+        compare(TorchModel(self.torch_exporter, copy=False), args, kwargs)  # this one may have trained since
 
     def tensor(self, name: str) -> jax.Array:
         """The weight or buffer that PyTorch calls so, in PyTorch's layout."""
@@ -113,6 +113,10 @@ class TorchModel(Sharded):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for name in kwargs.keys() & {"segment_ids"} - {*self.argument_names}:  # its **kwargs would drop it
             raise refusal(f"takes no {name}, so packed documents would attend to each other. Turn packing off.")
+        recipe, mask = self.torch_exporter.recipe, kwargs.get("attention_mask")
+        if recipe and recipe.args.get("head", "").endswith("SequenceClassification") and args and mask is not None:
+            # A decoder looks for its last token by this id, and rows are padded with 0 if the tokenizer has none.
+            args = jnp.where(mask != 0, args[0], self.torch_exporter.module.config.pad_token_id or 0), *args[1:]
         return self.run_graph(self.torch_rngs(), args, kwargs)
 
     def run_graph(self, key: jax.Array | None, args: Any, kwargs: Any) -> Any:

@@ -76,7 +76,8 @@ def check_targets(trained: Conventions, other: Conventions, *, is_numbered: bool
     """Data that `is_numbered` by a `class_index` may call the model's classes otherwise."""
     own, theirs = trained.get("classes", {}), other.get("classes", {})
     index = own if len(own) <= _MOST_SHOWN else "that training had: `conventions.classes` in a checkpoint's manifest"
-    known = {name.casefold() for name in own}
+    known = {name.casefold(): name for name in own}
+    theirs = {name if name in own else known.get(name.casefold(), name): number for name, number in theirs.items()}
     new = [name for name in theirs if name.casefold() not in known]
     # ImageNet's folders, which sort as its classes are numbered, beside a model that spells those out.
     is_imagenet = len(new) == len(theirs) and all(map(_WORDNET_ID.fullmatch, new))

@@ -3,7 +3,7 @@
 `interop` builds on this package, so each function imports it late.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flax import nnx
@@ -31,13 +31,19 @@ def timm(name: str, num_classes: int | None = None, arguments: Mapping[str, Any]
     return build_timm(name, {**(arguments or {}), "num_classes": num_classes})
 
 
-def transformers(config: Mapping[str, Any], head: str = "AutoModel", trust_remote_code: str | None = None) -> Any:
+def transformers(
+    config: Mapping[str, Any],
+    head: str = "AutoModel",
+    trust_remote_code: str | None = None,
+    new_layers: Sequence[str] = (),
+) -> Any:
     """One of transformers' architectures, with random weights.
 
     Args:
         config: As in a `config.json`, with at least its `model_type`.
         head: The class that builds it, such as `AutoModelForCausalLM`.
         trust_remote_code: The repository or folder whose code defines it, and may run.
+        new_layers: Those that pretrained weights did not fill, which `lora` trains whole.
     """
     from ..interop.hub_modules import build_transformers
 

@@ -59,7 +59,7 @@ def without_secrets(settings: Any, *, lost_query: str = "") -> Any:
     """
     variables = _secret_variables(shortest=16).values()
 
-    def cleaned(name: object, value: Any) -> Any:
+    def cleaned(name: object, value: Any, in_a_list: bool = False) -> Any:
         if isinstance(value, str) and "://" in value:
             is_prose, has_query = re.search(r"\s", value), _WEB_QUERY.match(value)
             value = _PASSWORD.sub("", value) if is_prose else redact(value) + (lost_query if has_query else "")
@@ -67,9 +67,10 @@ def without_secrets(settings: Any, *, lost_query: str = "") -> Any:
             return None
         if isinstance(value, Mapping):
             return {key: cleaned(key, item) for key, item in value.items()}
-        if isinstance(value, list) and len(value) == 2 and _RANDOM.fullmatch(str(value[1])) and _is_secret(*value):
+        is_pair = (in_a_list or "header" in str(name).lower()) and isinstance(value, list) and len(value) == 2
+        if is_pair and _RANDOM.fullmatch(str(value[1])) and _is_secret(*value):
             return [cleaned(name, value[0]), None]  # a header, as a pair
-        return [cleaned(name, item) for item in value] if isinstance(value, list) else value
+        return [cleaned(name, item, True) for item in value] if isinstance(value, list) else value
 
     return cleaned("", settings)
 

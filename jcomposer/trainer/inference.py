@@ -20,7 +20,7 @@ from ..config.resolve import RunConfig, resolve
 from ..config.schema import Role, keys_with
 from ..core.model.abstract_model import AbstractModel
 from ..core.model.modes import set_mode
-from ..core.model.reference import drop_reference
+from ..core.model.reference import REFERENCE, drop_reference
 from ..core.model.variables import Variables
 from ..core.step.method import Method
 from ..core.task.task import Task
@@ -146,6 +146,9 @@ def evaluate_with(source: Source, overrides: Iterable[tuple[str, Any]], *, allow
     hub = find_pretrained(source)
     checkpoint = None if hub else open_checkpoint(source)
     config = _config(checkpoint, hub, overrides, allow_imports)
+    lacks_reference = not (checkpoint and REFERENCE in checkpoint.manifest.layers)
+    problem = "compares a model with its first weights, which only a run of that task keeps. Evaluate such a run."
+    require(not (config.task and config.task.needs_reference and lacks_reference), "task", problem)
     if config.compile_cache:
         use_compile_cache()
     with at("parallelism"):

@@ -93,6 +93,7 @@ def _inputs_of(manifest: Manifest, columns: str | Sequence[str] | None) -> Input
     """What the run's model read, under the names that its training data had, or else under these `columns`."""
     dataset, sample = manifest.config["train_dataset"], manifest.sample_shapes()
     settings, entries = written_arguments(dataset), sample if isinstance(sample, Mapping) else ()
+    settings = {**settings, **named} if isinstance(named := settings.get("columns"), Mapping) else settings
     if "image" in entries and "mean" in manifest.conventions and sample["image"].ndim == 4:
         own = Inputs("image", [settings.get("image") or "image"])
     elif "input_ids" not in entries or not manifest.tokenizer:
@@ -192,7 +193,8 @@ class _OnTexts(_Runner):
             raise JComposerError(
                 printable(f"The tokenizer {manifest.tokenizer} has changed since the run. Restore it.")
             )
-        most = written_arguments(manifest.config["train_dataset"]).get("max_seq_length", _MOST_TOKENS)
+        settings = written_arguments(manifest.config["train_dataset"])
+        most = settings.get("max_seq_length") or settings.get("seq_len") or _MOST_TOKENS
         self._most = min(most, loaded.abstract.job.inspect(context_length) or most)
         self._has_types = "token_type_ids" in manifest.sample_shapes()
 

@@ -1,5 +1,6 @@
 """One example of a batch, as a person would read it or look at it."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from ..core.task.task import Task
 from ..data.conventions import Conventions
 from ..data.language.tokenizer import load_tokenizer
 from ..loggers.pictures import as_images
-from ..utils.errors import ConfigError
+from ..utils.errors import ConfigError, JComposerError
 
 __all__ = ["Viewer", "shortened"]
 
@@ -68,9 +69,10 @@ class Viewer:
         )
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
-        if not self.tokenizer:
-            return " ".join(map(str, ids))
-        return load_tokenizer(self.tokenizer).decode([id for id in ids if id >= 0], special=True)
+        with contextlib.suppress(JComposerError):  # a pretrained model may come without one, and be given ids
+            if self.tokenizer:
+                return load_tokenizer(self.tokenizer).decode([id for id in ids if id >= 0], special=True)
+        return " ".join(map(str, ids))
 
     def pieces(self, ids: np.ndarray, starts: Sequence[int]) -> list[str]:
         """The text of `ids`, cut before each of these tokens. Decoded apart, they would lose their spaces."""

@@ -175,7 +175,8 @@ class FromCheckpoint(WeightSource):
         count: dict[str, Any] = {"num_classes": arguments.get("num_classes", arguments.get("num_labels"))}
         if "transformers" in saved:
             count = {"num_classes": arguments["config"]["num_labels"], "head": arguments["head"]}
-        return dataclasses.replace(self.hub, **count | _beside_the_name(model)).component
+        component = dataclasses.replace(self.hub, **count | _beside_the_name(model)).component
+        return component.given(new_layers=arguments.get("new_layers", ()))
 
     def resume_plan(self, config: RunConfig, identity: Mapping[str, Any], planned: Timeline) -> ResumePlan:
         if not self.continued(config):
@@ -212,7 +213,7 @@ class FromCheckpoint(WeightSource):
         if resume.saved and not self.saved.weights_only:
             return _restored(self._checkpoint, step, config.seed, selection)
         model = step.abstract_model
-        if self.saved.rewrites or self.resumed or model.stock is model.job:
+        if {*map(name_of, self.saved.rewrites)} - {"freeze"} or self.resumed or model.stock is model.job:
             params, buffers = step.abstract_state.variables  # a new run is its own reference
             buffers = {name: x for name, x in buffers.items() if self.resumed or not name.startswith(REFERENCE)}
             return step.init(config.seed, self._checkpoint.variables(Variables(params, buffers), selection))
@@ -279,8 +280,8 @@ class FromHub(FromStateDict):
         sized = dataclasses.replace(self.hub, **arguments)
         if sized.is_module:
             module, fresh, unused = sized.load(config.seed)
-            model, self._weights = around(module, sized.component), Weights(str(sized.name), {}, fresh, unused)
-            model.lora_trained += fresh
+            model = around(module, sized.component.given(new_layers=list(fresh)))
+            self._weights = Weights(str(sized.name), {}, fresh, unused)
         else:
             model, self._weights = sized.component, sized.weights()
         self.new_layers = self._weights.fresh

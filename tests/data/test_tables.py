@@ -11,6 +11,8 @@ from PIL import Image
 import jcomposer
 from jcomposer import JComposerError
 from jcomposer.data import ImageFolder, Preference, Table, load_tokenizer
+from jcomposer.data.io.cache import Cache
+from jcomposer.data.tables.tabular import records_of
 from jcomposer.models import MultiLabel, Regression
 from tests.data.texts import CHATML, prose, tokenizer_folder, write_rows
 from tests.support import assert_same_bits, tiny
@@ -187,7 +189,7 @@ def photos():
 
 @pytest.mark.parametrize("training", [True, False])
 def test_listed_images_are_those_of_their_folders(training):
-    keys, settings = photos(), {"crop_size": 8, "val_fraction": 0.4}
+    keys, settings = photos(), {"crop_size": 8, "split": "train"}
     trained = {"mean": [0.5] * 3, "std": [0.2] * 3, "classes": {"Dog": 0, "cat": 1}}
     ours, theirs = (
         dataset.following(trained, training=training)
@@ -275,3 +277,17 @@ def test_a_regression_trains_and_is_scored_on_a_share_of_its_file():
     data = {"table": {"files": write_rows("t.jsonl", rows), "text": "text", "label": "label", "val_fraction": 0.2}}
     config = tiny(model=BERT, tokenizer="bytes", task="regression", train_dataset=data, val_dataset=data)
     assert jcomposer.train(config, max_duration="1ba").metrics["metrics/eval/mean_squared_error"] > 1
+
+
+def test_images_of_one_name_in_other_folders_are_held_out_apart():
+    rows = [{"path": f"patient{index}/front.png", "ill": "ny"[index % 2]} for index in range(40)]
+    for row in rows:
+        Path(row["path"]).parent.mkdir()
+        Image.new("RGB", (8, 8)).save(row["path"])
+    assert Table(write_rows("t.jsonl", rows), image="path", label="ill", val_fraction=0.1).read(False).size == 4
+
+
+def test_columns_without_a_name_keep_their_cells():
+    Path("t.csv").write_text("review,,,note,\nsoup,first,second,x,\n")
+    ((_, row),) = records_of(["t.csv"], ["review"], Cache(), ())
+    assert row == {"review": "soup", "": "first", "column 3": "second", "note": "x"}

@@ -11,6 +11,7 @@ from torch import nn
 
 import jcomposer
 from jcomposer import JComposerError
+from jcomposer.data.conventions import check_targets
 from jcomposer.interop import export, to_torch
 from tests.interop.architectures import TEXT, tokens
 from tests.interop.test_any_pretrained import T5, saved, tagged
@@ -183,3 +184,41 @@ def test_a_linen_module_s_weights_are_frozen_too():
     first, last = (jcomposer.train(tiny(model=model, freeze="layers_0", max_duration=f"{n}ba")).state for n in (1, 3))
     assert sorted(last.params) == ["layers_2.bias", "layers_2.kernel"]
     assert_same_bits(first.buffers, last.buffers)
+
+
+def test_a_run_with_frozen_weights_is_the_start_of_one_with_lora():
+    first = jcomposer.train(tiny(freeze="fc1", save_interval="1dur"))
+    second = jcomposer.train(tiny(methods=["lora"], load_path=first.run_dir, load_weights_only=True))
+    assert_same_bits(second.state.buffers["fc2.kernel"], first.state.params["fc2.kernel"])
+
+
+def test_a_teacher_that_numbers_the_classes_otherwise_is_refused_in_any_letter_case():
+    with pytest.raises(JComposerError, match="numbers the class 'YES' as 1"):
+        check_targets({"classes": {"YES": 0, "NO": 1}}, {"classes": {"yes": 1, "no": 0}})
+
+
+@pytest.mark.parametrize(("kind", "head", "sizes"), [("roberta", "ForMaskedLM", TEXT), ("t5", "ForSeq2SeqLM", T5)])
+def test_embeddings_under_lora_open_again_whatever_head_the_model_came_with(kind, head, sizes):
+    batch = tokens()
+    batch |= {"positive_ids": batch["input_ids"], "positive_mask": batch["attention_mask"]}
+    result = run(saved(kind, head, **sizes), batch, task="contrastive", methods=["lora"], save_interval="1dur")
+    assert export(result.run_dir, "tuned", format="hf").difference < 1e-4
+
+
+def test_a_decoder_classifies_by_its_last_token_whatever_pads_the_rows():
+    model, batch = saved("gpt2", "ForSequenceClassification", **TEXT | {"pad_token_id": 2}), tokens()
+    batch["labels"] = torch.tensor([0, 1, 1, 0])
+    padded = batch | {"input_ids": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, 2)}
+    assert_same_losses(run(model, batch), loaded("ForSequenceClassification"), lambda module: module(**padded).loss)
+
+
+def test_a_module_that_has_trained_teaches_and_trains_on():
+    model, batch = saved("roberta", "ForMaskedLM", **TEXT), tokens() | {"labels": torch.tensor([0, 1, 1, 0])}
+    first = run(model, batch, methods=["lora"], save_interval="1dur")
+    methods = [{"distillation": {"teacher": str(first.run_dir)}}]
+    second = run(jcomposer.load_model(first.run_dir), batch, methods=methods, max_duration="1ba")
+    assert_close(
+        [second.metrics[f"loss/train/{x}"] for x in ("labels", "distillation")], [first.metrics["loss/eval/total"], 0]
+    )
+    with pytest.raises(JComposerError, match="task.*first weights, which only a run of that task keeps"):
+        jcomposer.evaluate(first.run_dir, task="dpo", val_dataset={key: x.numpy() for key, x in batch.items()})

@@ -126,7 +126,7 @@ def test_no_device_holds_the_whole_model_at_start_up():
     step, state = make_step(model, Classification(), optax.identity(), layout=make_layout(fsdp=8))
     whole = sum(x.nbytes for x in state.params.values())
     assert bytes_a_device(state) == pytest.approx(whole / 8, 0.01)
-    assert compiled_bytes(step._init.lower(None, state.seed, None, None).compile()) < whole / 2
+    assert compiled_bytes(step._init.lower((None, {}), state.seed, None, None).compile()) < whole / 2
 
 
 @pytest.mark.slow

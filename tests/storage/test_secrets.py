@@ -88,3 +88,8 @@ def test_a_saved_url_that_has_lost_its_query_is_not_read():
     saved = without_secrets("https://a.org/get?file=b.txt", lost_query="?***")
     with pytest.raises(jcomposer.ConfigError, match="without its query"):
         locate(saved, "files")
+
+
+def test_two_globs_are_no_header():
+    settings = {"freeze": {"weights": ["model.embed_tokens.*", "model.layers.0.*"]}}
+    assert without_secrets(settings) == settings

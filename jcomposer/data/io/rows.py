@@ -151,6 +151,8 @@ def _separated(file: TextFile, header: Header, quoting: Any) -> Rows:
         names = [name.strip() for name in next(reader)]
         if twice := [name for name, count in collections.Counter(names).items() if name and count > 1]:
             raise _refusal(file, line, f"two columns are called {twice[0]!r:.40}. Rename one.")
+        blank = names.index("") if "" in names else 0  # any later column without a name goes by its number
+        keys = [name if name or index == blank else f"column {index + 1}" for index, name in enumerate(names)]
         while (line := start + reader.line_num) and (cells := next(reader, None)) is not None:
             is_repeat = len(cells) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == names  # in files that were joined
             if is_repeat or not "".join(cells).strip():
@@ -161,7 +163,7 @@ def _separated(file: TextFile, header: Header, quoting: Any) -> Rows:
                     f"Put quotes around text with {separator!r} in it." if cells[len(names) :] else "Complete the row."
                 )
                 raise _refusal(file, line, f"{problem}. {fix}")
-            yield line, dict(zip(names, cells, strict=False))
+            yield line, {key: x for key, name, x in zip(keys, names, cells, strict=False) if x or key == name}
     except csv.Error as error:
         raise _refusal(file, line, f"the quotes do not pair up ({error}). Write a quote within a cell twice.") from None
 

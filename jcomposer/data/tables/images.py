@@ -18,13 +18,16 @@ from ..vision.image_source import ImageSource
 from ..vision.listing import Listing
 from ..vision.packs import Pack
 
-__all__ = ["TableImages", "find_image", "listing_of"]
+__all__ = ["TableImages", "find_image", "folder_of", "listing_of"]
+
+
+def folder_of(place: str) -> Path:
+    return Path(place.rpartition(", ")[0]).parent
 
 
 def find_image(cell: str, place: str) -> str:
     """The file that a cell names, relative to the table that `place` is in. Windows writes backslashes."""
-    folder = Path(place.rpartition(", ")[0]).parent
-    path = os.path.normpath(folder / cell.strip().replace("\\", "/"))
+    path = os.path.normpath(folder_of(place) / cell.strip().replace("\\", "/"))
     if not os.path.isfile(path):  # noqa: PTH113  (pathlib's raises for a name that is too long)
         raise JComposerError(f"there is no file {path:.200}. An image's path is relative to its table, on a disk.")
     return str(Path(path).absolute())

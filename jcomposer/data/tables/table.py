@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,7 +26,7 @@ from ..vision.class_index import read_class_index
 from ..vision.image_dataset import ImageDataset
 from .cells import as_list, as_name, as_names, as_number, as_words, cell_of, is_empty
 from .classes import check_classes, number_classes
-from .images import TableImages, listing_of
+from .images import TableImages, folder_of, listing_of
 from .inputs import Inputs
 from .tabular import Row, Tabular
 from .words import encode_words
@@ -186,8 +187,8 @@ class Table(ImageDataset, Tabular):
         return Row(place, inputs, text)
 
     def _key(self, row: Row) -> str:
-        """An image's own name, which stays the same when the set moves."""
-        return Path(row.inputs[0]).name if self.image else super()._key(row)
+        """An image's path from its table, which stays the same when the set moves."""
+        return os.path.relpath(row.inputs[0], folder_of(row.place)) if self.image else super()._key(row)
 
     def _places(self, rows: Sequence[Row]) -> dict[str, str]:
         """Where each class first stands."""
