@@ -168,7 +168,10 @@ def load_module(architecture: Component, folder: Path, own_classes: int | None, 
         options["trust_remote_code"] = bool(trusted)
         with quietly():
             kind = getattr(library("transformers"), args["head"])
-            module, report = kind.from_pretrained(trusted or folder, ignore_mismatched_sizes=True, **options)
+            try:
+                module, report = kind.from_pretrained(trusted or folder, ignore_mismatched_sizes=True, **options)
+            except OSError as error:
+                raise JComposerError(f"transformers cannot read {folder}: {first_line(error)}.") from error
     fresh = _layers([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
     if len([path for path in fresh if path.startswith(f"{module.base_model_prefix}.") and "pooler" not in path]) > 2:
         raise JComposerError(

@@ -116,7 +116,10 @@ class TorchModel(Sharded):
         recipe, mask = self.torch_exporter.recipe, kwargs.get("attention_mask")
         if recipe and recipe.args.get("head", "").endswith("SequenceClassification") and args and mask is not None:
             # A decoder looks for its last token by this id, and rows are padded with 0 if the tokenizer has none.
-            args = jnp.where(mask != 0, args[0], self.torch_exporter.module.config.pad_token_id or 0), *args[1:]
+            args = (
+                jnp.where((mask != 0) | (args[0] != 0), args[0], self.torch_exporter.module.config.pad_token_id or 0),
+                *args[1:],
+            )
         return self.run_graph(self.torch_rngs(), args, kwargs)
 
     def run_graph(self, key: jax.Array | None, args: Any, kwargs: Any) -> Any:

@@ -209,6 +209,7 @@ def test_a_decoder_classifies_by_its_last_token_whatever_pads_the_rows():
     model, batch = saved("gpt2", "ForSequenceClassification", **TEXT | {"pad_token_id": 2}), tokens()
     batch["labels"] = torch.tensor([0, 1, 1, 0])
     padded = batch | {"input_ids": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, 2)}
+    batch["input_ids"] *= batch["attention_mask"]
     assert_same_losses(run(model, batch), loaded("ForSequenceClassification"), lambda module: module(**padded).loss)
 
 
