@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -49,6 +50,8 @@ def pytest_runtest_setup(item):
     quick = not any(map(item.get_closest_marker, ("optimized", "gpu", "compiled")))
     jax.config.update("jax_disable_most_optimizations", quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quick)
+    if torch := sys.modules.get("torch"):  # its generator starts from another seed in each process
+        torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session", autouse=True)
