@@ -24,7 +24,7 @@ RECORD = Path(__file__).with_name("surface.txt")
 # Users are handed these objects, and neither build them nor call the rest of their methods.
 TRAINER_S_OWN = (
     r"jcomposer\.(callbacks\.Run(\.(adopt|requests))?|methods\.Job(\.skeleton)?|parallel\.Layout(\.(?!put$|share$)\w+)?"
-    r"|Step(\.(has_reading|reading|try_out|phase_at|phases))?|storage\.Location|data\.Dataset\.(?!read$)\w+"
+    r"|Step(\.(has_reading|reading|try_out|blank_state|phase_at|phases))?|storage\.Location|data\.Dataset\.(?!read$)\w+"
     r"|interop\.Rules\.renamed|loggers\.\w+\.(ranked|run_id)|callbacks\.\w+Stopper\.check"
     r"|parallel\.World(\.failing_together)?|(Config|trainer\.TrainerHparams)\.locating_errors)"
     r"|jcomposer\.(data\.(Table|Preference)\.\w+|models\.\w+\.balanced)"

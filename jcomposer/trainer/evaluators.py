@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,9 +79,9 @@ class EvalRunner:
         """For one pass, if the model is a classifier."""
         return Review(self.loader) if getattr(self.evaluation, "classifies", False) else None
 
-    def traces(self) -> list[jax.stages.Traced]:
-        """The programs that may need the most memory."""
-        return [self.evaluation.trace(self.loader.sample())]
+    def traces(self, *, of_all_shapes: bool = False) -> Iterable[jax.stages.Traced]:
+        """By default, only the programs that may need the most memory."""
+        return map(self.evaluation.trace, self.loader.shapes() if of_all_shapes else [self.loader.sample()])
 
     def try_out(self, variables: Variables, seed: jax.Array) -> None:
         self.evaluation.try_out(variables, seed, zeros(self.loader.sample(), self.layout))
@@ -104,7 +104,7 @@ class _Prompter(EvalRunner):
     def rows(self) -> int:
         return min(self.loader.plan.size, max(len(sweep.buckets) for sweep in self.evaluation.sweeps))
 
-    def traces(self) -> list[jax.stages.Traced]:
+    def traces(self, *, of_all_shapes: bool = False) -> Iterable[jax.stages.Traced]:
         return [traced for sweep in self.evaluation.sweeps for traced in sweep.traces(self.rows)]
 
     def try_out(self, variables: Variables, seed: jax.Array) -> None:

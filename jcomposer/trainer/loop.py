@@ -17,6 +17,7 @@ from ..data.pipeline.loader import Item, prefetch
 from ..loggers.metrics_log import MetricsLog
 from ..storage import Location
 from ..utils.errors import PeerError
+from .compiling import compile_ahead
 from .evaluators import EvalRunner
 from .mistakes import MistakesLog
 from .plan import Plan
@@ -71,6 +72,8 @@ class Loop:
         """Until the run is over, is stopped or paused, or a signal appears in `caught`. Then its save is complete."""
         self._agreed, self._caught = set(), caught
         try:
+            with self._watch("compiling"):
+                compile_ahead(self.plan)
             if self.plan.config.eval_first and self._run.step == 0:
                 self.evaluate(self.plan.eval_runners)
             self._train()

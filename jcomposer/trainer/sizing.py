@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -50,6 +50,7 @@ __all__ = [
 ]
 
 _SURELY_FITS = 1 / 4  # of the budget; a program whose every value fits in that at once is not measured
+_NEEDS_NO_TRIAL = 1 / 2  # of the budget, by the compiler's figure
 _POLICIES: tuple[Policy | None, ...] = (None, "dots", "full")  # each saves more memory, and takes more time
 
 
@@ -230,7 +231,7 @@ def _fit_eval_runner(
         return whole.resized(math.ceil(rows / count)) if count > 1 else whole
 
     def try_batch(count: int) -> None:
-        made = step.init(0)
+        made = step.blank_state()
         split(count).try_out(step.eval_variables(made), made.seed)
 
     idle = sum(state.values()) - bytes_a_device(step.abstract_state.variables)
@@ -256,7 +257,7 @@ class _Search:
     budget: float
     world: World | None
     layout: Layout
-    trace: Callable[[int], list[jax.stages.Traced]]
+    trace: Callable[[int], Iterable[jax.stages.Traced]]
     try_out: Callable[[int], None]
     fixed: int  # what no split makes smaller
     idle: int = 0  # what lies on the device beside the program's own arrays
@@ -304,7 +305,8 @@ class _Search:
             release_freed_memory()
             return True
 
-        return not self.world or bool(self._unless_out_of_memory(trial))
+        is_close = self._need(count) > _NEEDS_NO_TRIAL * self.budget
+        return not (self.world and is_close) or bool(self._unless_out_of_memory(trial))
 
     def _unless_out_of_memory(self, measure: Callable[[], Any]) -> Any:
         """The largest of the processes' results, or None if any ran out, as a GPU's compiler can too."""

@@ -201,7 +201,12 @@ class Step:
     def try_out(self, batch: Batch, step: int = 0) -> None:
         """Runs the program for after `step` updates once, on a state of its own, to see that it fits in memory."""
         with self.layout.reading_batches():
-            jax.block_until_ready(self._train(self.init(0), batch, self.phase_at(step)))
+            jax.block_until_ready(self._train(self.blank_state(), batch, self.phase_at(step)))
+
+    def blank_state(self) -> TrainState:
+        """Zeros, to try a program on. Drawing a deep model's weights takes longer to compile than its step."""
+        like = self.abstract_state
+        return jax.jit(lambda: optax.tree.zeros_like(like), out_shardings=self._shardings)()
 
     def eval_variables(self, state: TrainState) -> Variables:
         """The weights to evaluate and export: the averaged ones, where a method keeps an average."""
