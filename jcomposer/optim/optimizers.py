@@ -98,16 +98,16 @@ class Optimizer(metaclass=TakesSettings):
     # The three ways to decay weights.
 
     def _with_l2(self, direction: optax.GradientTransformation) -> optax.GradientTransformation:
-        return optax.chain(self._decay(), direction, optax.scale(-self.lr))
+        return optax.chain(self._decay(), direction, _scale(-self.lr))
 
     def _with_decay(self, direction: optax.GradientTransformation) -> optax.GradientTransformation:
-        return optax.chain(direction, self._decay(), optax.scale(-self.lr))
+        return optax.chain(direction, self._decay(), _scale(-self.lr))
 
     def _with_decoupled_decay(self, direction: optax.GradientTransformation) -> optax.GradientTransformation:
         if self._decays_too_fast(1):
             warn(f"weight_decay {self._decay_advice()}")
         sign = -1.0 if self.lr else 0.0  # a rate of 0 is how a group is frozen
-        return optax.chain(direction, optax.scale(self.lr), self._decay(), optax.scale(sign))
+        return optax.chain(direction, _scale(self.lr), self._decay(), optax.scale(sign))
 
     def _decays_too_fast(self, margin: float) -> bool:
         """Composer warns from 1e-3 on, whatever the rate."""
@@ -120,7 +120,12 @@ class Optimizer(metaclass=TakesSettings):
         )
 
     def _decay(self) -> optax.GradientTransformation:
-        return optax.add_decayed_weights(self.weight_decay) if self.weight_decay else optax.identity()
+        decay = optax.add_decayed_weights(self.weight_decay) if self.weight_decay else optax.identity()
+        return transforms.with_tunable_numbers(decay)
+
+
+def _scale(rate: float) -> optax.GradientTransformation:
+    return transforms.with_tunable_numbers(optax.scale(rate))
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ..core.step.hyperparameters import tunable
 from ..core.step.update import taking_any_extras
 
-__all__ = ["damped_trace", "scale_by_amsgrad", "scale_by_radam", "scheduled"]
+__all__ = ["damped_trace", "scale_by_amsgrad", "scale_by_radam", "scheduled", "with_tunable_numbers"]
 
 
 class ScheduledState(NamedTuple):
     updates: jax.Array
-    learning_rate: jax.Array | None  # the initial rate, where it is known
+    learning_rate: jax.Array | None  # what the last update multiplied, where it is known
     lr_multiplier: jax.Array  # what the last update used
     inner: optax.OptState
 
@@ -37,22 +38,26 @@ def scheduled(inner: optax.GradientTransformation, schedule: optax.Schedule, lea
     inner = taking_any_extras(inner)
 
     def init(params: optax.Params) -> ScheduledState:
-        rate = None if learning_rate is None else jnp.float32(learning_rate)
+        rate = None if learning_rate is None else jnp.float32(0)
         return ScheduledState(jnp.int32(0), rate, jnp.float32(1), inner.init(params))
 
     def update(
         grads: optax.Updates, state: ScheduledState, params: optax.Params | None = None, **extra: Any
     ) -> tuple[optax.Updates, ScheduledState]:
-        multiplier = jnp.asarray(schedule(extra.get("step", state.updates)), jnp.float32)
+        with tunable():
+            multiplier = jnp.asarray(schedule(extra.get("step", state.updates)), jnp.float32)
+            rate = None if learning_rate is None else learning_rate * jnp.ones_like(multiplier)
         updates, inner_state = inner.update(grads, state.inner, params, **extra)
         updates = jax.tree.map(lambda update: (multiplier * update).astype(update.dtype), updates)
-        # The rate is written anew, so that a restored state cannot outvote the config.
-        rate = None if learning_rate is None else jnp.float32(learning_rate)
         return updates, ScheduledState(state.updates + 1, rate, multiplier, inner_state)
 
     result = Scheduled(init, update)
     result.inner, result.schedule, result.learning_rate = inner, schedule, learning_rate
     return result
+
+
+def with_tunable_numbers(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    return optax.GradientTransformation(inner.init, tunable()(inner.update))
 
 
 class DampedTraceState(NamedTuple):

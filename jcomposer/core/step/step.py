@@ -27,6 +27,7 @@ from ..task.batch import Batch
 from ..task.task import Task
 from ..timeline.timeline import Timeline
 from .flight import InFlight
+from .hyperparameters import Hyperparameter, hyperparameters_of, with_hyperparameters
 from .method import Method, Stage, arrange
 from .probe import Probe, Reading
 from .program import Findings, Phase, Program
@@ -145,7 +146,7 @@ class Step:
         self._meet(batch)
         done = self._steps_done(state) if self._has_phases else 0
         with self.layout.reading_batches():
-            state, metrics, self.findings = self._train(state, batch, self.phase_at(done))
+            state, metrics, self.findings = self._train(state, batch, self.phase_at(done), self._numbers)
         self._latest = (state.step, done + 1)
         self._in_flight.add(metrics["loss/train/total"])
         return state, metrics
@@ -196,12 +197,14 @@ class Step:
     def trace(self, batch: Batch, step: int = 0) -> jax.stages.Traced:
         """The program that runs after `step` updates, from shapes alone, to lower or inspect."""
         self._meet(batch)
-        return self._train.trace(self.abstract_state, batch, self.phase_at(step))
+        scalar = functools.partial(jax.ShapeDtypeStruct, (), sharding=self.layout.replicated)
+        numbers = [scalar(dtype) for dtype, _ in self._hyperparameters]
+        return self._train.trace(self.abstract_state, batch, self.phase_at(step), numbers)
 
     def try_out(self, batch: Batch, step: int = 0) -> None:
         """Runs the program for after `step` updates once, on a state of its own, to see that it fits in memory."""
         with self.layout.reading_batches():
-            jax.block_until_ready(self._train(self.blank_state(), batch, self.phase_at(step)))
+            jax.block_until_ready(self._train(self.blank_state(), batch, self.phase_at(step), self._numbers))
 
     def blank_state(self) -> TrainState:
         """Zeros, to try a program on. Drawing a deep model's weights takes longer to compile than its step."""
@@ -262,16 +265,34 @@ class Step:
         return jax.jit(self._initial_state, out_shardings=self._shardings, compiler_options=options, **settings)
 
     @functools.cached_property
+    def _hyperparameters(self) -> list[Hyperparameter]:
+        with self.layout.in_effect():
+            return hyperparameters_of(self.program.optimizer, self.job.variables.params)
+
+    @functools.cached_property
+    def _numbers(self) -> list[jax.Array]:
+        """Their values, on the devices."""
+        values = [np.asarray(value, dtype) for dtype, value in self._hyperparameters]
+        with jax.ensure_compile_time_eval():  # the first call may be under a jit of the user's
+            return self.layout.distribute(values)
+
+    @functools.cached_property
     def _train(self) -> Any:
-        def train_step(state: TrainState, batch: Batch, phase: Phase) -> tuple[TrainState, Arrays, Findings]:
-            program = self.program
+        def train_step(
+            state: TrainState, batch: Batch, phase: Phase, numbers: list[jax.Array]
+        ) -> tuple[TrainState, Arrays, Findings]:
+            def run(model: AbstractModel) -> tuple[TrainState, Arrays, Findings]:
+                arrays = dict(zip(self._hyperparameters, numbers, strict=True))
+                optimizer = with_hyperparameters(self.program.optimizer, arrays)
+                return dataclasses.replace(self.program, model=model, optimizer=optimizer).train(state, batch, phase)
+
             try:
-                return program.train(state, batch, phase)
+                return run(self.abstract_model)
             except (NotImplementedError, TypeError, AssertionError):
-                if not (program.model.fast_paths and has_gpu_kernels(program.layout.device)):
+                if not (self.abstract_model.fast_paths and has_gpu_kernels(self.layout.device)):
                     raise
-            plain = dataclasses.replace(program, model=dataclasses.replace(program.model, fast_paths=False))
-            outputs, self.program = plain.train(state, batch, phase), plain  # for the evaluations too
+            outputs = run(plain := dataclasses.replace(self.abstract_model, fast_paths=False))
+            self.program = dataclasses.replace(self.program, model=plain)  # for the evaluations too
             warn(
                 "The GPU's fused kernels have only a first derivative, and this step needs more. It runs without them."
             )
