@@ -37,7 +37,7 @@ class TorchExamples(Examples):
 
     def loader(self, batch_size: int, seed: int, *, training: bool) -> Loader:
         require(self.split is None, "split", "has no meaning for your own examples. Pass each part separately.")
-        return _torch_loader(self, batch_size, seed, training=training)
+        return _torch_loader(self, batch_size, seed, training=training).apart_from(self.reserve, training=training)
 
 
 def _torch_loader(examples: Examples, batch_size: int, seed: int, *, training: bool) -> Loader:

@@ -38,6 +38,7 @@ from .trainer.forecast import plan as plan
 from .trainer.generation import generate as generate
 from .trainer.prediction import predict as predict
 from .trainer.previews import preview as preview
+from .tuning import Tuned as Tuned, tune as tune
 from .utils.errors import (
     ConfigError as ConfigError,
     DivergenceError as DivergenceError,

@@ -24,6 +24,7 @@ from .parameters import AllowImports, AsJson, ConfigName, Datadir, Flags, Method
 from .prediction import generate, predict
 from .preview import preview
 from .report import report
+from .tune import tune
 
 __all__ = ["main"]
 
@@ -60,6 +61,7 @@ def train(
 
 app.command(context_settings=LAUNCH_SETTINGS)(launch)
 app.command()(compare)
+app.command()(tune)
 app.command()(report)
 app.command()(predict)
 app.command()(generate)

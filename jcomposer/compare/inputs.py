@@ -20,7 +20,7 @@ from ..trainer.own_code import has_own_code
 from ..trainer.weights import load_path_of, open_source
 from ..utils.errors import JComposerError
 
-__all__ = ["digest_of_inputs"]
+__all__ = ["digest_of", "digest_of_inputs"]
 
 _COMPARED_BATCHES = 256  # of data that is known only as it is read
 
@@ -28,12 +28,15 @@ _COMPARED_BATCHES = 256  # of data that is known only as it is read
 @functools.cache
 def digest_of_inputs(settings: str) -> str:
     """Of a config in JSON. It is empty if they cannot be read, which a run says better."""
+    try:
+        return digest_of(load(json.loads(settings)))
+    except JComposerError:
+        return ""
+
+
+def digest_of(config: Config) -> str:
     with warnings.catch_warnings(action="ignore"):
-        try:
-            traces = list(_traces(load(json.loads(settings))))
-        except JComposerError:
-            return ""
-    return hashlib.sha256(json.dumps(traces).encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps(list(_traces(config))).encode()).hexdigest()[:16]
 
 
 def _traces(config: Config) -> Iterator[str | None]:

@@ -19,7 +19,8 @@ from ..trainer.plan import plan_run
 from ..utils.errors import ConfigError, JComposerError
 from ..utils.keys import is_evaluated, label_of
 from .presentation import frontier_section
-from .trials import Outcome, Trial
+from .processes import Outcome
+from .trials import Trial
 from .verdicts import Comparison, Runs, judge
 
 __all__ = ["Study", "check_metric", "quality_key"]

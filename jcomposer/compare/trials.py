@@ -4,11 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import os
 import re
-import signal
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,32 +13,20 @@ from typing import Any
 
 from ..config import Config
 from ..config.resolve import resolve
-from ..utils.errors import JComposerError, RunError, warn
+from ..utils.errors import JComposerError, warn
 from ..utils.run_files import TIME
 from ..utils.validation import plain
 from .inputs import digest_of_inputs
+from .processes import OUTCOME, Launch, Outcome
 from .variants import Variant
 
-__all__ = ["OUTCOME", "Outcome", "Trial", "plan_trials"]
-
-OUTCOME = "outcome.json"
+__all__ = ["SETTINGS", "Trial", "plan_trials"]
 
 # A trial is timed and scored once, at its end. It saves only so that a long one can go on.
-_SETTINGS: dict[str, Any] = {"compile_cache": False, "loggers": [], "eval_interval": "1dur", "eval_first": False}
-_SETTINGS |= {"save_interval": "30m", "save_folder": None, "save_filename": None, "save_weights_only": False}
-_SETTINGS |= {"keep_last": 1, "keep_best": None, "keep_every": None, "autoresume": True}
+SETTINGS: dict[str, Any] = {"compile_cache": False, "loggers": [], "eval_interval": "1dur", "eval_first": False}
+SETTINGS |= {"save_interval": "30m", "save_folder": None, "save_filename": None, "save_weights_only": False}
+SETTINGS |= {"keep_last": 1, "keep_best": None, "keep_every": None, "autoresume": True}
 _SHARE_OF_A_RESTART = 0.05
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a finished trial found. One that diverged has no metrics."""
-
-    seconds: float
-    compiling: float
-    metrics: dict[str, float | None]
-    devices: str
-    inputs: str = ""  # from `digest_of_inputs`
 
 
 @dataclass(frozen=True)
@@ -67,7 +51,7 @@ class Trial:
         is_steered = any(each.steers for each in resolve(self.variant.config, ("callbacks",)).callbacks)
         kept = self.variant.overridden | ({"eval_interval"} if is_steered else set())
         kept |= {"eval_interval"} if "keep_best" in kept else set()
-        return {key: value for key, value in _SETTINGS.items() if key not in kept}
+        return {key: value for key, value in SETTINGS.items() if key not in kept}
 
     @property
     def inputs(self) -> str:
@@ -84,11 +68,8 @@ class Trial:
 
     def outcome(self) -> Outcome | None:
         """None unless it has finished on today's data, first weights and code."""
-        try:
-            outcome = Outcome(**json.loads((self.folder / OUTCOME).read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):
-            return None
-        return outcome if outcome.inputs == self.inputs else None
+        outcome = Outcome.read(self.folder)
+        return outcome if outcome and outcome.inputs == self.inputs else None
 
     def forget(self) -> None:
         """So that it runs again from its start."""
@@ -97,28 +78,9 @@ class Trial:
 
     def run(self) -> Outcome:
         """A stop by a signal ends this process too, with the same status."""
-        settings = (
-            self.config.to_dict() | self.settings | {"run_name": str(self), "run_dir": str(self.folder.absolute())}
-        )
+        config = dataclasses.replace(self.config, **self.settings, run_name=str(self))
         restart = (self.folder / OUTCOME).exists() or not self._is_worth_resuming()
-        job = {"config": plain(settings), "restart": restart, "path": sys.path, "inputs": self.inputs}
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            log = (self.folder / "output.txt").open("w+", errors="replace")
-        except OSError as error:
-            raise JComposerError(f"Cannot write to {self.folder}: {error.strerror}. Choose another --out.") from None
-        with log:
-            status = _wait([sys.executable, "-m", "jcomposer.compare.worker"], json.dumps(job), log)
-            log.seek(0)
-            said = log.read()
-        if status in (128 + signal.SIGINT, 128 + signal.SIGTERM, -signal.SIGINT, -signal.SIGTERM):
-            print(": stopped. To resume, run the same command again, without --restart.", end="", file=sys.stderr)
-            raise SystemExit(status if status > 0 else 128 - status)
-        if status == 2:
-            raise JComposerError(f"{self}: {said.rpartition('Error: ')[2].strip()}")
-        if status or not (outcome := self.outcome()):
-            raise RunError(f"{self} failed. The end of {log.name}:\n{said[-1500:]}")
-        return outcome
+        return Launch(config, self.folder, self.inputs, restart=restart, resumable=True).run()
 
     def _is_worth_resuming(self) -> bool:
         """A second start compiles again, which would count against the variant."""
@@ -144,24 +106,7 @@ def _check_apart(variants: Sequence[Variant]) -> None:
     baseline, *others = (resolve(variant.config).settings for variant in variants)
     for variant, written in zip(variants[1:], others, strict=True):
         changed = [key for key in written if written[key] != baseline[key]]
-        if {*changed} <= {*_SETTINGS, "seed", "run_name", "run_dir"}:
+        if {*changed} <= {*SETTINGS, "seed", "run_name", "run_dir"}:
             raise JComposerError(f"'{variant.name}' changes only {', '.join(changed)}, which every trial sets itself.")
         if "val_dataset" in changed:
             warn(f"'{variant.name}' has another val_dataset than the baseline, so their scores may not be comparable.")
-
-
-def _wait(command: Sequence[str], job: str, log: Any) -> int:
-    """The job goes through a pipe, since it may hold credentials. Signals are passed on."""
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True) as process:
-        previous = {
-            number: signal.signal(number, lambda number, frame: os.kill(process.pid, number))
-            for number in (signal.SIGINT, signal.SIGTERM)
-        }
-        try:
-            assert process.stdin
-            process.stdin.write(f"{job}\n".encode())
-            process.stdin.flush()  # and left open: the worker stops when it closes
-            return process.wait()
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)

@@ -1,18 +1,19 @@
-"""The process of one trial. It reads its job from stdin, and leaves its outcome in the run's folder."""
+"""The process of one trial. It reads its `Launch` from stdin, and leaves its outcome in the run's folder."""
 
 import contextlib
 import dataclasses
 import json
 import os
+import pickle
 import signal
 import sys
 import threading
+import time
 import warnings
-from pathlib import Path
 
 import jax
 
-from ..config import Config, load
+from ..config import Config
 from ..config.resolve import resolve
 from ..loggers.metrics_log import finite_or_none
 from ..trainer import train
@@ -22,35 +23,42 @@ from ..trainer.weights import open_source
 from ..utils.errors import DivergenceError, JComposerError, RunError
 from ..utils.keys import is_evaluated
 from ..utils.run_files import ENVIRONMENT, TIME
-from .trials import OUTCOME, Outcome
+from .processes import Abandoned, Launch, Outcome
 
 __all__: list[str] = []
 
 
 def main() -> None:
-    job = json.loads(sys.stdin.readline())
-    sys.path += [folder for folder in job["path"] if folder not in sys.path]
-    threading.Thread(target=_stop_with_the_parent, daemon=True).start()
-    folder, metrics = Path(job["config"]["run_dir"]), {}
-    jax.config.update("jax_enable_compilation_cache", False)  # also one that the environment names
-    fill_caches(load(job["config"]))
+    sys.path += [folder for folder in pickle.load(sys.stdin.buffer) if folder not in sys.path]
+    launch: Launch = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_stop_with_the_parent, args=[launch.resumable], daemon=True).start()
+    folder, metrics, fault = launch.folder.absolute(), {}, ""
+    config = dataclasses.replace(launch.config, run_dir=folder, compile_cache=bool(launch.cache))
+    jax.config.update("jax_enable_compilation_cache", bool(launch.cache))  # also one that the environment names
+    if launch.cache:
+        jax.config.update("jax_compilation_cache_dir", str(launch.cache))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if launch.resumable:
+        fill_caches(config)
     try:
-        metrics = train(job["config"], restart=job["restart"]).metrics
-    except DivergenceError as error:  # a result too, and a grid of rates is bound to have some
+        metrics = train(config, restart=launch.restart).metrics
+    except (DivergenceError, Abandoned) as error:  # a result too, and a grid of rates is bound to have some
         print(error)
+        fault = str(error) if isinstance(error, Abandoned) else "diverged"
     except JComposerError as error:
         print(f"Error: {error}")
         sys.exit(1 if isinstance(error, RunError) else 2)
     spent, machine = (json.loads((folder / name).read_bytes()) for name in (TIME, ENVIRONMENT))
-    outcome = Outcome(
+    Outcome(
         seconds=sum(spent.values()) - spent["saving"],
         compiling=spent["compiling"],
         metrics=finite_or_none({key: value for key, value in metrics.items() if is_evaluated(key)}),
         devices=f"{machine['num_devices']} x {machine['device_kind']}",
-        inputs=job["inputs"],
-    )
-    (draft := folder / f".{OUTCOME}").write_text(json.dumps(dataclasses.asdict(outcome)))
-    draft.replace(folder / OUTCOME)
+        inputs=launch.inputs,
+        process=time.time() - launch.began,
+        steps=spent["steps"] + spent["waiting for data"],
+        fault=fault,
+    ).write(folder)
 
 
 def fill_caches(config: Config) -> None:
@@ -64,9 +72,9 @@ def fill_caches(config: Config) -> None:
             evaluator.dataset.source(config.seed, training=False)
 
 
-def _stop_with_the_parent() -> None:
+def _stop_with_the_parent(saves: bool) -> None:
     os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGTERM if saves else signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from ..core.timeline.batch_plan import BatchPlan
 from ..utils.errors import ConfigError, require
 from ..utils.validation import expand_path, validate_arguments
 from .conventions import Conventions, class_index_for
+from .pipeline.holding_out import Reserve
 from .pipeline.loader import Loader
 from .pipeline.source import Source, StreamSource
 
@@ -26,12 +27,14 @@ class Dataset:
         shuffle: Whether each epoch has an order of its own. A stream keeps its order.
         limit: Only the first so many examples. It gives a stream its length.
         drop_last: Whether a short last batch is left out of an epoch.
+        reserve: Set by `tune`, for the examples that it chooses on.
     """
 
     split: Literal["train", "val", "validation", "test"] | None = None
     shuffle: bool | None = None
     limit: int | None = None
     drop_last: bool | None = None
+    reserve: Reserve = dataclasses.field(default=Reserve(), repr=False)
 
     # The settings that follow the model if they are left out, with their values where it tells none.
     usual: ClassVar[Mapping[str, Any]] = {}
@@ -96,7 +99,7 @@ class Dataset:
         return source.conventions(training=training)
 
     def takes_train_split(self, training: bool) -> bool:
-        return training if self.split is None else self.split == "train"
+        return (training or bool(self.reserve.share)) if self.split is None else self.split == "train"
 
     def source(self, seed: int, *, training: bool) -> Source:
         """The examples for this use. A data set that augments on the host overrides it."""
@@ -112,4 +115,5 @@ class Dataset:
         plan = BatchPlan(batch_size, source.size, drop_last=training if self.drop_last is None else self.drop_last)
         if plan.drop_last:
             source.check_fills(batch_size)
-        return Loader(source, plan, shuffle=training if self.shuffle is None else self.shuffle, seed=seed)
+        loader = Loader(source, plan, shuffle=training if self.shuffle is None else self.shuffle, seed=seed)
+        return loader.apart_from(self.reserve, training=training)

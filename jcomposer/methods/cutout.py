@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ..core.arguments import NonNegative, NonNegativeInt, checked
 from ..core.model.job import Job
 from ..core.random import needs_key
-from ..core.step.method import Context, Method, Stage
+from ..core.step.method import Context, Method, SearchSpace, Stage
 from ..core.task.batch import Batch, Key, with_entry
 from ..utils.errors import require, warn
 from .boxes import Size, box_around, box_mask, draw_centers
@@ -64,6 +64,10 @@ class CutOut(Method):
     def __post_init__(self) -> None:
         is_length = 0 < self.length < 1 or (self.length >= 1 and self.length % 1 == 0)
         require(is_length, "length", "must be a fraction between 0 and 1, or a whole number of pixels.")
+
+    @classmethod
+    def search_space(cls, job: Job) -> SearchSpace | None:
+        return {"length": (0.25, 0.5)} if job.timeline.planned_epochs >= 20 else None
 
     def check(self, job: Job) -> None:
         height, width = size = job.batch[image_key(job, self.input_key)].shape[1:3]

@@ -1,7 +1,9 @@
 """Weights that do not train, and so cost neither gradients nor moments."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from glob import escape
 from typing import Any
 
 import jax
@@ -12,7 +14,7 @@ from ..core.model.job import Job
 from ..core.model.modules import extend, layers_by_path
 from ..core.model.variables import Frozen, retype, split
 from ..core.paths import matches
-from ..core.step.method import Method, Stage
+from ..core.step.method import Method, SearchSpace, Stage
 from ..layers.surgery import returns_copy
 from ..utils.components import as_list
 from ..utils.errors import ConfigError, require, suggest
@@ -60,5 +62,23 @@ class Freeze(Method):
     def __post_init__(self) -> None:
         object.__setattr__(self, "weights", tuple(as_list(self.weights)))
 
+    @classmethod
+    def search_space(cls, job: Job) -> SearchSpace | None:
+        """The first layers that the loss calls, each under the shortest path that holds no later one."""
+        layers = list(job.layers.values())
+
+        def first(share: float) -> list[str]:
+            count = round(share * len(layers))
+            early, late = ([name for names in part for name in names] for part in (layers[:count], layers[count:]))
+            holders = {path for name in late for path in _paths_to(name)}
+            paths = (next((path for path in _paths_to(name) if path not in holders), None) for name in early)
+            return [escape(path) for path in dict.fromkeys(paths) if path]
+
+        return {"weights": [first(share) for share in (0.5, 0.75, 0.25)]} if len(layers) >= 8 else None
+
     def rewrite(self, model: nnx.Module, key: jax.Array, job: Job) -> nnx.Module:
         return apply_freeze(model, self.weights)
+
+
+def _paths_to(name: str) -> Iterator[str]:
+    return itertools.accumulate(name.split("."), "{}.{}".format)

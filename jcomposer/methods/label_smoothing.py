@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from ..core.arguments import Share, checked
 from ..core.model.job import Job
-from ..core.step.method import Context, Method
+from ..core.step.method import Context, Method, SearchSpace
 from ..core.task.batch import Key
 from ..core.task.losses import dense_targets, squared_error
 from ..core.task.task import Criterion
@@ -37,6 +37,10 @@ class LabelSmoothing(Method):
     target_key: Key | None = None
 
     renamed: ClassVar[dict[str, str]] = {"alpha": "smoothing"}
+
+    @classmethod
+    def search_space(cls, job: Job) -> SearchSpace | None:
+        return {"smoothing": (0.1, 0.2, 0.05)} if job.outputs.ndim == 2 else None
 
     def check(self, job: Job) -> None:
         check_takes_distributions(job, "Use a criterion such as optax.softmax_cross_entropy.")

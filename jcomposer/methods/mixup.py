@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ..core.arguments import NonNegative, TracedShare, checked
 from ..core.model.job import Job
 from ..core.random import needs_key
-from ..core.step.method import Context, Method, Stage
+from ..core.step.method import Context, Method, SearchSpace, Stage
 from ..core.task.batch import Batch, Key, with_entry
 from ..utils.errors import ConfigError
 from .keys import input_key_of, target_key_of
@@ -57,6 +57,10 @@ class MixUp(Method):
 
     name = "mixup"
     stage = Stage.MIX
+
+    @classmethod
+    def search_space(cls, job: Job) -> SearchSpace | None:
+        return {"alpha": (0.2, 0.5)} if job.timeline.planned_epochs >= 20 else None
 
     def check(self, job: Job) -> None:
         input_key, target_key = input_key_of(job, self.input_key), target_key_of(job, self.target_key)

@@ -11,7 +11,7 @@ import numpy as np
 from ..core.arguments import Positive, PositiveInt, Range, Share, UpToOne, checked
 from ..core.model.job import Job
 from ..core.random import needs_key
-from ..core.step.method import Context, Method, Stage
+from ..core.step.method import Context, Method, SearchSpace, Stage
 from ..core.task.batch import Batch, Key, with_entry
 from ..utils.errors import require, warn
 from .image_batches import check_images, check_smaller_images, image_key, is_map, is_per_pixel, per_pixel_target
@@ -103,6 +103,13 @@ class ProgressiveResizing(Method):
     def __post_init__(self) -> None:
         fits = self.delay_fraction + self.finetune_fraction <= 1
         require(fits, "delay_fraction", "and finetune_fraction must add up to at most 1.")
+
+    @classmethod
+    def search_space(cls, job: Job) -> SearchSpace | None:
+        if job.batch[image_key(job, None)].shape[2] < 32:
+            return None
+        stages = {"delay_fraction": (0.25, 0.5), "finetune_fraction": (0.1, 0.25), "buckets": (3, 2)}
+        return {"mode": ("bilinear",), "initial_scale": (0.5, 0.75), **stages}
 
     def scale(self, progress: float, width: int) -> Fraction:
         """The scale for images of this width, once `progress` of the run is done."""

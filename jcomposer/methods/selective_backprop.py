@@ -12,7 +12,7 @@ import numpy as np
 from ..core.arguments import NonNegativeInt, Share, UpToOne, checked
 from ..core.model.job import Job
 from ..core.random import needs_key
-from ..core.step.method import Context, Method, Stage
+from ..core.step.method import Context, Method, SearchSpace, Stage
 from ..core.task.batch import Batch, Key, with_entry
 from ..utils.errors import ConfigError, require, warn
 from .image_batches import check_smaller_images, loss_shapes
@@ -113,6 +113,10 @@ class SelectiveBackprop(Method):
 
     def __post_init__(self) -> None:
         require(self.start <= self.end <= 1, "end", "must lie between start and 1.")
+
+    @classmethod
+    def search_space(cls, job: Job) -> SearchSpace | None:
+        return {"start": (0.25, 0.5), "keep": (0.5, 0.25)} if job.timeline.planned_epochs >= 20 else None
 
     def check(self, job: Job) -> None:
         if self.keep == 1:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from ..core.arguments import PositiveInt, Range, checked
 from ..core.model.job import Job
-from ..core.step.method import Context, Method, Stage
+from ..core.step.method import Context, Method, SearchSpace, Stage
 from ..core.task.batch import Batch, Key, count_rows, find_target, with_entry
 from ..core.timeline.timeline import Timeline
 from ..utils.errors import ConfigError, at, require, warn
@@ -99,6 +99,13 @@ class SeqLengthWarmup(Method):
         grows = self.max_seq_length is None or self.max_seq_length >= self.min_seq_length
         require(grows, "max_seq_length", "must be at least min_seq_length.")
         _check_cut(self.truncate, self.preserve_end_of_sequence)
+
+    @classmethod
+    def search_space(cls, job: Job) -> SearchSpace | None:
+        full = sequence_length(job.batch, job.task.input_key)
+        if full < 512 or job.outputs.ndim != 3:  # attention is then little of a step
+            return None
+        return {"min_seq_length": (full // 4,), "duration": (0.3, 0.6), "truncate": (False,), "buckets": (2, 3)}
 
     def length(self, step: int, timeline: Timeline, full: int) -> int:
         """The length after `step` updates, for data whose sequences have the length `full`."""

@@ -234,7 +234,7 @@ def _check_against(
     check_inputs(learnt, assumed)
     if scored:
         check_targets(learnt, assumed, is_numbered=getattr(dataset, "class_index", None) is not None)
-        if trained_on:
+        if trained_on and not dataset.reserve.share:
             trained_on.check_held_out(source)
 
 

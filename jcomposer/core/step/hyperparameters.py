@@ -61,7 +61,7 @@ def _is_tunable(equation: JaxprEqn) -> bool:
 
 def _hyperparameter(atom: Any) -> Hyperparameter | None:
     """0 and 1 stay, since the compiler can do away with them."""
-    if not isinstance(atom, Literal) or atom.aval.shape:
+    if not isinstance(atom, Literal) or np.ndim(atom.val):
         return None
     value = np.asarray(atom.val).item()
     return None if abs(value) in (0, 1) else (atom.aval.dtype, value)

@@ -1,7 +1,7 @@
 """The protocol of speed-up methods: pure hooks, of which a method overrides the few it needs."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, ClassVar
@@ -23,9 +23,10 @@ from ..timeline.timeline import Timeline
 from .health import Verdict
 from .state import TrainState
 
-__all__ = ["Context", "Gradient", "Method", "Stage", "arrange", "plan_timeline"]
+__all__ = ["Context", "Gradient", "Method", "SearchSpace", "Stage", "arrange", "plan_timeline"]
 
 Gradient = Callable[[Arrays], tuple[Any, Arrays]]  # params -> (aux, grads), like jax.value_and_grad
+SearchSpace = Mapping[str, Sequence[Any]]
 
 
 class Stage(IntEnum):
@@ -78,6 +79,11 @@ class Method(metaclass=TakesSettings):
 
     def overrides(self, hook: str) -> bool:
         return getattr(type(self), hook) is not getattr(Method, hook)
+
+    @classmethod
+    def search_space(cls, job: Job) -> SearchSpace | None:
+        """For `tune`: the values to try for its arguments, the likeliest first. None if it does not suit the job."""
+        return None
 
     # Once, before the first step.
 

@@ -272,7 +272,7 @@ class Step:
     @functools.cached_property
     def _numbers(self) -> list[jax.Array]:
         """Their values, on the devices."""
-        values = [np.asarray(value, dtype) for dtype, value in self._hyperparameters]
+        values: Any = [np.asarray(value, dtype) for dtype, value in self._hyperparameters]
         with jax.ensure_compile_time_eval():  # the first call may be under a jit of the user's
             return self.layout.distribute(values)
 

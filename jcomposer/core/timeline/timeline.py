@@ -81,6 +81,11 @@ class Timeline:
             )
         return self.planned_steps
 
+    @property
+    def planned_epochs(self) -> float:
+        """0 where that is not known."""
+        return (self.planned_steps or 0) / (self.batches_per_epoch or math.inf)
+
     @functools.cached_property  # the loop asks at every step
     def last_token(self) -> int | None:
         """The count of tokens that ends the run, if one does. `planned_steps` may then be an estimate."""

@@ -1,14 +1,15 @@
-"""Splits examples by class into those for training and those for evaluation."""
+"""Splits examples into those for training and those for evaluation."""
 
 import hashlib
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from ...utils.errors import JComposerError
 
-__all__ = ["HOW_TO_HOLD_OUT", "held_out"]
+__all__ = ["HOW_TO_HOLD_OUT", "Reserve", "held_out"]
 
 HOW_TO_HOLD_OUT = (
     "Give both data sets one val_fraction, as with train_dataset.val_fraction=0.1 val_dataset.val_fraction=0.1, "
@@ -28,3 +29,14 @@ def held_out(names: Sequence[str], classes: np.ndarray, fraction: float, seed: i
     if not mask.any():
         raise JComposerError(f"val_fraction holds out no {noun}, since the classes are too small. Raise it.")
     return mask
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """A share of any training set, which training skips and evaluation reads alone. A row's number decides."""
+
+    share: float = 0.0
+
+    def rows(self, size: int, *, training: bool) -> np.ndarray:
+        """A mask of those for this use."""
+        return (np.random.RandomState(0).random(size) < self.share) != training

@@ -19,6 +19,7 @@ from ...core.timeline.timeline import Timeline
 from ...parallel import World
 from ...utils.errors import ConfigError, JComposerError, printable, warn
 from .buckets import Buckets
+from .holding_out import Reserve
 from .order import Groups, batch_sizes, permutation
 from .padding import Padding, is_ragged
 from .source import ArraySource, IndexedSource, Source, StreamSource, collate, count_tokens, is_padded
@@ -53,6 +54,7 @@ class Loader:
         content: A fingerprint of the examples, once the loader is `spread`.
         is_collated: Whether the user's code makes whole batches, each of which may then have a shape of its own.
         padding: None unless the user's own rows vary in length.
+        kept: A mask of the source's rows, if not all are read.
     """
 
     source: Source
@@ -68,10 +70,11 @@ class Loader:
     is_collated: bool = False
     padding: Padding | None = None
     least_saved: int = 0
+    kept: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if self.plan.samples_per_epoch == 0:
-            raise self._too_small(self.source.size)
+            raise self._too_small(self.plan.examples)
         if (rows := min(self.plan.size, self.source.size or self.plan.size)) > _MOST_ROWS:
             raise JComposerError(
                 f"A batch may have at most {_MOST_ROWS:,} examples, not {rows:,}. Lower batch_size or eval_batch_size."
@@ -96,6 +99,12 @@ class Loader:
         content = " + ".join(contents) if per_process else contents[0]
         return dataclasses.replace(self, source=source, share=layout.share, world=world, content=content)
 
+    def apart_from(self, reserve: Reserve, *, training: bool) -> "Loader":
+        if not reserve.share:
+            return self
+        kept = reserve.rows(self.source.size or 0, training=training)
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, examples=int(kept.sum())), kept=kept)
+
     def checked_by(self, check: Callable[[Batch, np.ndarray], None]) -> "Loader":
         """Calls `check` now on the extreme examples and the known ones, and later on each batch that is read."""
         for batch, place in self.source.extremes():
@@ -114,7 +123,7 @@ class Loader:
 
     def sample(self, step: int | None = None) -> Batch:
         """The shapes and types of a full batch, or of that step's, in the longest bucket."""
-        rows = min(self.plan.size if step is None else self.plan.size_at(step), self.source.size or self.plan.size)
+        rows = min(self.plan.size if step is None else self.plan.size_at(step), self.plan.examples or self.plan.size)
         known = self.source.known()
         if self.padding:
             known = self.padding.pad(known, *self.padding.planned[-1:])
@@ -196,8 +205,8 @@ class Loader:
         assert isinstance(self.source, IndexedSource) and self.source.size is not None
         if not (self.shuffle and self.group_by_length and self.buckets):
             own = self.source.epoch_order(self.seed if self.shuffle else None, clock.epoch)
-            return Groups.of(self.plan, clock.batch, clock.sample_in_epoch, own)
-        order = permutation(self.source.size, self.seed, clock.epoch)
+            return Groups.of(self.plan, clock.batch, clock.sample_in_epoch, self._kept_of(own))
+        order = self._kept_of(permutation(self.source.size, self.seed, clock.epoch))
         random = np.random.RandomState([self.seed, clock.epoch, 1])
         self.buckets.group(order, lambda rows: self._row_lengths(rows, clock.epoch), self.plan.size, random)
         return Groups.of(self.plan, clock.batch, clock.sample_in_epoch, order)
@@ -205,6 +214,12 @@ class Loader:
     def count_tokens(self, rows: np.ndarray, epoch: int) -> np.ndarray:
         assert isinstance(self.source, IndexedSource)
         return self.source.count_tokens(rows, epoch)
+
+    def _kept_of(self, order: Any) -> Any:
+        if self.kept is None:
+            return order
+        rows = np.arange(len(self.kept)) if order is None else order[0 : len(self.kept)]
+        return rows[self.kept[rows]]
 
     def _row_lengths(self, rows: np.ndarray, epoch: int) -> np.ndarray:
         assert isinstance(self.source, IndexedSource)

@@ -31,6 +31,7 @@ __all__ = [
     "collate",
     "count_tokens",
     "is_padded",
+    "is_shuffled",
     "source_of",
 ]
 
@@ -276,7 +277,7 @@ def source_of(data: Any, limit: int | None = None, seed: int = 0, **details: Any
             "ones too. Fix the split with dataset.slice(slice(start, stop), wrap_around=True)."
         )
     if limit and limit < len(data):
-        data = data.slice(slice(limit), wrap_around=_is_shuffled(data))
+        data = data.slice(slice(limit), wrap_around=is_shuffled(data))
     return RecordSource(data.repeat(), len(data), **details)
 
 
@@ -345,10 +346,10 @@ def _is_batched(dataset: Any) -> bool:
     return type(dataset).__name__.startswith("Batch") or any(map(_is_batched, dataset.parents))
 
 
-def _is_shuffled(dataset: Any) -> bool:
+def is_shuffled(dataset: Any) -> bool:
     if getattr(dataset, "_wrap_around", False):  # its parent stays in the first epoch
         return False
-    return "Shuffle" in type(dataset).__name__ or any(map(_is_shuffled, dataset.parents))
+    return "Shuffle" in type(dataset).__name__ or any(map(is_shuffled, dataset.parents))
 
 
 def _is_redrawn(dataset: Any) -> bool:
@@ -356,7 +357,7 @@ def _is_redrawn(dataset: Any) -> bool:
     if getattr(dataset, "_wrap_around", False):
         return False
     if type(dataset).__name__.startswith(("Slice", "Reindex")) and len(dataset) < len(dataset.parents[0]):
-        return _is_shuffled(dataset)
+        return is_shuffled(dataset)
     return any(map(_is_redrawn, dataset.parents))
 
 

@@ -1,0 +1,76 @@
+"""The data that a search chooses on, which is never the job's own `val_dataset`."""
+
+import dataclasses
+import warnings
+from typing import Any, NamedTuple
+
+from ..config import Config, Evaluator
+from ..config.resolve import RunConfig, resolve
+from ..data import Dataset
+from ..data.datasets import LM
+from ..data.pipeline.holding_out import Reserve
+from ..data.pipeline.source import IndexedSource, is_shuffled
+from ..trainer.data import following
+from ..trainer.weights import open_source
+from ..utils.errors import JComposerError
+from ..utils.keys import label_of
+
+__all__ = ["HeldOut", "hold_out"]
+
+_FEWEST_ROWS, _ENOUGH_ROWS, _MOST_ROWS = 10, 500, 10_000
+
+
+class HeldOut(NamedTuple):
+    """Without a `reserve`, it is a data set that the user gave for the purpose."""
+
+    evaluator: Evaluator
+    rows: int
+    reserve: Reserve | None
+
+    def applied_to(self, config: Config) -> Config:
+        """The held-out rows follow the config's own data set, which a search may have changed."""
+        if not self.reserve:
+            return dataclasses.replace(config, val_dataset=[self.evaluator])
+        train = dataclasses.replace(resolve(config, ("train_dataset",)).train_dataset, reserve=self.reserve)
+        held = dataclasses.replace(self.evaluator, dataset=dataclasses.replace(train, shuffle=None, drop_last=None))
+        return dataclasses.replace(config, train_dataset=train, val_dataset=[held])
+
+
+def hold_out(job: Config, resolved: RunConfig, metric: str | None, given: Any) -> HeldOut:
+    """With the label and the metrics of the evaluator that `metric` names, or else of the first."""
+    named = [each for each in resolved.val_dataset if each.label == label_of(metric or "")]
+    like = next(iter([*named, *resolved.val_dataset]), Evaluator(None))
+    evaluator = dataclasses.replace(like, dataset=given, eval_interval=None)
+    with warnings.catch_warnings(action="ignore"), job.locating_errors():  # a run says them
+        config = following(resolved, open_source(resolved))
+        if given is not None:
+            (own,) = resolve(dataclasses.replace(job, val_dataset=evaluator), ("val_dataset",)).val_dataset
+            dataset = own.dataset.for_model(config.tokenizer, False)
+            return HeldOut(evaluator, dataset.loader(1, 0, training=False).source.size or _MOST_ROWS, None)
+        size = _splittable_rows(config.train_dataset, config.batch_size)
+    reserve = Reserve(min(max(0.1, _ENOUGH_ROWS / size), 0.2, _MOST_ROWS / size))
+    if (rows := int(reserve.rows(size, training=False).sum())) < _FEWEST_ROWS:
+        raise _cannot_split(f"has only {size} rows")
+    return HeldOut(evaluator, rows, reserve)
+
+
+def _splittable_rows(dataset: Dataset, batch_size: int) -> int:
+    """A row's number must mean the same example in every epoch, and in evaluation."""
+    source = dataset.loader(batch_size, 0, training=True).source
+    if not isinstance(source, IndexedSource) or not source.size:
+        raise _cannot_split("is a stream")
+    if isinstance(dataset, LM) and dataset.mix:
+        raise _cannot_split("is a mix")
+    if hasattr(data := getattr(dataset, "data", None), "batch_sampler"):
+        raise _cannot_split("is a DataLoader, and not its data set")
+    if hasattr(data, "parents") and is_shuffled(data):
+        raise _cannot_split("shuffles itself")
+    scored = dataclasses.replace(dataset, reserve=Reserve(1), shuffle=None).loader(1, 0, training=False).source
+    if not 0 <= (scored.size or 0) - source.size <= 1:  # evaluation also reads the end of a text
+        raise _cannot_split("has other rows in evaluation")
+    return source.size
+
+
+def _cannot_split(reason: str) -> JComposerError:
+    problem = f"The search chooses on examples that it sets aside, and cannot do so: train_dataset {reason}."
+    return JComposerError(f"{problem} Name other data to choose on with --held-out (held_out= in Python).")
