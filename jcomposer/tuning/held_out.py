@@ -17,7 +17,7 @@ from ..utils.keys import label_of
 
 __all__ = ["HeldOut", "hold_out"]
 
-_FEWEST_ROWS, _ENOUGH_ROWS, _MOST_ROWS = 10, 500, 10_000
+_FEWEST_ROWS, _ENOUGH_ROWS, _MOST_ROWS = 10, 1000, 10_000
 
 
 class HeldOut(NamedTuple):

@@ -199,6 +199,8 @@ class Results:
             f"{seconds['job']:.1f}s. These are means of {name} over {self._runs['job'].seconds.size} fresh seeds, "
             f"where a difference of {self._noise:.4f} is noise."
         )
+        if not self._is_confirmed and self.goal == "time" and self._lead < -self._noise:
+            yield "It may get there if it trains for longer. The report lists its changes."
 
     def _sections(self, summary: str) -> Iterator[Section]:
         rows = [[key, *map(json.dumps, pair)] for key, pair in self._changes.items()]

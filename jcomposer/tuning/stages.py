@@ -17,7 +17,7 @@ SEEDS = 3  # of each side, in the confirmation
 
 _SHORT = 0.35  # the share of the baseline's steps' time that a trial of the search takes
 _SLACK = 1.1  # the confirmation trains on all the data, and saves
-_MARGIN, _MOST_MARGIN = 3, 0.25  # times the noise in a score; and the share of the time that this may add
+_MARGIN, _MOST_MARGIN = 6, 0.25  # times the noise in a score; and the share of the time that this may add
 _WORTH_CONFIRMING = 1.1  # times as fast
 _NEAR = 1.3  # between two lengths, for one trial to speak for the other
 
