@@ -15,9 +15,9 @@ import filelock
 
 from ..compare.processes import Outcome
 from ..storage.disk import replacing
-from ..storage.ownership import set_aside
+from ..storage.ownership import unused_name
 from ..storage.urls import local
-from ..utils.errors import JComposerError
+from ..utils.errors import JComposerError, warn
 from .space import Recipe
 
 __all__ = ["Journal", "Stage", "Trial", "digest"]
@@ -62,7 +62,8 @@ class Journal:
     def __init__(self, folder: Path, identity: str, began: float, *, restart: bool) -> None:
         self.folder, self._began, self._name = folder, began, uuid.uuid4().hex
         if restart and (folder / "search.json").exists():
-            set_aside(local(folder))
+            aside = folder.rename(folder.with_name(unused_name(local(folder)).name))
+            warn(f"Moved the earlier search to {aside}.")
         try:
             is_foreign = folder.exists() and any(folder.iterdir()) and not (folder / "locks").exists()
             if not is_foreign:
