@@ -105,7 +105,7 @@ def arguments(value):
     for each in inspect.signature(function).parameters.values():
         if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD, each.VAR_POSITIONAL) and "*" not in words:
             words.append("*")
-        if each.name not in ("self", "cls"):
+        if each.name not in ("self", "cls", *getattr(value, "internal", ())):
             is_optional = each.default is not each.empty or each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
             words.append(each.name + "=" * is_optional)
     return words

@@ -36,6 +36,7 @@ class Dataset:
     drop_last: bool | None = None
     reserve: Reserve = dataclasses.field(default=Reserve(), repr=False)
 
+    internal: ClassVar[tuple[str, ...]] = ("reserve",)
     # The settings that follow the model if they are left out, with their values where it tells none.
     usual: ClassVar[Mapping[str, Any]] = {}
 

@@ -23,35 +23,51 @@ _FEWEST_ROWS, _ENOUGH_ROWS, _MOST_ROWS = 10, 1000, 10_000
 class HeldOut(NamedTuple):
     """Without a `reserve`, it is a data set that the user gave for the purpose."""
 
-    evaluator: Evaluator
+    evaluators: list[Evaluator]
     rows: int
     reserve: Reserve | None
 
     def applied_to(self, config: Config) -> Config:
         """The held-out rows follow the config's own data set, which a search may have changed."""
         if not self.reserve:
-            return dataclasses.replace(config, val_dataset=[self.evaluator])
+            return dataclasses.replace(config, val_dataset=self.evaluators)
         train = dataclasses.replace(resolve(config, ("train_dataset",)).train_dataset, reserve=self.reserve)
-        held = dataclasses.replace(self.evaluator, dataset=dataclasses.replace(train, shuffle=None, drop_last=None))
-        return dataclasses.replace(config, train_dataset=train, val_dataset=[held])
+        held = dataclasses.replace(train, shuffle=None, drop_last=None)
+        evaluators = [dataclasses.replace(each, dataset=held) for each in self.evaluators]
+        return dataclasses.replace(config, train_dataset=train, val_dataset=evaluators)
+
+    def check_same_rows(self, job: Config, changed: Config, path: str) -> None:
+        """Scores on other examples would not compare."""
+
+        def rows(config: Config) -> str:
+            with warnings.catch_warnings(action="ignore"):
+                resolved = resolve(config)
+                dataset = following(resolved, open_source(resolved)).train_dataset
+                return (
+                    dataclasses.replace(dataset, reserve=Reserve(1)).loader(1, 0, training=False).source.fingerprint()
+                )
+
+        if self.reserve and path.startswith("train_") and rows(job) != rows(changed):
+            raise _cannot_split(f"changes with {path}")
 
 
 def hold_out(job: Config, resolved: RunConfig, metric: str | None, given: Any) -> HeldOut:
-    """With the label and the metrics of the evaluator that `metric` names, or else of the first."""
+    """It stands in for the evaluator that `metric` names, or else the first. A stopper may watch any."""
     named = [each for each in resolved.val_dataset if each.label == label_of(metric or "")]
-    like = next(iter([*named, *resolved.val_dataset]), Evaluator(None))
-    evaluator = dataclasses.replace(like, dataset=given, eval_interval=None)
+    is_steered = any(each.steers for each in resolved.callbacks)
+    likes = (resolved.val_dataset if is_steered else named or resolved.val_dataset[:1]) or [Evaluator(None)]
+    evaluators = [dataclasses.replace(each, dataset=given, eval_interval=None) for each in likes]
     with warnings.catch_warnings(action="ignore"), job.locating_errors():  # a run says them
         config = following(resolved, open_source(resolved))
         if given is not None:
-            (own,) = resolve(dataclasses.replace(job, val_dataset=evaluator), ("val_dataset",)).val_dataset
+            (own,) = resolve(dataclasses.replace(job, val_dataset=evaluators[0]), ("val_dataset",)).val_dataset
             dataset = own.dataset.for_model(config.tokenizer, False)
-            return HeldOut(evaluator, dataset.loader(1, 0, training=False).source.size or _MOST_ROWS, None)
+            return HeldOut(evaluators, dataset.loader(1, 0, training=False).source.size or _MOST_ROWS, None)
         size = _splittable_rows(config.train_dataset, config.batch_size)
     reserve = Reserve(min(max(0.1, _ENOUGH_ROWS / size), 0.2, _MOST_ROWS / size))
     if (rows := int(reserve.rows(size, training=False).sum())) < _FEWEST_ROWS:
         raise _cannot_split(f"has only {size} rows")
-    return HeldOut(evaluator, rows, reserve)
+    return HeldOut(evaluators, rows, reserve)
 
 
 def _splittable_rows(dataset: Dataset, batch_size: int) -> int:

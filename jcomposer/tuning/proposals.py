@@ -14,7 +14,7 @@ __all__ = ["propose"]
 
 _DRAWS = 50  # in search of a recipe that has not been tried
 _RANDOM_TRIALS = 3  # of a span of the user's
-_FAILED = 1e12  # seconds
+_FAILED = 1e30
 
 
 def propose(space: Space, scores: Scores) -> Recipe | None:
@@ -80,8 +80,8 @@ def _sampled(space: Space, scores: Scores, names: list[str], seed: int) -> Recip
         }
         if params and trial.stage != "baseline":
             own = {name: distributions[name] for name in params}
-            seconds = estimate.seconds if estimate else _FAILED
-            study.add_trial(optuna.trial.create_trial(params=params, distributions=own, value=seconds))
+            cost = scores.cost(estimate) if estimate else _FAILED
+            study.add_trial(optuna.trial.create_trial(params=params, distributions=own, value=cost))
 
     def chosen(values: Dimension, x: Any) -> Any:
         if not isinstance(values, Span):

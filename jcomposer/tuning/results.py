@@ -77,19 +77,24 @@ def clock_time(seconds: float) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Results:
-    """`sides` has the confirmation's trials of the `job` and of the `tuned` recipe."""
+    """Of one choice.
+
+    Attributes:
+        judged: How many choices have been confirmed or rejected, with this budget and smaller ones.
+        sides: The confirmation's trials of the `job` and of the `tuned` recipe.
+    """
 
     space: Space
     scores: Scores
     goal: Goal
+    held_out: HeldOut
+    judged: int
+    spent: float
     choice: Choice | None
     sides: Mapping[str, Sequence[Trial]]
-    held_out: HeldOut
-    has_test_set: bool
-    spent: float
 
     def write(self, folder: Path) -> Tuned:
-        is_confirmed = self._is_confirmed
+        is_confirmed = self.is_confirmed
         config = dataclasses.replace(self._candidate if is_confirmed else self.space.job, **_PLACES)  # type: ignore[arg-type]
         best_run = self.scores.best_in_time.folder if self.goal == "quality" else None
         summary = " ".join(self._sentences())
@@ -131,7 +136,7 @@ class Results:
         }
         return {
             side: Runs(
-                np.array([[each.process or np.nan for each in own]]),
+                np.array([[each.process for each in own]]),
                 np.array([[each.metrics.get(self.scores.key.metric) for each in own]], float),
             )
             for side, own in outcomes.items()
@@ -146,12 +151,14 @@ class Results:
         return not all(np.isfinite(runs).all() for runs in self._runs.values())
 
     @property
-    def _is_confirmed(self) -> bool:
+    def is_confirmed(self) -> bool:
         if not self._runs or self._has_failed:
             return False
         if self.goal == "quality":
-            standing = judge(self._runs, self.scores.sign).standings["tuned"]
-            return standing.better_at is not None or (standing.verdict == "faster" and self._lead > 2 * self._noise)
+            seconds = self._means("seconds")
+            untimed = {side: runs._replace(seconds=np.ones_like(runs.seconds)) for side, runs in self._runs.items()}
+            is_better = judge(untimed, self.scores.sign).standings["tuned"].better_at is not None
+            return is_better and self.scores.is_in_time(seconds["tuned"], seconds["job"])
         is_faster = _CLEARLY * self._runs["tuned"].seconds.max() < self._runs["job"].seconds.min()
         return is_faster and self._lead >= -self._noise
 
@@ -172,26 +179,35 @@ class Results:
 
     def _sentences(self) -> Iterator[str]:
         gain = "faster" if self.goal == "time" else "better"
-        if not self._is_confirmed:
+        if not self.is_confirmed:
             yield f"Nothing clearly {gain} was found, so tuned.yaml is the job as it is."
+        if error := self.scores.last_error:
+            yield f"The search ended early, since its last trials all failed: {error.rstrip('.')}."
         if not self.choice:
-            yield f"None of {len(self.scores.estimates)} recipe(s) promised a gain on the held-out examples."
+            yield from self._why_no_choice()
         elif not self._runs:
-            yield "The budget ran out before the best recipe was confirmed. Repeat the command with a larger one."
+            yield "The confirmation ran out of time, or failed: see output.txt in the last folder under trials."
+            yield "To finish it, repeat the command with a larger budget."
         elif self._has_failed:
-            yield "A run of the confirmation failed."
+            yield "A run of the confirmation diverged."
         else:
             yield from self._figures()
         yield f"The search took {clock_time(self.spent)}" + (
-            f", and pays for itself after {self._pays_after} run(s)."
-            if self._is_confirmed and gain == "faster"
-            else "."
+            f", and pays for itself after {self._pays_after} run(s)." if self.is_confirmed and gain == "faster" else "."
         )
+
+    def _why_no_choice(self) -> Iterator[str]:
+        scores, highest = self.scores, self.scores.highest
+        yield f"None of {len(scores.estimates)} recipe(s) promised a gain on the held-out examples."
+        if self.goal == "quality" and highest.stage != "baseline":
+            yield f"Trial {highest.number} ({self._described(highest)}) scored better, but took longer than the job."
+        if not self.space.only_given:
+            yield "A larger budget would try more, since the search must leave time for a confirmation."
 
     def _figures(self) -> Iterator[str]:
         seconds, quality, name = self._means("seconds"), self._means("quality"), self.scores.key.metric
-        subject = "The tuned recipe" if self._is_confirmed else "The best recipe"
-        if self._is_confirmed and self.goal == "time":
+        subject = "The tuned recipe" if self.is_confirmed else "The best recipe"
+        if self.is_confirmed and self.goal == "time":
             yield f"{subject} is {seconds['job'] / seconds['tuned']:.2f} times as fast."
             subject = "It"
         yield (
@@ -199,7 +215,9 @@ class Results:
             f"{seconds['job']:.1f}s. These are means of {name} over {self._runs['job'].seconds.size} fresh seeds, "
             f"where a difference of {self._noise:.4f} is noise."
         )
-        if not self._is_confirmed and self.goal == "time" and self._lead < -self._noise:
+        if not self.space.resolved.val_dataset:
+            yield "The job has no val_dataset, so they are from the examples that the search chose on."
+        if not self.is_confirmed and self.goal == "time" and self._lead < -self._noise:
             yield "It may get there if it trains for longer. The report lists its changes."
 
     def _sections(self, summary: str) -> Iterator[Section]:
@@ -210,10 +228,12 @@ class Results:
             "were set aside from train_dataset" if self.held_out.reserve else "were given for that"
         )
         if self.choice:
-            scored_on = "the job's val_dataset, which the search had not read" if self.has_test_set else held_out
+            scored_on = (
+                "the job's val_dataset, which no other trial reads" if self.space.resolved.val_dataset else held_out
+            )
             method = (
                 "Each run is a whole process with nothing cached, on a seed that the search had not used. "
-                f"The two sides took turns, and were scored on {scored_on}."
+                f"They are scored on {scored_on}. With all budgets so far, {self.judged} recipe(s) came this far."
             )
             trials = sorted((each for own in self.sides.values() for each in own), key=lambda each: each.number)
             yield Section("Confirmation", [method, self._table(trials)])

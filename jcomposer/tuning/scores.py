@@ -19,7 +19,8 @@ __all__ = ["Estimate", "Scores"]
 
 _FARTHEST = 6  # a recipe is taken to need at most e to this power times its trial's length, and at least the inverse
 _JITTER = 0.1  # of the time to start and compile; a difference within it would rank recipes by chance
-_SAME_TIME = 1.1  # times the baseline's
+_MOST_ERRORS = 5
+_SAME_TIME, _GRACE = 1.1, 2.0  # times the baseline's seconds; and more, which nobody would miss
 
 
 class Estimate(NamedTuple):
@@ -55,11 +56,13 @@ class Scores:
     Attributes:
         trials: All that have been started, the baseline's among them.
         rows: Of the data that they are scored on.
+        is_timed: Whether a better score counts only in the baseline's time.
     """
 
     trials: Sequence[Trial]
     key: Best
     rows: int
+    is_timed: bool = True
 
     @property
     def sign(self) -> int:
@@ -98,11 +101,14 @@ class Scores:
 
     @cached_property
     def estimates(self) -> list[Estimate]:
-        """The soonest first."""
+        """The best first."""
         recipes: dict[str, list[Trial]] = {}
         for trial in (each for each in self._scored if each.stage != "baseline"):
             recipes.setdefault(json.dumps(trial.recipe, sort_keys=True), []).append(trial)
-        return sorted(map(self._estimate, recipes.values()), key=lambda each: each.seconds)
+        return sorted(map(self._estimate, recipes.values()), key=self.cost)
+
+    def cost(self, estimate: Estimate) -> float:
+        return estimate.seconds if self.is_timed else -self._mean(estimate.trials)
 
     @property
     def best(self) -> Estimate:
@@ -115,12 +121,26 @@ class Scores:
         """At which it takes as long as the baseline."""
         return max(self.baseline.seconds - estimate.overhead, 0) / estimate.pace
 
+    def is_in_time(self, seconds: float, usual: float) -> bool:
+        return not self.is_timed or seconds <= _SAME_TIME * usual + _GRACE
+
     @cached_property
     def best_in_time(self) -> Trial:
         """The one with the highest score, of those that took no longer than the baseline."""
-        most = _SAME_TIME * self.baseline.seconds
-        timely = [each for own in self.estimates for each in own.trials if own.seconds_at(each.length) <= most]
+        times = ((each, own.seconds_at(each.length)) for own in self.estimates for each in own.trials)
+        timely = [each for each, seconds in times if self.is_in_time(seconds, self.baseline.seconds)]
         return max([self.baseline.trials[0], *timely], key=lambda each: self._mean([each]))
+
+    @property
+    def highest(self) -> Trial:
+        return max(self._scored, key=lambda each: self._mean([each]))
+
+    @property
+    def last_error(self) -> str | None:
+        """If so many trials in a row could not run that the next would not either."""
+        outcomes = [each.outcome for each in self.trials if each.outcome][-_MOST_ERRORS:]
+        is_stuck = len(outcomes) == _MOST_ERRORS and not any(each.process for each in outcomes)
+        return outcomes[-1].fault if is_stuck else None
 
     def reaches(self, trial: Trial) -> bool:
         return (score := self.of(trial)) is not None and score >= self.target

@@ -27,9 +27,11 @@ from ..config.kinds import name_of
 from ..config.resolve import RunConfig, resolve
 from ..config.schema import KEYS
 from ..parallel.gpus import visible_gpus
+from ..storage.ownership import set_aside, stamp
+from ..storage.urls import local
 from ..trainer.trainer import ConfigLike
 from ..utils.components import as_list
-from ..utils.errors import ConfigError, JComposerError, first_line, printable, require_choice
+from ..utils.errors import ConfigError, JComposerError, first_line, printable, require, require_choice
 from ..utils.time import Time
 from ..utils.validation import expand_path
 from .held_out import HeldOut, hold_out
@@ -82,11 +84,13 @@ def tune(
     resolved = resolve(given)
     job = translated(given, KEYS)
     dimensions = read_space(space, job)
-    _check_space(job, dimensions, only_space=only_space)
+    problem = "would go on with an earlier run, and a search needs whole ones. Set load_weights_only: true."
+    require(not resolved.load_path or resolved.load_weights_only, "load_path", problem)
     offered = resolve(dataclasses.replace(job, methods=as_list(also_try)), ("methods",))
     folder = expand_path(out or f"runs/tune-{job.provenance.stem}", "--out")
     check_outputs(folder)
     aside = hold_out(job, resolved, metric, held_out)
+    _check_space(job, dimensions, aside, only_space=only_space)
     chosen_on = aside.applied_to(job)
     settings = [resolved.settings, resolve(chosen_on).settings, offered.settings, dimensions, only_space, goal, metric]
     identity = digest([settings, digest_of(job), held_out is not None and digest_of(chosen_on)])
@@ -123,15 +127,19 @@ class _Search:
         self._key: Best = quality_key(baseline, self.metric)
         self._space = Space(self.job, self.resolved, Survey(**noted(self._first.folder)["survey"]), *self.options)
         self._in_all_slots(self._next_of_the_search)
-        choice = self._choose()
-        self._in_all_slots(lambda state: self._next_of_the_confirmation(state, choice))
+        *earlier, choice = self._choices()
+        known = len(self.journal.trials())
+        self._in_all_slots(lambda state: self._next_of_the_confirmation(state, choice, known))
         with self.journal.editing() as state:
-            trials = self.journal.trials(state)
-            scores, sides = self._scores(trials), self._confirmation(trials, choice)
             shutil.rmtree(self.journal.folder / "compiled", ignore_errors=True)
-            has_test_set = bool(self.resolved.val_dataset)
-            results = Results(self._space, scores, self.goal, choice, sides, self.held_out, has_test_set, self._spent)
-            return results.write(folder)
+            trials, judged = self.journal.trials(state), sum(map(bool, [*earlier, choice]))
+            facts = self._space, self._scores(trials), self.goal, self.held_out, judged, self._spent
+            results = [Results(*facts, each, self._confirmation(trials, each)) for each in [choice, *earlier[::-1]]]
+            if (file := folder / "tuned.yaml").exists() and stamp(local(file)) != state.get("written"):
+                set_aside(local(file))  # another search's, or edited
+            tuned = next((each for each in results if each.is_confirmed), results[0]).write(folder)
+            state["written"] = stamp(local(file))
+        return tuned
 
     @property
     def _spent(self) -> float:
@@ -161,7 +169,7 @@ class _Search:
         overhead, whole = outcome.process - outcome.steps, projected or outcome.process
         least = least_budget(overhead, max(whole - overhead, 0), self.goal, len(self.slots))
         if projected or (least > self.budget and len(self.journal.trials()) == 1):
-            good = max(10 * whole, 1.3 * least)
+            good = max(10 * whole, 1.5 * least)
             raise JComposerError(
                 f"A budget of {clock_time(self.budget)} is too small, since one run of this job takes about "
                 f"{clock_time(whole)}. It needs {clock_time(1.05 * least + self._spent * bool(projected))} at least, "
@@ -200,16 +208,18 @@ class _Search:
             return None
         return self.journal.add(state, *wanted)
 
-    def _choose(self) -> Choice | None:
-        """Once for each budget, so that all processes confirm the same recipe."""
+    def _choices(self) -> list[Choice | None]:
+        """One for each budget so far, so that all processes confirm the same recipe."""
         with self.journal.editing() as state:
             if state.get("budget", 0) < self.budget:
-                state |= {"budget": self.budget, "choice": self._planner(self.journal.trials(state)).choice()}
-            return state["choice"] and Choice(*state["choice"])
+                choice = self._planner(self.journal.trials(state)).choice()
+                state |= {"budget": self.budget, "choices": [*state.get("choices", []), choice]}
+            return [each and Choice(*each) for each in state["choices"]]
 
-    def _next_of_the_confirmation(self, state: dict[str, Any], choice: Choice | None) -> Trial | None:
-        """The sides take turns, so that a machine's drift favours neither."""
-        if not choice or self._spent + _TO_WRITE >= self.budget:
+    def _next_of_the_confirmation(self, state: dict[str, Any], choice: Choice | None, first: int) -> Trial | None:
+        """The sides take turns, so that a machine's drift favours neither. One run from `first` on may fail."""
+        failures = sum(not each.outcome.process for each in self.journal.trials(state)[first:] if each.outcome)
+        if not choice or failures > 1 or self._spent + _TO_WRITE >= self.budget:
             return None
         sides = self._confirmation(self.journal.trials(state), choice)
         for seed in range(_FRESH_SEEDS, _FRESH_SEEDS + SEEDS):
@@ -219,15 +229,16 @@ class _Search:
         return None
 
     def _confirmation(self, trials: Sequence[Trial], choice: Choice | None) -> dict[str, list[Trial]]:
-        """Its trials by side, but for those that an earlier budget cut off."""
-        kept = [each for each in trials if not (each.outcome and each.outcome.fault == "out of time")]
+        """Its trials by side, but for those that could not run to their end."""
+        kept = [each for each in trials if not each.outcome or each.outcome.process]
         return {
             "job": [each for each in kept if each.stage == "job"],
             "tuned": [each for each in kept if each.stage == "tuned" and (each.recipe, each.length) == choice],
         }
 
     def _scores(self, trials: Sequence[Trial]) -> Scores:
-        return Scores([each for each in trials if each.stage not in ("job", "tuned")], self._key, self.held_out.rows)
+        searched = [each for each in trials if each.stage not in ("job", "tuned")]
+        return Scores(searched, self._key, self.held_out.rows, self.goal == "time" or not self._space.only_given)
 
     def _planner(self, trials: Sequence[Trial]) -> Planner:
         left, is_confirmed = (
@@ -264,7 +275,7 @@ class _Search:
         nearest = min(scores.best.trials, key=lambda each: abs(math.log(each.length / trial.length)))
         halfway = noted(nearest.folder).get("halfway") if nearest.length <= trial.length else None
         floor = None if halfway is None else halfway - scores.sign * _FAR_BEHIND * scores.slope
-        return Referee(self.metric, 3 * scores.best.seconds_at(trial.length), floor)
+        return Referee(self.metric, 3 * scores.best.seconds_at(trial.length) if scores.is_timed else math.inf, floor)
 
     def _config(self, trial: Trial, config: Config, watchers: Sequence[Any]) -> Config:
         """Callbacks that only watch stay out, since they may write to the user's places."""
@@ -317,7 +328,7 @@ def _seconds(budget: Time | str | float) -> float:
     raise JComposerError("The budget must be a time on the clock, such as 90s, 20m or 1h30m.")
 
 
-def _check_space(job: Config, dimensions: Mapping[str, Dimension], *, only_space: bool) -> None:
+def _check_space(job: Config, dimensions: Mapping[str, Dimension], held_out: HeldOut, *, only_space: bool) -> None:
     """Each value by itself, before any trial has cost time."""
     if only_space and not dimensions:
         raise JComposerError("There is nothing to search. Give --space with --only-space.")
@@ -325,7 +336,8 @@ def _check_space(job: Config, dimensions: Mapping[str, Dimension], *, only_space
     for index, (path, values) in enumerate(dimensions.items()):
         for value in values:
             try:
-                resolve(with_overrides(job, [*firsts[:index], (path, value)]))
+                resolve(changed := with_overrides(job, [*firsts[:index], (path, value)]))
+                held_out.check_same_rows(job, changed, path)
             except ConfigError as error:
                 raise ConfigError(error.problem, error.path, origin=f"--space {path}") from None
 

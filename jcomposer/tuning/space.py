@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ..compare.trials import SETTINGS
 from ..compare.variants import keys_of
 from ..config import Config, parse_override, with_overrides
 from ..config.overrides import full_path
 from ..config.resolve import RunConfig
 from ..optim import SGD, Adam, Muon, Optimizer
-from ..storage.credentials import scrub
+from ..storage.credentials import without_secrets
 from ..utils.components import as_list
 from ..utils.errors import JComposerError
 from ..utils.time import Time
-from ..utils.validation import plain
+from ..utils.validation import PYTHON_OBJECT, plain
 from .watching import Survey
 
 __all__ = ["Dimension", "Recipe", "Space", "Span", "read_space"]
@@ -24,7 +25,9 @@ __all__ = ["Dimension", "Recipe", "Space", "Span", "read_space"]
 Recipe = dict[str, Any]  # a value for each dimension in which it differs from the job
 
 _SPAN = re.compile(r"(.*\d)\.\.(-?\d.*)")
-_OF_THE_SEARCH = {"seed", "val_dataset", "run_name", "run_dir", "save_folder"}
+# These would change how a trial is scored, or are set for each trial.
+_OF_THE_SEARCH = {"seed", "val_dataset", "eval_subset_num_batches", "tokenizer", "callbacks", "run_name", "run_dir"}
+_OF_THE_SEARCH |= SETTINGS.keys()
 _FEWEST_STEPS = 20
 _SCHEDULES = {"cool_down": "warmup_stable_decay", "linear": "linear", "cosine": "cosine_decay"}
 
@@ -48,7 +51,7 @@ def read_space(space: Mapping[str, Any] | Sequence[str], config: Config) -> dict
     pairs = space.items() if isinstance(space, Mapping) else map(_parsed, as_list(space))
     dimensions = {full_path(config, path): _dimension(path, values) for path, values in pairs}
     for key in keys_of(dimensions.items()) & _OF_THE_SEARCH:
-        raise JComposerError(f"--space cannot change {key}, which the search sets itself.")
+        raise JComposerError(f"--space cannot change {key}, which is the same for every trial. Set it in the job.")
     return dimensions
 
 
@@ -67,6 +70,10 @@ def _dimension(path: str, values: Any) -> Dimension:
         return Span(low, high)
     if not (listed := plain(list(values) if isinstance(values, list | tuple | range) else [values])):
         raise JComposerError(f"The space has no values for {path}. List one or more.")
+    if PYTHON_OBJECT in str(listed):
+        raise JComposerError(f"The space takes only what a config file can hold. Give the values of {path} by name.")
+    if without_secrets({path.rpartition(".")[2]: listed}) != {path.rpartition(".")[2]: listed}:
+        raise JComposerError(f"The values of {path} would be stored, and one holds a secret. Set that in the job.")
     return listed
 
 
@@ -179,8 +186,7 @@ class Space:
                 return name if value else f"no {name}"
             return f"{name.lstrip('=')}={f'{value:.3g}' if type(value) is float else value!s:.40}"
 
-        text = ", ".join(words(*pair) for pair in recipe.items()) or "the job's own recipe"
-        return scrub(text, {name.lstrip("="): x for name, x in recipe.items()})
+        return ", ".join(words(*pair) for pair in recipe.items()) or "the job's own recipe"
 
     def _with_methods(self, config: Config, values: Recipe) -> Config:
         added = [name for name in self.methods if values[name] and name not in self._own_methods]

@@ -62,6 +62,7 @@ class Planner:
         """The seconds that the confirmation will not need."""
         usual, best = self.scores.baseline.seconds, self.scores.best
         tuned = min(best.seconds_at(self._with_margin(best, best.length)), usual) if self.goal == "time" else usual
+        tuned = tuned if self.scores.is_timed else best.seconds_at(1)
         if len(self.scores.estimates) < 2 and self.goal == "time":  # no better recipe has had its chance yet
             tuned = min(tuned, self.scores.baseline.seconds_at(_SHORT))
         rounds = math.ceil(SEEDS / self.slots)
@@ -71,6 +72,8 @@ class Planner:
         scores, stages = self.scores, [each.stage for each in self.scores.trials]
         if (seeds := stages.count("baseline")) < SEEDS and self.spare > 15 * scores.baseline.seconds:
             return Next("baseline", {}, 1, seeds)
+        if scores.last_error:
+            return None
         final, search = self._final(), None if stages[-1] == "final" and self._is_ending else self._search()
         for_finals = scores.best.seconds_at(self._full_length(scores.best)) if self.space.has_free_length else 0
         if search and (self.spare >= self._cost(search) + for_finals or len(scores.estimates) < 2):

@@ -38,7 +38,8 @@ _WANTED = {"path_type": "a path", "sequence_str": "a list", "int_parsing_size": 
 def arguments_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     parameters = list(_signature(factory).parameters.values())[inspect.isclass(factory) :]  # without self
     named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
-    return {parameter.name: parameter for parameter in named}
+    internal = getattr(factory, "internal", ())  # fields that no config sets
+    return {parameter.name: parameter for parameter in named if parameter.name not in internal}
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from tests.support import long, tiny
 
 ROWS = {"x": np.arange(300, dtype=np.float32)[:, None], "y": np.arange(300) // 100}
 GPT2 = {"gpt2": {"n_layer": 1, "n_head": 1, "n_embd": 8, "n_positions": 16}}
-BERT = {"bert": {"num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 8, "intermediate_size": 8}}
+BERT = {"bert_classification": {"num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 8}}
 
 
 def job_of(kind):
@@ -32,6 +32,7 @@ def job_of(kind):
 def rows_of(loader, epochs):
     batches = [item.batch for epoch in range(epochs) for item in loader.epoch(Clock(epoch=epoch))]
     inputs = (next(batch[key] for key in ("x", "image", "input_ids") if key in batch) for batch in batches)
+    inputs = (rows * batch.get("attention_mask", 1) for rows, batch in zip(inputs, batches, strict=True))
     return {np.trim_zeros(row.ravel(), "b").tobytes() for rows in inputs for row in rows}
 
 

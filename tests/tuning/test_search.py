@@ -201,7 +201,12 @@ def test_trials_share_the_gpus_that_the_job_does_not_need(world, monkeypatch, pa
         ({"space": ["optimizer.lr=1..0.1"]}, "the lower first"),
         ({"space": ["optimizer.lrr=1,2"]}, "--space optimizer.lrr.*lr"),
         ({"space": ["batch_size=8,-1"]}, "above 0"),
-        ({"space": ["seed=1,2"]}, "sets itself"),
+        ({"space": ["seed=1,2"]}, "same for every trial"),
+        ({"space": ["eval_subset_num_batches=1"]}, "same for every trial"),
+        ({"space": ["train_dataset.num_samples=500,50000"]}, "changes with train_dataset.num_samples"),
+        ({"space": ["load_path=https://me:secret@localhost/a,null"]}, "holds a secret"),
+        ({"space": {"optimizer": [AdamW(), "sgd"]}}, "by name"),
+        ({"load_path": "earlier"}, "load_weights_only"),
         ({"only_space": True}, "nothing to search"),
         ({"also_try": ["mixip"]}, "mixup"),
         ({"train_dataset.num_samples": 30, "batch_size": 4}, "only 30 rows.*--held-out"),
@@ -211,3 +216,47 @@ def test_bad_input_is_refused_before_any_trial(world, options, message):
     with pytest.raises(JComposerError, match=message):
         tune(**options)
     assert not world.launches and not Path("search").exists()
+
+
+def test_an_earlier_winner_stays_if_a_later_one_is_rejected(world):
+    first = tune()
+    world.worth = lambda config: 1 if is_confirmation(config) else 20
+    second = tune(budget=2000)
+    assert json.loads(Path("search/trials/search.json").read_text())["choices"][-1][1] < 0.2
+    assert second.is_confirmed and second.changes == first.changes
+
+
+def test_a_run_of_the_confirmation_that_crashes_is_repeated(world):
+    run, crashes = world.run, [jcomposer.RunError("killed")]
+
+    def crashing(launch, *args):
+        if crashes and is_confirmation(resolve(launch.config)):
+            raise crashes.pop()
+        return run(launch, *args)
+
+    world.run = crashing
+    assert "over 3 fresh seeds" in tune().summary and not crashes
+
+
+def test_trials_that_all_fail_end_the_search_with_their_error(world):
+    def failing(launch, *args, run=world.run):
+        if launch.config.scale_schedule_ratio != 1:
+            raise JComposerError("no such thing")
+        return run(launch, *args)
+
+    world.run = failing
+    assert "all failed: no such thing" in tune().summary
+
+
+def test_a_space_alone_takes_a_better_recipe_that_is_slower(world):
+    tuned = tune(space={"batch_size": [32, 128]}, only_space=True, goal="quality", budget=3000)
+    assert tuned.changes == {"batch_size": 128} and tuned.speedup < 0.6
+
+
+def test_an_edited_result_is_set_aside(world):
+    tune()
+    with Path("search/tuned.yaml").open("a") as file:
+        file.write("seed: 5\n")
+    with pytest.warns(UserWarning, match="Moved"):
+        tune()
+    assert "seed: 5" in Path("search/tuned.old1.yaml").read_text()

@@ -41,8 +41,6 @@ def apply_gradients(
     The others keep their old values and moments, so that neither decay nor momentum moves them.
     That choice is made while tracing, and XLA drops the work that it leaves unused.
     """
-    for kind, problem in _UNFIT.items():
-        require(not _states(state, kind), "optimizer", problem)
     frozen = state.params.keys() - grads.keys()
     found = loss, grads
     updates, opt_state = _update_with_extras(optimizer, state.opt_state, state.params, state.step, found, differentiate)
@@ -77,6 +75,8 @@ def _update_with_extras(
     differentiate: Differentiate,
 ) -> tuple[Any, optax.OptState]:
     """`optimizer.update`, with all that Optax's optimizers ask for by name, such as the loss at other parameters."""
+    for kind, problem in _UNFIT.items():
+        require(not _states(opt_state, kind), "optimizer", problem)
 
     @jax.custom_jvp
     def loss(params: Arrays) -> jax.Array:
@@ -123,17 +123,17 @@ def _padded(grads: Arrays, params: Arrays) -> Arrays:
 
 
 def is_schedule_free(state: TrainState) -> bool:
-    return bool(_states(state, optax.contrib.ScheduleFreeState))
+    return bool(_states(state.opt_state, optax.contrib.ScheduleFreeState))
 
 
 def averaged_params(state: TrainState) -> Arrays:
     """The parameters to evaluate. A schedule-free optimizer trains at others."""
-    averaging = _states(state, optax.contrib.ScheduleFreeState)
+    averaging = _states(state.opt_state, optax.contrib.ScheduleFreeState)
     return _schedule_free_params(averaging[0], state.params) if averaging else state.params
 
 
-def _states(state: TrainState, kind: type) -> list[Any]:
-    nodes = jax.tree.leaves(state.opt_state, is_leaf=lambda node: isinstance(node, kind))
+def _states(opt_state: optax.OptState, kind: type) -> list[Any]:
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
