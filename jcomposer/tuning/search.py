@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import shutil
@@ -46,6 +47,7 @@ __all__ = ["tune"]
 
 _FRESH_SEEDS = 1000  # from which the confirmation's count
 _FAR_BEHIND = 2.5  # slopes below the best trial's score, when both are half done
+_UNSURE = 1.1  # a projected time may be this much too long
 _TO_WRITE = 1.0  # seconds
 
 
@@ -156,7 +158,8 @@ class _Search:
                 self.journal.add(state, "baseline", {}, 1, 0)
         with self._first.lock():
             if not (outcome := self._first.outcome) or outcome.fault:
-                referee = Referee(self.metric, self.budget / least_budget(0, 1, self.goal, len(self.slots)))
+                most, least_for = _UNSURE * self.budget, functools.partial(least_budget, self.goal, len(self.slots))
+                referee = Referee(self.metric, lambda *seconds: least_for(*seconds) > most)
                 config = self._config(self._first, self.job, [referee, self.surveyor])
                 self._say(f"The baseline runs first, without the {self.held_out.rows:,} examples to choose on.")
                 outcome = self._launch(self._first, config, self.slots[0], self._stopping.is_set)
@@ -167,7 +170,7 @@ class _Search:
         ):
             raise JComposerError("The job diverges, so it sets no quality to reach. Lower its learning rate.")
         overhead, whole = outcome.process - outcome.steps, projected or outcome.process
-        least = least_budget(overhead, max(whole - overhead, 0), self.goal, len(self.slots))
+        least = least_budget(self.goal, len(self.slots), overhead, max(whole - overhead, 0))
         if projected or (least > self.budget and len(self.journal.trials()) == 1):
             good = max(10 * whole, 1.5 * least)
             raise JComposerError(
@@ -275,7 +278,8 @@ class _Search:
         nearest = min(scores.best.trials, key=lambda each: abs(math.log(each.length / trial.length)))
         halfway = noted(nearest.folder).get("halfway") if nearest.length <= trial.length else None
         floor = None if halfway is None else halfway - scores.sign * _FAR_BEHIND * scores.slope
-        return Referee(self.metric, 3 * scores.best.seconds_at(trial.length) if scores.is_timed else math.inf, floor)
+        most = 3 * scores.best.seconds_at(trial.length) if scores.is_timed else math.inf
+        return Referee(self.metric, lambda *seconds: sum(seconds) > most, floor)
 
     def _config(self, trial: Trial, config: Config, watchers: Sequence[Any]) -> Config:
         """Callbacks that only watch stay out, since they may write to the user's places."""

@@ -34,7 +34,7 @@ class Next(NamedTuple):
     seed: int
 
 
-def least_budget(overhead: float, steps: float, goal: Goal, slots: int) -> float:
+def least_budget(goal: Goal, slots: int, overhead: float, steps: float) -> float:
     """For the baseline, two short trials and the confirmation."""
     whole, short = overhead + steps, overhead + _SHORT * steps
     return whole + (2 * short + _SLACK * SEEDS * (whole + (short if goal == "time" else whole))) / slots

@@ -3,9 +3,8 @@
 import contextlib
 import dataclasses
 import json
-import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,11 +79,12 @@ class Referee(Callback):
     """Abandons a trial that would take too long, or that is far behind when it is half done.
 
     Attributes:
+        is_too_long: Takes the seconds that it took to start and compile, and those that all its steps will take.
         floor: The worst score that it may have then.
     """
 
     metric: str | None
-    most_seconds: float = math.inf
+    is_too_long: Callable[[float, float], bool] | None = None
     floor: float | None = None
 
     steers = False
@@ -99,10 +99,10 @@ class Referee(Callback):
         if self._first is None:
             self._first = stepping
         elif not self._is_timed and run.step > _TIMED_STEPS and stepping - self._first > _TIMED_SECONDS:
-            self._is_timed, left = True, run.timeline.total_steps - run.step
-            projected = sum(run.spent.values()) + left * (stepping - self._first) / (run.step - 1)
-            if projected > self.most_seconds:
-                _note(run.folder, projected=projected)
+            self._is_timed, overhead = True, sum(run.spent.values()) - stepping
+            steps = run.timeline.total_steps * (stepping - self._first) / (run.step - 1)
+            if self.is_too_long and self.is_too_long(overhead, steps):
+                _note(run.folder, projected=overhead + steps)
                 raise Abandoned("too slow")
 
     def eval_after_all(self, run: Run) -> None:
