@@ -1,6 +1,6 @@
 """Finds the recipe that reaches a job's quality soonest, or that does best in its time."""
 
 from .results import Tuned
-from .search import tune
+from .starting import tune
 
 __all__ = ["Tuned", "tune"]

@@ -47,7 +47,8 @@ def _changes(space: Space, scores: Scores) -> Iterator[Recipe]:
             yield _sampled(space, scores, [name], len(tried))
     if not space.survey.is_pretrained:
         yield from untried("optimizer", "muon", rate=1, schedule="cool_down")
-    yield from untried("schedule", "linear") if best["schedule"] == "own" else ()
+    if best["schedule"] == "own" and not space.has_decay:
+        yield from untried("schedule", "linear")
     for name in ("bf16", "freeze", "progressive_resizing", *space.offered):
         yield from untried(name, True)
     for name, factor in (("rate", 2), ("rate", 0.5), ("batch", 2), ("batch", 0.5)):

@@ -13,6 +13,7 @@ from ..config import Config, parse_override, with_overrides
 from ..config.overrides import full_path
 from ..config.resolve import RunConfig
 from ..optim import SGD, Adam, Muon, Optimizer
+from ..optim.schedules import CosineDecay, Linear, WarmupStableDecay
 from ..storage.credentials import without_secrets
 from ..utils.components import as_list
 from ..utils.errors import JComposerError
@@ -90,10 +91,10 @@ class Space:
 
     job: Config
     resolved: RunConfig
-    survey: Survey
     given: Mapping[str, Dimension]
     offered: Mapping[str, Any]
     only_given: bool
+    survey: Survey
 
     @cached_property
     def dimensions(self) -> dict[str, Dimension]:
@@ -135,6 +136,10 @@ class Space:
     @property
     def has_free_length(self) -> bool:
         return not {"max_duration", "scale_schedule_ratio"} & {*self.given} and not self.only_given
+
+    @property
+    def has_decay(self) -> bool:
+        return any(isinstance(each, Linear | CosineDecay | WarmupStableDecay) for each in self.resolved.schedulers)
 
     @property
     def has_pins(self) -> bool:

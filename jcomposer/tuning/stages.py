@@ -9,7 +9,7 @@ from .scores import Estimate, Scores
 from .space import Recipe, Space
 from .trials import Stage
 
-__all__ = ["SEEDS", "Choice", "Goal", "Planner", "least_budget"]
+__all__ = ["SEEDS", "Choice", "Goal", "Next", "Planner", "least_budget"]
 
 Goal = Literal["time", "quality"]
 
@@ -61,10 +61,12 @@ class Planner:
     def spare(self) -> float:
         """The seconds that the confirmation will not need."""
         usual, best = self.scores.baseline.seconds, self.scores.best
-        tuned = min(best.seconds_at(self._with_margin(best, best.length)), usual) if self.goal == "time" else usual
-        tuned = tuned if self.scores.is_timed else best.seconds_at(1)
-        if len(self.scores.estimates) < 2 and self.goal == "time":  # no better recipe has had its chance yet
-            tuned = min(tuned, self.scores.baseline.seconds_at(_SHORT))
+        if self.goal == "quality":
+            tuned = usual if self.scores.is_timed else best.seconds_at(1)
+        elif len(self.scores.estimates) < 2:  # no other recipe has had its chance yet
+            tuned = self.scores.baseline.seconds_at(_SHORT)
+        else:
+            tuned = min(best.seconds_at(self._with_margin(best, best.length)), usual)
         rounds = math.ceil(SEEDS / self.slots)
         return self.left - _SLACK * rounds * (tuned + usual * (not self.has_confirmed_job))
 
@@ -144,9 +146,8 @@ class Planner:
     def _proven(self, estimate: Estimate) -> float | None:
         """A length at which its trials show that it reaches the target."""
         lengths = [each.length for each in estimate.trials if each.length >= estimate.length]
-        lengths += (
-            [estimate.length] if self.space.has_free_length and estimate.trials_near(estimate.length, _NEAR) else []
-        )
+        if self.space.has_free_length and estimate.trials_near(estimate.length, _NEAR):
+            lengths.append(estimate.length)
         return self._with_margin(estimate, min(lengths)) if lengths else None
 
     def _with_margin(self, estimate: Estimate, length: float) -> float:

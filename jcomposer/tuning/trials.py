@@ -46,7 +46,7 @@ class Trial:
     def outcome(self) -> Outcome | None:
         return Outcome.read(self.folder)
 
-    @property
+    @cached_property
     def program(self) -> str:
         """The same for those that compile to the same step."""
         return digest({name: x for name, x in self.recipe.items() if name not in _ONLY_NUMBERS})

@@ -14,7 +14,7 @@ from jcomposer import JComposerError
 from jcomposer.compare.processes import Launch, Outcome
 from jcomposer.config.resolve import resolve
 from jcomposer.optim import AdamW, Muon
-from jcomposer.tuning import search, trials
+from jcomposer.tuning import search, starting, trials
 from jcomposer.tuning.watching import Survey
 
 KEY = "metrics/eval/accuracy"
@@ -58,7 +58,7 @@ class World:
 def world(monkeypatch):
     world = World()
     clock = types.SimpleNamespace(time=lambda: world.now, sleep=lambda _: threading.Event().wait(0.01))
-    for module in (search, trials):
+    for module in (search, starting, trials):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(Launch, "run", lambda *args: world.run(*args))
     Path("job.yaml").write_text(JOB)
