@@ -25,7 +25,7 @@ def jobs(data, out):
     return {
         "arrays": both("mnist", datadir=str(data / "mnist"))
         | {"model": {"mlp": {"hidden": [512, 512]}}, "optimizer": "adam", "batch_size": 64, "max_duration": "10ep"},
-        "text": {"inherits": "gpt2_tiny", "datadir": str(data / "text/wikitext-2")},
+        "text": {"inherits": "gpt2_tiny", "datadir": str(data / "text/wikitext-2"), "max_duration": "1200ba"},
         "images": both("cifar10", datadir=str(out / "cifar10"))
         | {"model": "resnet20_cifar10", "batch_size": 64, "max_duration": "20ep", "schedulers": ["cosine_decay"]}
         | {"optimizer": {"sgd": {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}}},
