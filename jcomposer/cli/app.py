@@ -217,9 +217,8 @@ def list_components(
 
 def main(args: Sequence[str] | None = None) -> None:
     """Exits with 0 for a finished job, 2 for bad input, 1 for a run that failed, 128 + a signal."""
-    gc.set_threshold(
-        50_000, 20, 100
-    )  # imports and tracing make many objects that last, which each collection would walk
+    # Imports and tracing make many objects that last, which each collection would walk.
+    gc.set_threshold(50_000, 20, 100)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # or a name that its encoding lacks would fail a finished job
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -10,7 +10,7 @@ import typer
 
 from ..utils.errors import JComposerError, printable
 from .flags import load_config
-from .parameters import AsJson, ConfigName, Datadir, Flags, Overrides
+from .parameters import AsJson, ConfigName, Datadir, Flags, Metric, Overrides
 
 __all__ = ["compare"]
 
@@ -34,9 +34,7 @@ def compare(
     lengths: Annotated[
         str, typer.Option(metavar="A,B", help="Run lengths, as fractions of the full run.")
     ] = "0.5,0.75,1",
-    metric: Annotated[
-        str | None, typer.Option(metavar="KEY", help="The measure of quality. By default accuracy, or else the loss.")
-    ] = None,
+    metric: Metric = None,
     target: Annotated[float | None, typer.Option(help="The quality to reach, in place of the baseline's.")] = None,
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="The folder for the results. By default runs/compare-<config>.")

@@ -6,12 +6,15 @@ import typer
 
 from .flags import FLAG
 
-__all__ = ["AllowImports", "AsJson", "ConfigName", "Datadir", "Flags", "Methods", "Overrides", "Source"]
+__all__ = ["AllowImports", "AsJson", "ConfigName", "Datadir", "Flags", "Methods", "Metric", "Overrides", "Source"]
 
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Changes to the config.")]
 Source = Annotated[str, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run's folder, a checkpoint, or its URL.")]
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a recipe's name.")]
 Methods = Annotated[list[str] | None, typer.Option(metavar="NAME...", help="Use exactly these methods.")]
+Metric = Annotated[
+    str | None, typer.Option(metavar="KEY", help="The measure of quality. By default accuracy, or else the loss.")
+]
 Datadir = Annotated[str | None, typer.Option(metavar="DIR", help="Where the data sets are.")]
 Flags = Annotated[list[str] | None, typer.Option(FLAG, hidden=True)]
 AllowImports = Annotated[

@@ -11,7 +11,7 @@ import jcomposer
 
 from ..utils.errors import printable
 from .flags import load_config
-from .parameters import AsJson, ConfigName, Datadir, Flags, Methods, Overrides
+from .parameters import AsJson, ConfigName, Datadir, Flags, Methods, Metric, Overrides
 
 __all__ = ["tune"]
 
@@ -26,9 +26,7 @@ def tune(
     goal: Annotated[
         str, typer.Option(metavar="time|quality", help="The job's quality sooner, or a better one in its time.")
     ] = "time",
-    metric: Annotated[
-        str | None, typer.Option(metavar="KEY", help="The measure of quality. By default accuracy, or else the loss.")
-    ] = None,
+    metric: Metric = None,
     space: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUES", help="A value to pin, a list a,b or a span low..high.")
     ] = None,

@@ -9,7 +9,7 @@ from ..config.resolve import RunConfig, resolve
 from ..data import Dataset
 from ..data.datasets import LM
 from ..data.pipeline.holding_out import Reserve
-from ..data.pipeline.source import IndexedSource, is_shuffled
+from ..data.pipeline.source import IndexedSource, Source, is_shuffled
 from ..trainer.data import following
 from ..trainer.weights import open_source
 from ..utils.errors import JComposerError
@@ -42,10 +42,7 @@ class HeldOut(NamedTuple):
         def rows(config: Config) -> str:
             with warnings.catch_warnings(action="ignore"):
                 resolved = resolve(config)
-                dataset = following(resolved, open_source(resolved)).train_dataset
-                return (
-                    dataclasses.replace(dataset, reserve=Reserve(1)).loader(1, 0, training=False).source.fingerprint()
-                )
+                return _as_scored(following(resolved, open_source(resolved)).train_dataset).fingerprint()
 
         if self.reserve and path.startswith("train_") and rows(job) != rows(changed):
             raise _cannot_split(f"changes with {path}")
@@ -81,10 +78,14 @@ def _splittable_rows(dataset: Dataset, batch_size: int) -> int:
         raise _cannot_split("is a DataLoader, and not its data set")
     if hasattr(data, "parents") and is_shuffled(data):
         raise _cannot_split("shuffles itself")
-    scored = dataclasses.replace(dataset, reserve=Reserve(1), shuffle=None).loader(1, 0, training=False).source
-    if not 0 <= (scored.size or 0) - source.size <= 1:  # evaluation also reads the end of a text
+    if not 0 <= (_as_scored(dataset).size or 0) - source.size <= 1:  # evaluation also reads the end of a text
         raise _cannot_split("has other rows in evaluation")
     return source.size
+
+
+def _as_scored(dataset: Dataset) -> Source:
+    """The training examples, as an evaluator reads them."""
+    return dataclasses.replace(dataset, reserve=Reserve(1), shuffle=None).loader(1, 0, training=False).source
 
 
 def _cannot_split(reason: str) -> JComposerError:
