@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from jcomposer.utils.errors import JComposerError, first_line
 
-from .pruning import prune_tokens
+from .pruning import mark_read_tokens, prune_tokens
 
 __all__ = ["NO_AUTOCAST", "Exporter", "copy_of", "is_array", "refusal", "stored_tensors", "torch_dtype", "user_line"]
 
@@ -97,8 +97,9 @@ class Exporter:
             module = copy_of(self.in_mode(training), {id(x): x for x in self.module.parameters()})
             with _refusing(), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
                 program = torch.export.export(module, *pytree.tree_unflatten(empty, tree), strict=False)
-                self._programs[key] = _decomposed(_with_stops(program))
-                prune_tokens(self._programs[key].graph)
+                self._programs[key] = program = _decomposed(_with_stops(program))
+                prune_tokens(program.graph)
+                mark_read_tokens(program.graph)
         return self._programs[key]
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 
 from . import images, layers, operators, sequences
@@ -43,7 +44,9 @@ def is_skipped(node: Any) -> bool:
 
 
 def padding_of(node: Any) -> tuple[Any, ...]:
-    """The further nodes that it reads, if it is an attention."""
+    """The further nodes that it reads, if it is an attention or can skip padding."""
+    if "read" in node.meta:
+        return (node.meta["read"].present,)
     mask = mask_of(node) if getattr(node.target, "_opname", None) == "scaled_dot_product_attention" else None
     return mask.padding if mask else ()
 
@@ -75,6 +78,9 @@ def compute(call: Call, args: Any, kwargs: Any, layer: Any = None) -> Any:
         args = (*_cast(args[:3], model.dtype if is_narrow else jnp.float32), *args[3:])
     args, keeps_channels_last = _arranged(name, args, out)
     kwargs = jax.tree.map(in_torch_order, kwargs, is_leaf=_is_channels_last)
+    if "read" in node.meta:  # a CPU's products skip rows of zeros
+        is_read = call.padding[0][:, 0, 0] | np.isin(range(out.shape[1]), list(node.meta["read"].positions))
+        args = (jnp.where(is_read[..., None], args[0], 0), *args[1:])
     try:
         rule = _RULES[name] if layer is None else functools.partial(layers.RULES[name], layer)
         takes_call = layer is None and _takes_call(rule)

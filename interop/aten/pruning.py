@@ -1,18 +1,29 @@
 """Leaves out the work on tokens that nothing reads.
 
 A classifier takes one token of its last layer's output, so that layer's feed-forward part need run on no other.
+Attention reads no padding, so in such a model no layer need run on that.
 """
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
-__all__ = ["prune_tokens"]
+from .masks import mask_of
+
+__all__ = ["Read", "mark_read_tokens", "prune_tokens"]
 
 aten = torch.ops.aten
 _ON_EACH_TOKEN = (aten.linear.default, aten.native_layer_norm.default, aten.native_dropout.default, aten.clone.default)
+_ATTENTION = aten.scaled_dot_product_attention.default
+
+
+class Read(NamedTuple):
+    """The tokens whose results are read: those that the node `present` has, and those at these positions."""
+
+    present: Any
+    positions: set[int]
 
 
 def prune_tokens(graph: Any) -> None:
@@ -29,6 +40,40 @@ def prune_tokens(graph: Any) -> None:
             choice.update_arg(2, 0)
             for node in [node for node in graph.nodes if node in narrowed - {choice}]:
                 _narrow(node, index % shape[1], narrowed)
+
+
+def mark_read_tokens(graph: Any) -> None:
+    """Gives a `Read` to each linear layer whose results at padding reach no output."""
+    masks = list(map(mask_of, graph.find_nodes(op="call_function", target=_ATTENTION)))
+    paddings = {mask.padding if mask else () for mask in masks}
+    if len(paddings) != 1 or len(padding := paddings.pop()) != 1 or len(_shape(padding[0])) != 4:
+        return
+    read, axes = Read(padding[0], set()), dict[Any, int]()
+    rows, *_, length = _shape(read.present)
+    for node in reversed(graph.nodes):
+        found = {_token_axis(node, user, axes.get(user), read) for user in node.users if "assert" not in user.name}
+        if len(found) == 1 and (axis := found.pop()) and (_shape(node)[0], _shape(node)[axis]) == (rows, length):
+            axes[node] = axis
+            if node.target is aten.linear.default and len(_shape(node)) == 3 and axis == 1 and read.present < node:
+                node.meta["read"] = read
+
+
+def _token_axis(node: Any, user: Any, axis: int | None, read: Read) -> int | None:
+    """The axis of `node` along which `user` needs only what is `read`, given such an `axis` of its own result."""
+    shape, own = _shape(node), _shape(user)
+    if user.target is _ATTENTION:
+        return 2 if len(shape) == 4 and node is not user.args[3] and (axis == 2 or node is not user.args[0]) else None
+    if user.target in (aten.select.int, aten.slice.Tensor) and len(shape) == 3 and user.args[1:2] in ((1,), (-2,)):
+        cut = slice(*(*user.args[2:], None, None)[:2])
+        read.positions.update([user.args[2] % shape[1]] if user.target is aten.select.int else range(shape[1])[cut])
+        return 1
+    if not axis:
+        return None
+    if user.target is aten.permute.default:
+        return user.args[1][axis] if user.args[1][0] == 0 else None
+    if user.target is aten.view.default:
+        return axis if shape[: axis + 1] == own[: axis + 1] else None
+    return axis if _is_on_each_token(user) and axis + 1 < len(shape) == len(own) else None
 
 
 def _is_on_each_token(node: Any) -> bool:

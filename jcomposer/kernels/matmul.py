@@ -28,12 +28,14 @@ from .language import (
     when,
 )
 from .memory import BF16, F32, Ref, copied, copy, scratch, staggered
+from .repeats import distinct_rows, nonzero_rows, repeat_rows
 
 __all__ = ["dot", "matmul", "panels", "parts_of_sum", "total"]
 
 _DEPTH = 256  # of a panel of `b`, which then stays in the nearest caches
 _ROWS, _COLUMNS = 192, 512  # of a task's share of a product
 _TASKS, _TERMS = 32, 1024  # a sum is cut until there are this many tasks, or its parts are this short
+_LEAST_WEIGHTS = 100_000  # in a product whose rows are worth looking at first
 
 
 def matmul(c: Ref, a: Ref, b: Ref, add: Value | bool = False) -> None:
@@ -41,14 +43,17 @@ def matmul(c: Ref, a: Ref, b: Ref, add: Value | bool = False) -> None:
     paired = a.dtype == b.dtype == BF16 and processor.host().multiplies_bf16 and len(b) % 2 == 0
     for depth in loop(even(len(b), _DEPTH * (1 + paired), 2)):
         left = _pairs(a[:, depth].T).T if paired else _floats(a[:, depth])
+        terms = (b[depth].rows_needed + paired) // (1 + paired)
         for columns in loop(panels(b.shape[1])):
             right = _pairs(b[depth, columns]) if paired else b[depth, columns]
             blocks = even(len(a), _tile_rows(columns.size))
             is_dense = right.strides[0] == columns.size * F32.itemsize and right.dtype == F32
-            if not right.is_row_major or (len(blocks) > 2 and not is_dense):
+            if right.taken or not right.is_row_major or (len(blocks) > 2 and not is_dense):
                 right = copied(right)
             for rows in loop(blocks):
-                _tile(c[rows, columns], left[rows], right, add | (depth.start > 0), _dot_pairs if paired else fma)
+                for _ in when(a[rows].rows_needed > 0):
+                    adds = add | (depth.start > 0)
+                    _tile(c[rows, columns], left[rows], right, terms, adds, _dot_pairs if paired else fma)
 
 
 def panels(columns: int) -> Blocks:
@@ -63,16 +68,16 @@ def _tile_rows(columns: int) -> int:
     return min((processor.host().registers - vectors - 1) // vectors, 16)
 
 
-def _tile(c: Ref, a: Ref, b: Ref, add: Value | bool, multiply_add: Any) -> None:
-    spans = list(lanes(c.shape[1]))
+def _tile(c: Ref, a: Ref, b: Ref, terms: Value | int, add: Value | bool, multiply_add: Any) -> None:
+    spans, lefts = list(lanes(c.shape[1])), [a[row] for row in range(len(c))]
     sums = {(row, span): Variable(vector(0)) for row in range(len(c)) for span in spans}
     for _ in when(add):
         for place, held in sums.items():
             held.value = c[place].read()
-    for k in loop(len(b)):
-        column, factors = a[:, k], {span: b[k, span].read() for span in spans}
-        for row in range(len(c)):
-            number = vector(column[row].read())
+    for k in loop(terms):
+        factors = {span: b[k, span].read() for span in spans}
+        for row, left in enumerate(lefts):
+            number = vector(left[k].read())
             for span in spans:
                 sums[row, span].value = multiply_add(number, factors[span], sums[row, span].value)
     for place, held in sums.items():
@@ -106,10 +111,19 @@ def dot(a: jax.Array, b: jax.Array, sizes: tuple[int, ...], transposed: tuple[bo
     batch, rows, depth, columns = sizes
     blocks = _shares(batch, rows, depth, columns)
     parts = parts_of_sum(depth, math.prod([batch, *map(len, blocks)]))
-    run = functools.partial(launch, _dot, transposed=transposed, grid=(parts, *blocks))
-    if len(parts) == 1:
-        return run(jax.ShapeDtypeStruct(like.shape, like.dtype), a, b)
-    return total(run(jax.ShapeDtypeStruct((len(parts), *like.shape), F32), a, b), like.dtype)
+
+    def product(*order: jax.Array) -> jax.Array:
+        run = functools.partial(launch, _dot, transposed=transposed, grid=(parts, *blocks))
+        if len(parts) == 1:
+            return run(jax.ShapeDtypeStruct(like.shape, like.dtype), a, b, *order)
+        return total(run(jax.ShapeDtypeStruct((len(parts), *like.shape), F32), a, b, *order), like.dtype)
+
+    if batch == 1 and not transposed[0] and depth * columns >= _LEAST_WEIGHTS:
+        *order, sources = distinct_rows(a, rows)
+        return repeat_rows(product(*order), sources)
+    if batch == 1 and transposed == (True, False) and rows * columns >= _LEAST_WEIGHTS:
+        return product(*nonzero_rows(a, b, depth))
+    return product()
 
 
 def _shares(batch: int, rows: int, depth: int, columns: int) -> tuple[Blocks, Blocks]:
@@ -121,21 +135,32 @@ def _shares(batch: int, rows: int, depth: int, columns: int) -> tuple[Blocks, Bl
     return tall, wide
 
 
-def _dot(c: Ref, a: Ref, b: Ref, *, transposed: tuple[bool, bool], grid: tuple[Blocks, Blocks, Blocks]) -> None:
+def _dot(c: Ref, a: Ref, b: Ref, *order: Ref, transposed: tuple[bool, bool], grid: tuple[Blocks, ...]) -> None:
+    """An `order` is that of the rows of `a` as it is stored, and how many of them are needed."""
     parts, tall, wide = grid
     a = a.reshape(-1, parts.total, tall.total).T if transposed[0] else a.reshape(-1, tall.total, parts.total)
     b = b.reshape(-1, wide.total, parts.total).T if transposed[1] else b.reshape(-1, parts.total, wide.total)
+    c = c.reshape(len(parts), -1, tall.total, wide.total)
     for index, part, rows, columns in tasks(len(a), *grid):
-        block = c.reshape(len(parts), -1, tall.total, wide.total)[part.start // parts.size, index, rows, columns]
-        sums = block if block.dtype == F32 else staggered(*block.shape)
-        for depth in loop(even(part.size, _DEPTH * F32.itemsize // a.dtype.itemsize, 2)):
-            left = a[index, rows, depth.shifted(part.start)]
-            if not left.is_row_major and left.dtype == F32 and left.shape[0] < a.shape[1]:
-                copy(near := staggered(depth.size, rows.size), left.T)
+        out, left, right = c[part.start // parts.size, index], a[index], b[index]
+        if order:
+            take = functools.partial(Ref.take, indices=order[0], needed=order[1][0].read())
+            out, left, right = (out, take(left.T).T, take(right)) if transposed[0] else (take(out), take(left), right)
+        for _ in when(left[rows].rows_needed > 0):
+            _block(out[rows, columns], left[rows, part], right[part, columns], is_part=rows.size < tall.total)
+
+
+def _block(c: Ref, a: Ref, b: Ref, *, is_part: bool) -> None:
+    sums = c if c.dtype == F32 else staggered(*c.shape)
+    for depth in loop(even(len(b), _DEPTH * F32.itemsize // a.dtype.itemsize, 2)):
+        for _ in when((depth.start == 0) | (b[depth].rows_needed > 0)):
+            left = a[:, depth]
+            if not left.is_row_major and left.dtype == F32 and (is_part or left.taken):
+                copy(near := staggered(depth.size, len(a)), left.T)
                 left = near.T
-            matmul(sums, left, b[index, depth.shifted(part.start), columns], depth.start > 0)
-        if sums is not block:
-            copy(block, sums)
+            matmul(sums, left, b[depth], depth.start > 0)
+    if sums is not c:
+        copy(c, sums)
 
 
 def parts_of_sum(terms: int, other_tasks: int, least: int = _TERMS) -> Blocks:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,7 @@ from .language import (
     BFLOAT,
     BOOL,
     FLOAT,
+    INDEX,
     INT32,
     Span,
     Value,
@@ -30,13 +31,19 @@ from .language import (
     when,
 )
 
-__all__ = ["BF16", "F32", "Ref", "clear", "copied", "copy", "rounded", "scratch"]
+__all__ = ["BF16", "F32", "I32", "Ref", "clear", "copied", "copy", "rounded", "scratch"]
 
-F32, BF16, PRED = np.dtype(np.float32), np.dtype(jnp.bfloat16), np.dtype(bool)
+F32, BF16, I32, PRED = map(np.dtype, (np.float32, jnp.bfloat16, np.int32, bool))
 CACHE_LINE = 64
 
 _BYTE = ir.IntType(8)
-_STORED = {F32: FLOAT, BF16: ir.IntType(16), PRED: _BYTE}
+_STORED = {F32: FLOAT, BF16: ir.IntType(16), I32: INT32, PRED: _BYTE}
+
+
+class _Taken(NamedTuple):
+    axis: int
+    indices: "Ref"
+    needed: Value
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class Ref:
         strides: In bytes.
         padding: The axes that may be indexed out of range. There, reads give a fill and writes are dropped.
         inside: Whether the indices taken so far on such axes are in range.
+        taken: The axis that is read through a table of indices, if there is one.
     """
 
     pointer: ir.Value
@@ -55,6 +63,7 @@ class Ref:
     strides: tuple[int, ...]
     padding: frozenset[int] = frozenset()
     inside: Any = True
+    taken: _Taken | None = None
 
     @classmethod
     def dense(cls, pointer: ir.Value, dtype: Any, shape: tuple[int, ...]) -> "Ref":
@@ -67,8 +76,16 @@ class Ref:
     def __getitem__(self, key: Any) -> "Ref":
         indices = list(key) if type(key) is tuple else [key]
         indices += [slice(None)] * (len(self.shape) - len(indices))
-        offset, inside, kept = 0, self.inside, []
+        offset, inside, taken, kept = 0, self.inside, None, list[Any]()
         for axis, (index, length, stride) in enumerate(zip(indices, self.shape, self.strides, strict=True)):
+            if self.taken and axis == self.taken.axis:
+                if isinstance(index, slice | Span):
+                    span = index if isinstance(index, Span) else Span(0, length)
+                    taken = _Taken(len(kept), self.taken.indices[span], self.taken.needed - span.start)
+                    kept.append((span.size, stride, False))
+                else:
+                    offset = offset + self.taken.indices[index].read() * stride
+                continue
             if isinstance(index, slice):
                 kept.append((length, stride, axis in self.padding))
                 continue
@@ -81,17 +98,19 @@ class Ref:
                 _require(_fits(start, size, length))
         pointer = builder().gep(self.pointer, alike(offset), source_etype=_BYTE)
         shape, strides, padded = zip(*kept, strict=True) if kept else ((), (), ())
-        return Ref(pointer, self.dtype, shape, strides, frozenset(np.flatnonzero(padded).tolist()), inside)
+        return Ref(pointer, self.dtype, shape, strides, frozenset(np.flatnonzero(padded).tolist()), inside, taken)
 
-    def __setitem__(self, key: Any, value: Value) -> None:
+    def __setitem__(self, key: Any, value: Any) -> None:
         self[key].write(value)
 
     def read(self, fill: float = 0.0) -> Value:
-        """As float32, or as booleans. Lanes past the view's end repeat its first."""
+        """As float32, as booleans, or as one index. Lanes past the view's end repeat its first."""
         if self.inside is False:
             return vector(fill)
         pointer = self.pointer if self.inside is True else builder().select(self.inside.llvm, self.pointer, _zeros())
         value = Value(builder().load(pointer, align=1, typ=self._stored_type))
+        if self.dtype == I32:
+            return Value(builder().sext(value.llvm, INDEX))
         if self.shape:
             picks = [lane if lane < len(self) else 0 for lane in range(processor.host().lanes)]
             value = _widened(value if len(self) == len(picks) else shuffle(value, value, picks), self.dtype)
@@ -119,12 +138,24 @@ class Ref:
     def padded(self, *axes: int) -> "Ref":
         return dataclasses.replace(self, padding=frozenset(axes))
 
+    def take(self, indices: "Ref", needed: Value) -> "Ref":
+        """Its rows in another order, of which only the first so many are `needed`. The rest may be skipped."""
+        assert len(indices) == len(self) and not self.taken
+        return dataclasses.replace(self, taken=_Taken(0, indices, needed))
+
+    @property
+    def rows_needed(self) -> Any:
+        if not self.taken or self.taken.axis:
+            return len(self)
+        return select(self.taken.needed < len(self), self.taken.needed, len(self))
+
     def swapaxes(self, first: int, second: int) -> "Ref":
         assert not self.padding
         order = list(range(len(self.shape)))
         order[first], order[second] = order[second], order[first]
         shape, strides = (tuple(each[axis] for axis in order) for each in (self.shape, self.strides))
-        return dataclasses.replace(self, shape=shape, strides=strides)
+        taken = self.taken and self.taken._replace(axis=order[self.taken.axis])
+        return dataclasses.replace(self, shape=shape, strides=strides, taken=taken)
 
     @property
     def T(self) -> "Ref":
@@ -132,7 +163,7 @@ class Ref:
 
     def reshape(self, *shape: int) -> "Ref":
         """NumPy works out the strides, on a view that is never read, and refuses if it would have to copy."""
-        assert not self.padding
+        assert not self.padding and not self.taken
         like = np.lib.stride_tricks.as_strided(np.empty(1, self.dtype), self.shape, self.strides)
         like = like.reshape(shape, copy=False)
         return dataclasses.replace(self, shape=like.shape, strides=like.strides)
@@ -144,8 +175,8 @@ class Ref:
     @property
     def _stored_type(self) -> ir.Type:
         if not self.shape:
-            assert self.dtype == F32
-            return FLOAT
+            assert self.dtype in (F32, I32)
+            return _STORED[self.dtype]
         assert len(self.shape) == 1 and self.is_row_major and len(self) <= processor.host().lanes
         return ir.VectorType(_STORED[self.dtype], len(self))
 
@@ -182,7 +213,7 @@ def copy(target: Ref, source: Ref) -> None:
         for span in spans if len(spans) <= 2 else loop(spans):
             target[span] = source[span].read()
     elif len(target.shape) > 2 or source.is_row_major:
-        for row in loop(len(target)):
+        for row in loop(source.rows_needed):
             copy(target[row], source[row])
     else:
         for columns in loop(lanes(target.shape[1])):
@@ -219,6 +250,8 @@ def _widened(stored: Value, dtype: np.dtype) -> Value:
 
 
 def _narrowed(value: Value, dtype: np.dtype) -> Value:
+    if dtype == I32:
+        return Value(builder().trunc(*alike(value), INT32))
     kind = ir.VectorType(_STORED[dtype], len(value))
     if dtype == BF16 and processor.host().multiplies_bf16:
         halves = external("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFLOAT, len(value)), value.llvm)

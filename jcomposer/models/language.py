@@ -6,16 +6,27 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from ..core.task.calling import arguments_by_name, call_model
 from ..core.task.chunks import cut, map_chunks
 from ..core.task.losses import IGNORE_INDEX
 from ..core.task.task import widened
-from ..layers import LanguageModel
+from ..layers import LanguageModel, Sequences
 from ..layers.positions import Rotary, holds_positions
+from .llama import Llama
 
-__all__ = ["context_length", "count_chunks", "cut_hidden", "details_for", "has_own_head", "per_token", "platform_of"]
+__all__ = [
+    "context_length",
+    "count_chunks",
+    "cut_hidden",
+    "details_for",
+    "has_own_head",
+    "hidden_states_at",
+    "per_token",
+    "platform_of",
+]
 
 _DETAILS = ("attention_mask", "segment_ids", "position_ids")
 # Logits on a device at once. A GPU needs larger products to stay busy.
@@ -33,6 +44,16 @@ def details_for(model: Any, columns: Mapping[str, jax.Array]) -> dict[str, jax.A
 def has_own_head(model: Any) -> bool:
     """Whether `model(...)` is surely `model.head(model.hidden_states(...))`."""
     return type(model).__call__ is LanguageModel.__call__
+
+
+def hidden_states_at(model: Any, ids: jax.Array, columns: Mapping[str, jax.Array], needed: jax.Array) -> jax.Array:
+    """Right where they are `needed`, which is not at padding. The rest are made alike, so a CPU computes them once."""
+    details = details_for(model, columns)
+    if platform_of(model) != "cpu":
+        return model.hidden_states(ids, **details)
+    if type(model).hidden_states is Llama.hidden_states and "attention_mask" in details:
+        details["position_ids"] = Sequences(**details).positions(ids.shape[1]) * (details["attention_mask"] != 0)
+    return jnp.where(needed[..., None], model.hidden_states(ids, **details), 0)
 
 
 def context_length(model: nnx.Module) -> int | None:

@@ -17,7 +17,7 @@ from ..core.task.chunks import cut, map_chunks, sum_chunks
 from ..core.task.correlations import SpearmanCorrelation
 from ..core.task.task import Losses, Task, weighted_sums, widened
 from ..utils.errors import JComposerError, require
-from .language import count_chunks, cut_hidden, details_for, has_own_head, platform_of
+from .language import count_chunks, cut_hidden, details_for, has_own_head, hidden_states_at, platform_of
 from .tasks import Classification, ClassWeights, Metrics, Regression, check_range, default_metrics
 
 __all__ = [
@@ -114,7 +114,9 @@ class _TokenPrediction(Classification, _OnTokens):
         return self.chunks != 1 and is_stock and not (self.predict or self.loss) and has_own_head(model)
 
     def _hidden(self, model: Any, batch: Batch) -> tuple[jax.Array, int]:
-        hidden = model.hidden_states(self.inputs(batch), **details_for(model, self.columns(batch)))
+        hidden = hidden_states_at(
+            model, self.inputs(batch), self.columns(batch), losses.is_counted(self.targets(batch))
+        )
         return hidden, min(self.chunks, hidden.shape[1]) if type(self.chunks) is int else count_chunks(model, hidden)
 
     def _chunks(self, model: Any, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -312,3 +312,36 @@ def test_a_classifier_s_last_feed_forward_runs_on_one_token(name):
     )
     first, *_, last = (node.meta["val"].shape[1] for node in nodes if "gelu" in node.name)
     assert last == 1 < first
+    assert any("read" in node.meta for node in nodes) == (name == "distilbert")
+
+
+class Reader(nn.Module):
+    """One layer of attention that heeds a mask, and then `read` of its results."""
+
+    def __init__(self, read):
+        super().__init__()
+        self.enter, self.leave, self.read = nn.Linear(6, 6), nn.Linear(6, 6), read
+
+    def forward(self, x, mask):
+        heads = self.enter(x).view(4, 6, 2, 3).transpose(1, 2)
+        attended = F.scaled_dot_product_attention(heads, heads, heads, mask)
+        return self.read(self.leave(attended.transpose(1, 2).reshape(4, 6, 6)))
+
+
+@pytest.mark.parametrize(
+    ("read", "skips"),
+    [
+        (lambda x: x[:, 0] + x[:, -2], True),
+        (lambda x: x[:, 3:5].sum(1), True),
+        (lambda x: x, False),
+        (lambda x: x.mean(1), False),
+        (lambda x: x.transpose(1, 2)[:, 0], False),
+        (lambda x: x[:, 0] + x.flip(1)[:, 0], False),
+    ],
+)
+def test_padding_is_skipped_only_where_nothing_reads_it(read, skips):
+    mask = torch.tensor([[1, 1, 1, 1, 1, 1], [1, 1, 0, 0, 0, 0], [0, 0, 0, 1, 1, 1], [1, 0, 1, 0, 1, 0]]) > 0
+    module, inputs = Reader(read), (torch.randn(4, 6, 6), mask[:, None, None])
+    model, arrays = from_torch_module(module, inputs), tuple(map(np.asarray, inputs))
+    assert_close(model(*arrays), module(*inputs).detach().numpy())
+    assert any("read" in node.meta for node in model.torch_exporter.program(True, arrays, {}).graph.nodes) == skips

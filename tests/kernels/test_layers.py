@@ -2,12 +2,15 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
 
+from jcomposer.kernels.compiler import wait_for_kernels
+from jcomposer.kernels.repeats import distinct_rows
 from tests.kernels.support import assert_matches_xla, both, normal, seeds, with_gradients
 from tests.support import assert_same_bits, long
 
@@ -132,6 +135,37 @@ def test_a_product(seed, on_each_processor):
     dtype = "bfloat16" if seed % 2 else "float32"
     a, b = (normal(rng, *map(sizes.get, axes), dtype=dtype) for axes in formula.partition("-")[0].split(","))
     assert "dot" in assert_matches_xla(with_gradients(functools.partial(jnp.einsum, formula)), a, b)
+
+
+@pytest.mark.parametrize("seed", seeds(3, 24))
+def test_a_product_that_skips_repeated_rows_and_rows_of_zeros(seed, on_each_processor):
+    rng, dtype = np.random.default_rng(seed), "bfloat16" if seed % 2 else "float32"
+    rows, depth, columns = (
+        int(rng.integers(*span)) for span in [(24, 2500 if seed % 4 == 2 else 300), (330, 1300), (330, 600)]
+    )
+    x, dy = (np.array(normal(rng, rows, size, dtype=dtype)) for size in (depth, columns))
+    x, dy = (each[rng.integers(0, rng.integers(1, rows), rows)] for each in (x, dy))
+    for each in (x, dy):
+        each[rng.random(rows) < rng.choice([0, 0.5, 0.9])] = 0
+        each[rng.random(rows) < 0.1, -1] += 1  # these differ from their kind in the last number alone
+
+    def function(x, weights, dy):
+        y, pullback = jax.vjp(jnp.matmul, x, weights)
+        return y, pullback(dy)
+
+    weights = normal(rng, depth, columns, dtype=dtype)
+    assert {"distinct", "nonzero"} <= assert_matches_xla(function, x, weights, dy)
+    (y, (dx, dw)), *_ = both(function, x, weights, np.zeros_like(dy))
+    assert y.any() and not dx.any() and not dw.any()
+
+
+def test_only_the_first_of_equal_rows_is_computed():
+    x = np.array(normal(np.random.default_rng(0), 3, 20))[[0, 1, 0, 2, 2, 2, 1]]
+    x[3:5], x[5, 0] = np.array([[0.0], [-0.0]]), np.nan
+    lowered = jax.jit(lambda x: distinct_rows(x, 7)).lower(x)
+    wait_for_kernels()
+    order, count, sources = lowered.compile()(x)
+    assert (order[: count.item()].tolist(), sources.tolist()) == ([0, 1, 3, 5], [0, 1, 0, 3, 3, 5, 1])
 
 
 def test_transposes_around_a_product_are_folded_unless_it_is_used_again():

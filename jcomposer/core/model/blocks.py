@@ -33,6 +33,7 @@ _POLICIES = {
 _VIEWS = {"sharding_constraint", "convert_element_type", "transpose", "reshape", "rev"}
 _RESHARDED_FROM = 2**28  # parameters; a smaller model is faster if it stays gathered
 _MOST_UNROLLED = 12  # unrolled blocks run faster, and this many still compile quickly
+_MOST_UNROLLED_ON_A_CPU = 48  # its kernels are compiled once for all blocks, and a scan's copies cost it more
 _MOST_FROZEN_STACKED = 2**30  # on a device; a scan copies them, and they are most of an adapter's memory
 _MEMORY_FIRST = {
     "xla_disable_hlo_passes": "cse_barrier_expander",
@@ -99,7 +100,9 @@ class Blocks:
         if scan is None:
             frozen = layout.abstract({name: variables.buffers[name] for name in skeleton.frozen})
             is_cheap = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in frozen.values()) <= _MOST_FROZEN_STACKED
-            scanned = tuple(path for path, stack in stacks.items() if len(stack) > _MOST_UNROLLED and is_cheap)
+            is_one_cpu = layout.device.platform == "cpu" and layout.mesh.size == 1
+            most = _MOST_UNROLLED_ON_A_CPU if is_one_cpu else _MOST_UNROLLED
+            scanned = tuple(path for path, stack in stacks.items() if len(stack) > most and is_cheap)
         else:
             scanned = tuple(stacks) if scan else ()
         keeps = _all_but_weights(skeleton.weights(variables), layout)

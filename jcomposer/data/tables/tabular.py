@@ -23,7 +23,7 @@ from ..pipeline.source import Source
 
 __all__ = ["Row", "Tabular", "records_of"]
 
-_LEAST_SAVED = 2048  # positions in an epoch, which take a CPU about as long as one more compile
+_LEAST_SAVED = 8192  # positions in an epoch, which take a CPU about as long as one more compile
 
 
 class Row(NamedTuple):
