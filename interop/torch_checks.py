@@ -18,7 +18,7 @@ from jcomposer.utils.errors import ConfigError, require
 
 from .torch_models import is_torch_model
 
-__all__ = ["verify_loss", "verify_model"]
+__all__ = ["checked_for_microbatches", "verify_loss", "verify_model"]
 
 _ROWS_OF_A_LOSS = 8
 _TELLING_LABELS = (-100, -1, 0, 1, 255)  # those that a loss usually ignores or weighs apart
@@ -41,22 +41,25 @@ def verify_model(model: Any, task: Task, loader: Loader) -> None:
         model.verify(*args, **kwargs)
 
 
-def verify_loss(model: Any, job: Job, loader: Loader) -> Loader:
-    """On noise between 0 and 1, as some losses need. Any other loss than PyTorch's passes.
+def verify_loss(job: Job, loader: Loader) -> None:
+    """Any other loss than PyTorch's passes."""
+    if verify := getattr(job.task.criterion, "verify", None):
+        with jax.transfer_guard("allow"):
+            verify(_noise(job, loader), job.task.targets(_rows(loader, _ROWS_OF_A_LOSS)))
 
-    Returns `loader`, which then refuses the labels with which microbatches would change the loss.
-    """
+
+def checked_for_microbatches(loader: Loader, job: Job) -> Loader:
+    """`loader`, which then refuses the labels with which microbatches would change a PyTorch loss."""
     task = job.task
-    if not (verify := getattr(task.criterion, "verify", None)):
+    if job.microbatches == 1 or not hasattr(task.criterion, "verify"):
         return loader
     with jax.transfer_guard("allow"):
-        like, noise = dataclasses.replace(job, sample=shapes_of(_rows(loader, 2))).outputs, np.random.default_rng(0)
-        outputs = jax.tree.map(lambda x: noise.random((_ROWS_OF_A_LOSS, *x.shape[1:]), np.float32), like)
-        verify(outputs, task.targets(batch := _rows(loader, _ROWS_OF_A_LOSS)))
-        if job.microbatches == 1 or type(model).__name__ == "ComposerModel":  # Composer takes any loss for a mean
-            return loader
+        outputs, batch = _noise(job, loader), _rows(loader, _ROWS_OF_A_LOSS)
         require(_is_mean(task, outputs, batch), "task", f"is not a mean over the rows, {_CHANGED}")
-        uneven = [x for x in _TELLING_LABELS if not _is_mean(task, outputs, _with_label(task, batch, x))]
+        labels = task.targets(batch)
+        are_integers = isinstance(labels, jax.Array) and jnp.issubdtype(labels.dtype, jnp.integer)
+        tried = _TELLING_LABELS if are_integers else ()
+        uneven = [x for x in tried if not _is_mean(task, outputs, _with_label(batch, labels, x))]
 
     def check(examples: Batch, rows: Any) -> None:
         for label in np.intersect1d(task.targets(examples), uneven)[:1]:
@@ -70,11 +73,14 @@ def _rows(loader: Loader, count: int) -> Batch:
     return loader.source.prepare(batch, None) if loader.source.prepare else batch
 
 
-def _with_label(task: Task, batch: Batch, label: int) -> Batch:
-    """In two of its even rows, if its targets are integers."""
-    labels = task.targets(batch)
-    if not (isinstance(labels, jax.Array) and jnp.issubdtype(labels.dtype, jnp.integer)):
-        return batch
+def _noise(job: Job, loader: Loader) -> Any:
+    """In place of the model's outputs. It lies between 0 and 1, as some losses need."""
+    like, noise = dataclasses.replace(job, sample=shapes_of(_rows(loader, 2))).outputs, np.random.default_rng(0)
+    return jax.tree.map(lambda x: noise.random((_ROWS_OF_A_LOSS, *x.shape[1:]), np.float32), like)
+
+
+def _with_label(batch: Batch, labels: jax.Array, label: int) -> Batch:
+    """In two of its even rows."""
     return jax.tree.map(lambda x: x.astype(jnp.int32).at[:4:2].set(label) if x is labels else x, batch)
 
 

@@ -59,7 +59,7 @@ def _nonzero(order: Ref, count: Ref, x: Ref, y: Ref) -> None:
     _partition(order, count, lambda row: ~(_matches(x[row], lambda _: 0) | _matches(y[row], lambda _: 0)))
 
 
-def _repeat(x: Ref, _: Ref, sources: Ref) -> None:
+def _repeat(x: Ref, same: Ref, sources: Ref) -> None:
     x = x.reshape(len(sources), -1)
     for (rows,) in tasks(even(len(x), max(2**17 // x.shape[1], 1))):
         for row in loop(rows):

@@ -3,7 +3,7 @@
 from ..config import Config, load
 from .inference import evaluate, load_model
 from .process import Terminated
-from .session import Result
+from .results import Result
 from .trainer import Trainer, train
 
 __all__ = ["Result", "Terminated", "Trainer", "TrainerHparams", "evaluate", "load", "load_model", "train"]

@@ -27,7 +27,7 @@ from ..utils.validation import written_arguments
 from .answering import Advance, Out, Questions
 from .inference import load_model
 from .process import use_compile_cache
-from .session import Result
+from .results import Result
 
 __all__ = ["generate"]
 

@@ -42,7 +42,7 @@ from ..utils.errors import ConfigError, JComposerError, at, require, warn
 from .evaluators import eval_runner_for
 from .heads import check_head
 from .process import use_compile_cache
-from .session import Result
+from .results import Result
 
 __all__ = ["EvalModel", "evaluate", "evaluate_with", "load_model"]
 

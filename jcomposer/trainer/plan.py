@@ -23,7 +23,7 @@ from ..core.step.step import Step
 from ..core.timeline.clock import Interval
 from ..core.timeline.timeline import Timeline
 from ..data.pipeline.loader import Loader
-from ..interop.torch_checks import verify_loss, verify_model
+from ..interop.torch_checks import checked_for_microbatches, verify_loss, verify_model
 from ..interop.torch_models import as_flax, in_torch_layout, is_torch_model, makes_torch
 from ..kernels.gpu.validation import refused
 from ..layers.description import describe_layers
@@ -161,7 +161,9 @@ def plan_run(
     if checks_step and not resume.is_finished:
         for each, task in [(model.built_from, step.job.task), *teachers_in(config)]:
             verify_model(each, task, loader)
-        loader = verify_loss(model.built_from, step.job, loader)
+        verify_loss(step.job, loader)
+        if type(model.built_from).__name__ != "ComposerModel":  # Composer takes any loss for a mean
+            loader = checked_for_microbatches(loader, step.job)
     if not config.task:
         check_token_labels(loader.source.known(), step.job.task, "train_dataset")
     if config.tokenizer:

@@ -37,7 +37,7 @@ from ..utils.validation import PYTHON_OBJECT, written_arguments
 from .answering import Advance, Out, Questions
 from .inference import EvalModel
 from .process import use_compile_cache
-from .session import Result
+from .results import Result
 
 __all__ = ["predict"]
 

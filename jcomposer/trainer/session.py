@@ -8,14 +8,10 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from flax import nnx
-from jax.experimental import multihost_utils
 
 from ..callbacks.callback import Events
 from ..checkpoint import DamageError
@@ -24,9 +20,7 @@ from ..config import Config, Evaluator, with_overrides
 from ..config.resolve import resolve
 from ..core.model.variables import copy_of
 from ..core.step.state import TrainState
-from ..core.step.step import Step
 from ..core.task.batch import Batch, find_input
-from ..data.pipeline.padding import widened
 from ..parallel.memory import describe_out_of_memory, is_out_of_memory
 from ..storage import Location, StorageError
 from ..utils.errors import ConfigError, JComposerError, RunError, warn
@@ -36,48 +30,18 @@ from .folder import RunFolder
 from .identity import has_other_held_out, through_json
 from .loop import Loop
 from .naming import default_name, is_random
+from .out_of_memory import note_out_of_memory, ran_out_with
 from .own_code import has_own_code
 from .plan import Plan, plan_run
 from .process import Terminated, catching_signals, set_up_process
 from .recorder import Recorder
+from .results import Result, joined, whole_here
 from .saver import GraceExpired, Saver
-from .sizing import (
-    Size,
-    can_shrink,
-    fit_to_memory,
-    is_automatic,
-    memory_budget,
-    microbatch_size,
-    note_out_of_memory,
-    ran_out_with,
-)
+from .sizing import Size, fit_to_memory, is_automatic, memory_budget, microbatch_size
 from .stopwatch import Stopwatch, summarize
 from .timing_log import TimingLog
 
-__all__ = ["Result", "Session"]
-
-_MOST_BYTES_GATHERED = 2**30
-
-
-@dataclass(frozen=True, eq=False)
-class Result:
-    """A finished run.
-
-    Attributes:
-        model: The model in eval mode, with the weights to evaluate: the averaged ones under EMA. With several
-            processes each gets a whole copy, unless it is over 1 GiB: then its arrays stay sharded.
-        metrics: The last value of every key.
-        history: Every key's `(step, value)` pairs, from the run's first step, across resumes.
-        config: The resolved config as plain data, as in `config.yaml`.
-    """
-
-    model: nnx.Module = field(repr=False)
-    metrics: dict[str, float]
-    history: dict[str, list[tuple[int, float]]] = field(repr=False)
-    state: TrainState = field(repr=False)
-    run_dir: Path
-    train_step: Step = field(repr=False)
-    config: Mapping[str, Any] = field(default_factory=dict, repr=False)
+__all__ = ["Session"]
 
 
 class Session:
@@ -119,7 +83,7 @@ class Session:
         run = self.run
         state = run.state if self._loop.is_over else copy_of(run.state)
         return Result(
-            _whole_here(run.model), dict(metrics_log.latest), history, state, run.folder, run.train_step, run.config
+            whole_here(run.model), dict(metrics_log.latest), history, state, run.folder, run.train_step, run.config
         )
 
     def eval(self, dataset: Any = None, batches: int = -1) -> dict[str, float]:
@@ -150,7 +114,7 @@ class Session:
             variables = plan.step.eval_variables(self.run.state)
             outputs = list(runner.evaluation.predict(variables, self.run.state.seed, announced))
             self._events.fire("predict_end")
-        return jax.tree.map(_joined, *outputs)
+        return jax.tree.map(joined, *outputs)
 
     def save(self, name: str | os.PathLike[str] | None = None, *, weights_only: bool = False) -> Location:
         """The present step, among the run's checkpoints or else as the file `name`."""
@@ -323,13 +287,7 @@ class Session:
         return None
 
     def _go_on_in_less_memory(self, problem: str) -> None:
-        if not can_shrink(self._plan):
-            if is_automatic(self._plan.config):
-                raise RunError(f"{problem} Each microbatch was one example. Try shorter inputs, or more devices.")
-            raise RunError(f"{problem} Make the microbatches smaller, or set microbatch_size: auto.")
-        splits = is_automatic(self._plan.config) and microbatch_size(self._plan) > 1
-        remedy = "more microbatches" if splits else "more recomputation"
-        note_out_of_memory(self._plan, self._out_of_memory)
+        remedy = note_out_of_memory(self._plan, self._out_of_memory, problem)
         if self._world.size > 1:  # its peers may be waiting inside the step, where nothing reaches them
             raise RunError(f"{problem} Run the same command again to resume, with {remedy}.")
         warn(f"{problem} Going back to step {self._loop.saver.committed or 0}, with {remedy}.")
@@ -382,22 +340,3 @@ def _opening_notes(plan: Plan) -> list[str]:
     if policy := plan.manifest.recomputation:
         notes.append(f"To fit in memory, this run uses activation_checkpointing: {policy}.")
     return notes
-
-
-def _joined(*parts: np.ndarray) -> np.ndarray:
-    """Outputs for each token may differ in length from batch to batch. The shorter ones get zeros."""
-    shape = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
-    return np.concatenate([widened(part, [len(part), *shape]).data for part in parts])
-
-
-def _whole_here(model: nnx.Module) -> nnx.Module:
-    """A model whose arrays span processes works only in programs that all of them call."""
-    state = nnx.state(model, nnx.Not(nnx.RngState))
-    if jax.process_count() > 1 and sum(x.nbytes for x in jax.tree.leaves(state)) <= _MOST_BYTES_GATHERED:
-
-        def whole(x: jax.Array) -> jax.Array:
-            return x if x.is_fully_addressable else jax.numpy.asarray(multihost_utils.process_allgather(x, tiled=True))
-
-        with jax.transfer_guard("allow"):
-            nnx.update(model, jax.tree.map(whole, state))
-    return model

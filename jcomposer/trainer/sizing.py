@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from ..core.model.layout import Layout
 from ..core.model.modules import layers_by_path
 from ..core.step.step import Step
 from ..core.task.batch import count_rows
-from ..interop.torch_checks import verify_loss
+from ..interop.torch_checks import checked_for_microbatches
 from ..models import DiceSegmentation
 from ..parallel import World
 from ..parallel.memory import (
@@ -29,7 +28,6 @@ from ..parallel.memory import (
     traced_bytes,
     tuning_bytes,
 )
-from ..storage import Location
 from ..utils.errors import ConfigError, format_bytes, warn
 from .checks import couples_rows, explaining_splits
 from .evaluators import EvalRunner, zeros
@@ -39,14 +37,13 @@ from .process import release_freed_memory
 
 __all__ = [
     "Size",
-    "can_shrink",
+    "can_recompute_more",
     "fit_to_memory",
     "is_automatic",
     "large_phases",
     "memory_budget",
     "microbatch_size",
-    "note_out_of_memory",
-    "ran_out_with",
+    "size_of",
     "state_bytes",
 ]
 
@@ -150,7 +147,7 @@ def fit_to_memory(plan: Plan, budget: int | None, world: World | None = None, fa
             ("microbatch_size",),
         )
     manifest = dataclasses.replace(plan.manifest, microbatches=count, recomputation=policy)
-    loader = verify_loss(None, step.job, plan.loader) if count > first.microbatches else plan.loader
+    loader = checked_for_microbatches(plan.loader, step.job) if count > first.microbatches else plan.loader
     return dataclasses.replace(plan, loader=loader, step=step, eval_runners=eval_runners, manifest=manifest)
 
 
@@ -158,9 +155,8 @@ def size_of(plan: Plan) -> Size:
     return Size(plan.manifest.microbatches, plan.manifest.recomputation)  # type: ignore[arg-type]
 
 
-def can_shrink(plan: Plan) -> bool:
-    """Whether `auto` has anything left to try."""
-    return len(_policies(plan)) > 1 or (is_automatic(plan.config) and microbatch_size(plan) > 1)
+def can_recompute_more(plan: Plan) -> bool:
+    return len(_policies(plan)) > 1
 
 
 def _policies(plan: Plan) -> Sequence[Policy | None]:
@@ -190,27 +186,6 @@ def _check_batch(plan: Plan, budget: int | None) -> None:
     if budget and state <= budget < share:  # a state that is too large has its own refusal
         problem = f"takes {format_bytes(share)} on each device for the batch alone, and {format_bytes(budget)} fit."
         raise ConfigError(f"{problem} Lower it, or make the examples smaller.", ("batch_size",))
-
-
-def note_out_of_memory(plan: Plan, file: Location) -> None:
-    file.write(json.dumps({"job": _memory_key(plan), **size_of(plan)._asdict()}).encode())
-
-
-def ran_out_with(plan: Plan, file: Location) -> Size | None:
-    """The size with which this job has run out of memory, if it has."""
-    try:
-        record = json.loads(file.read())
-        size = Size(int(record["microbatches"]), record.get("recomputation"))
-        return size if record["job"] == _memory_key(plan) else None
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _memory_key(plan: Plan) -> list[Any]:
-    """What an out-of-memory error was true of."""
-    manifest, device = plan.manifest, plan.step.layout.device
-    settings = [manifest.config[key] for key in ("model", "batch_size", "parallelism", "activation_checkpointing")]
-    return [device.device_kind, manifest.mesh, manifest.precision, *settings]
 
 
 def _may_couple_rows(plan: Plan) -> bool:

@@ -18,7 +18,8 @@ from ..utils.errors import ConfigError, at, require
 from ..utils.time import Time
 from .plan import plan_run
 from .process import set_up_process
-from .session import Result, Session
+from .results import Result
+from .session import Session
 from .stand_in import stand_in
 
 __all__ = ["Trainer", "train"]
