@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from jcomposer.models.language import platform_of
+
 from . import images, layers, operators, sequences
 from .exporting import NO_AUTOCAST, refusal, user_line
 from .masks import mask_of
@@ -78,9 +80,9 @@ def compute(call: Call, args: Any, kwargs: Any, layer: Any = None) -> Any:
         args = (*_cast(args[:3], model.dtype if is_narrow else jnp.float32), *args[3:])
     args, keeps_channels_last = _arranged(name, args, out)
     kwargs = jax.tree.map(in_torch_order, kwargs, is_leaf=_is_channels_last)
-    if "read" in node.meta:  # a CPU's products skip rows of zeros
+    if "read" in node.meta and platform_of(model) == "cpu":  # whose products compute equal rows once
         is_read = call.padding[0][:, 0, 0] | np.isin(range(out.shape[1]), list(node.meta["read"].positions))
-        args = (jnp.where(is_read[..., None], args[0], 0), *args[1:])
+        args = (jnp.where(is_read[..., None], args[0], 1), *args[1:])  # a zero could become an infinity
     try:
         rule = _RULES[name] if layer is None else functools.partial(layers.RULES[name], layer)
         takes_call = layer is None and _takes_call(rule)

@@ -70,7 +70,7 @@ def _token_axis(node: Any, user: Any, axis: int | None, read: Read) -> int | Non
     if not axis:
         return None
     if user.target is aten.permute.default:
-        return user.args[1][axis] if user.args[1][0] == 0 else None
+        return user.args[1][axis] % len(shape) if user.args[1][0] == 0 else None
     if user.target is aten.view.default:
         return axis if shape[: axis + 1] == own[: axis + 1] else None
     return axis if _is_on_each_token(user) and axis + 1 < len(shape) == len(own) else None

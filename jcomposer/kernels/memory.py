@@ -170,7 +170,8 @@ class Ref:
 
     @property
     def is_row_major(self) -> bool:
-        return self.shape[-1] == 1 or self.strides[-1] == self.dtype.itemsize
+        is_scattered = self.taken and self.taken.axis == len(self.shape) - 1
+        return not is_scattered and (self.shape[-1] == 1 or self.strides[-1] == self.dtype.itemsize)
 
     @property
     def _stored_type(self) -> ir.Type:

@@ -1,4 +1,4 @@
-"""Finds the rows that a product can skip, from their values alone, so that no result changes.
+"""Finds the rows that a product can skip, from their values alone, so that it is right for any model.
 
 A batch of text has many. Padding and a shared prompt repeat rows, and the gradient at padding is zero.
 """

@@ -13,7 +13,7 @@ from ..core.task.calling import arguments_by_name, call_model
 from ..core.task.chunks import cut, map_chunks
 from ..core.task.losses import IGNORE_INDEX
 from ..core.task.task import widened
-from ..layers import LanguageModel, Sequences
+from ..layers import LanguageModel, Sequences, Sharded
 from ..layers.positions import Rotary, holds_positions
 from .llama import Llama
 
@@ -47,12 +47,13 @@ def has_own_head(model: Any) -> bool:
 
 
 def hidden_states_at(model: Any, ids: jax.Array, columns: Mapping[str, jax.Array], needed: jax.Array) -> jax.Array:
-    """Right where they are `needed`, which is not at padding. The rest are made alike, so a CPU computes them once."""
+    """Right where they are `needed`. The rest are made alike, so a CPU computes them once."""
     details = details_for(model, columns)
     if platform_of(model) != "cpu":
         return model.hidden_states(ids, **details)
     if type(model).hidden_states is Llama.hidden_states and "attention_mask" in details:
-        details["position_ids"] = Sequences(**details).positions(ids.shape[1]) * (details["attention_mask"] != 0)
+        is_read = needed | (details["attention_mask"] != 0)
+        details["position_ids"] = Sequences(**details).positions(ids.shape[1]) * is_read
     return jnp.where(needed[..., None], model.hidden_states(ids, **details), 0)
 
 
@@ -65,7 +66,7 @@ def context_length(model: nnx.Module) -> int | None:
     return next(filter(None, limits), None)
 
 
-def platform_of(model: LanguageModel) -> str:
+def platform_of(model: Sharded) -> str:
     return model.layout.device.platform if model.layout else jax.default_backend()
 
 

@@ -158,7 +158,7 @@ def test_a_tag_is_on_the_first_sub_word(kind):
 @pytest.mark.parametrize(("key", "entry", "padding"), [("target", "labels", -100), ("positive", "positive_ids", 253)])
 def test_buckets_cut_neither_of_two_texts_short(key, entry, padding):
     rng = np.random.default_rng(0)
-    rows = [{"a": "a" * rng.choice([3, 20, 39]), "b": "b" * rng.choice([2, 5, 60])} for _ in range(400)]
+    rows = [{"a": "a" * rng.choice([3, 20, 39]), "b": "b" * rng.choice([2, 5, 60])} for _ in range(1600)]
     loader = Table(write_rows("t.jsonl", rows), text="a", tokenizer="bytes", **{key: "b"}).loader(4, 0, training=True)
     batches = [item.batch for item in loader.epoch()]
     seen = [(x["input_ids"] == ord("a")).sum(1) * 100 + (x[entry] == ord("b")).sum(1) for x in batches]
@@ -170,7 +170,7 @@ def test_buckets_cut_neither_of_two_texts_short(key, entry, padding):
 
 
 def test_buckets_leave_lists_of_labels_whole():
-    rows = [{"text": "a" * (3 if row % 4 else 32), "label": [row % 32]} for row in range(128)]
+    rows = [{"text": "a" * (3 if row % 4 else 32), "label": [row % 32]} for row in range(512)]
     loader = Table(write_rows("t.jsonl", rows), text="text", label="label", tokenizer="bytes").loader(
         4, 0, training=True
     )

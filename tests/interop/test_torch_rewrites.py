@@ -320,10 +320,10 @@ class Reader(nn.Module):
 
     def __init__(self, read):
         super().__init__()
-        self.enter, self.leave, self.read = nn.Linear(6, 6), nn.Linear(6, 6), read
+        self.enter, self.leave, self.read = nn.Linear(6, 6, bias=False), nn.Linear(6, 6), read
 
     def forward(self, x, mask):
-        heads = self.enter(x).view(4, 6, 2, 3).transpose(1, 2)
+        heads = self.enter(x).abs().log().view(4, 6, 2, 3).transpose(1, 2)
         attended = F.scaled_dot_product_attention(heads, heads, heads, mask)
         return self.read(self.leave(attended.transpose(1, 2).reshape(4, 6, 6)))
 
@@ -336,6 +336,7 @@ class Reader(nn.Module):
         (lambda x: x, False),
         (lambda x: x.mean(1), False),
         (lambda x: x.transpose(1, 2)[:, 0], False),
+        (lambda x: F.linear(x.permute(0, 2, 1), torch.ones(6, 6)).permute(0, -1, -2)[:, 0], False),
         (lambda x: x[:, 0] + x.flip(1)[:, 0], False),
     ],
 )

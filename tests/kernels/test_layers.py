@@ -10,6 +10,7 @@ from flax import nnx
 from jax import lax
 
 from jcomposer.kernels.compiler import wait_for_kernels
+from jcomposer.kernels.matmul import dot
 from jcomposer.kernels.repeats import distinct_rows
 from tests.kernels.support import assert_matches_xla, both, normal, seeds, with_gradients
 from tests.support import assert_same_bits, long
@@ -157,6 +158,14 @@ def test_a_product_that_skips_repeated_rows_and_rows_of_zeros(seed, on_each_proc
     assert {"distinct", "nonzero"} <= assert_matches_xla(function, x, weights, dy)
     (y, (dx, dw)), *_ = both(function, x, weights, np.zeros_like(dy))
     assert y.any() and not dx.any() and not dw.any()
+
+
+def test_a_sum_of_one_needed_row_reads_that_row():
+    a, b = jnp.array([[0], [3]], "bfloat16"), jnp.ones((2, 100_000), "bfloat16")
+    like = jax.ShapeDtypeStruct((1, 100_000), "float32")
+    lowered = jax.jit(lambda a, b: dot(a, b, (1, 1, 2, 100_000), (True, False), like)).lower(a, b)
+    wait_for_kernels()
+    assert (lowered.compile()(a, b) == 3).all()
 
 
 def test_only_the_first_of_equal_rows_is_computed():

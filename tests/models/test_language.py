@@ -78,6 +78,18 @@ def test_losses_and_metrics_in_chunks_equal_those_of_all_logits():
     assert_close(results(3), results(1), 1e-4)
 
 
+def test_a_target_at_padding_gets_the_model_s_own_logits():
+    class EveryToken(LanguageModeling):
+        def targets(self, batch):
+            return batch["input_ids"]
+
+    def loss(chunks):
+        batch = {"input_ids": jnp.asarray(IDS), "attention_mask": jnp.asarray(MASK)}
+        return nnx.jit(lambda model: EveryToken(chunks=chunks).loss_sums(model, batch, None))(model_of("llama"))
+
+    assert_close(loss(2), loss(1))
+
+
 def test_a_batch_with_no_label_changes_nothing():
     params, metrics = stepped("llama", {"input_ids": IDS, "labels": np.full_like(IDS, -100)}, chunks=2)
     assert metrics["loss/train/total"] == 0

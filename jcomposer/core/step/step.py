@@ -53,7 +53,7 @@ class Step:
         precision: `fp32`, `bf16`, `fp16`, `fp8` or `auto`.
         layout: From `jcomposer.parallel.make_layout`. By default, one device.
         activation_checkpointing: Which blocks the backward pass computes again, and what they keep.
-        scan_layers: Whether each `Stack` scans its blocks. By default, one of more than 12 does.
+        scan_layers: Whether each `Stack` scans its blocks. By default, a deep one does.
         prepare: `(batch, key) -> batch`, run on the device before the methods.
         fast_paths: Whether to swap in the platform's faster kernels.
         deterministic: Whether a GPU may use only kernels that give the same bits every time.
