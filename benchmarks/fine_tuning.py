@@ -18,24 +18,26 @@ import tempfile
 import time
 from pathlib import Path
 
-ENCODER, CHAT = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": ["q_proj", "v_proj"]}
+REVIEWS = {"rows": 2000, "epochs": 2, "batch": 16, "lr": 5e-5}
 JOBS = {
-    "reviews": {"rows": 2000, "epochs": 2, "batch": 16, "lr": 5e-5},
-    "chats": {"rows": 360, "epochs": 2, "batch": 4, "lr": 5e-4},
-    "pairs": {"rows": 180, "epochs": 1, "batch": 4, "lr": 1e-4},
+    "reviews": {"model": "distilbert/distilbert-base-uncased", **REVIEWS},
+    "reviews_minilm": {"model": "sentence-transformers/all-MiniLM-L6-v2", **REVIEWS},
+    "chats": {"model": CHAT, "rows": 360, "epochs": 2, "batch": 4, "lr": 5e-4},
+    "pairs": {"model": CHAT, "rows": 180, "epochs": 1, "batch": 4, "lr": 1e-4},
 }
 CHATS_IN_A_ROW = 3  # of 256 tokens, as jcomposer packs them
 
 
 def write_data(job, data, rows):
-    if job == "reviews":
+    if job.startswith("reviews"):
         found = [line.split("\t") for line in (data / "glue/SST-2/train.tsv").read_text().splitlines()[1:]]
     else:
         found = [json.loads(line) for line in (data / "icl/piqa.jsonl").read_text().splitlines()]
     found = [found[index % len(found)] for index in range(rows)]
     for name, part in {"val": found[: rows // 10], "train": found[rows // 10 :]}.items():
-        if job == "reviews":
+        if job.startswith("reviews"):
             with Path(f"{name}.csv").open("w", newline="") as file:
                 csv.writer(file).writerows([("review", "label"), *part])
             continue
@@ -56,14 +58,14 @@ def our_config(job):
             "reviews": {"table": {"files": f"{name}.csv", "text": "review", "label": "label"}},
             "chats": {"lm": {"files": f"{name}.jsonl", "seq_len": 256}},
             "pairs": {"preference": {"files": f"{name}.jsonl"}},
-        }[job]
+        }[job.partition("_")[0]]
 
     settings = JOBS[job]
     return {
-        "model": {"pretrained": {"name": ENCODER if job == "reviews" else CHAT}},
+        "model": {"pretrained": {"name": settings["model"]}},
         "train_dataset": dataset("train"),
         "val_dataset": dataset("val"),
-        "methods": [] if job == "reviews" else [{"lora": LORA}],
+        "methods": [] if job.startswith("reviews") else [{"lora": LORA}],
         "optimizer": {"adamw": {"lr": settings["lr"]}},
         "schedulers": ["linear_decay"],
         "batch_size": settings["batch"],
@@ -83,9 +85,9 @@ def peer(job):
     arguments |= {"eval_strategy": "epoch", "save_strategy": "epoch", "use_cpu": True, "bf16": False}
     arguments |= {"output_dir": "theirs", "gradient_checkpointing": False}
     arguments |= {} if job == "pairs" else {"train_sampling_strategy": "group_by_length"}
-    name = ENCODER if job == "reviews" else CHAT
+    name = settings["model"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    if job == "reviews":
+    if job.startswith("reviews"):
         parts = (datasets.Dataset.from_csv(f"{part}.csv", cache_dir="cache") for part in ("train", "val"))
         train, val = (part.map(lambda x: tokenizer(x["review"], truncation=True), batched=True) for part in parts)
         model = transformers.AutoModelForSequenceClassification.from_pretrained(name)

@@ -32,17 +32,26 @@ _SCALINGS = {
 
 
 class Sequences(NamedTuple):
-    """What a model is told of its rows besides their tokens. As in Hugging Face's, padding moves no position."""
+    """What a model is told of its rows besides their tokens. As in Hugging Face's, padding moves no position.
+
+    Attributes:
+        is_read: The tokens whose states matter. The others may be made alike, and a CPU then computes them once.
+    """
 
     attention_mask: jax.Array | None = None
     segment_ids: jax.Array | None = None
     position_ids: jax.Array | None = None
+    is_read: jax.Array | None = None
 
     def positions(self, length: int) -> jax.Array:
         """Of shape (rows or 1, length)."""
         if self.position_ids is not None:
             return self.position_ids
-        return jnp.arange(length)[None] - (0 if self.segment_ids is None else document_starts(self.segment_ids))
+        positions = jnp.arange(length)[None] - (0 if self.segment_ids is None else document_starts(self.segment_ids))
+        return positions if self.is_read is None else positions * self.is_read
+
+    def where_read(self, x: jax.Array) -> jax.Array:
+        return x if self.is_read is None else jnp.where(self.is_read[..., None], x, 0)
 
     def embed(self, table: Any, length: int) -> jax.Array:
         """Their learned positions, in float32."""

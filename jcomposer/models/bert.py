@@ -9,6 +9,7 @@ from flax import nnx
 from ..layers import Attention, Dropout, LanguageModel, Sequences, Sharded, Stack, mark_positions
 from ..layers.feed_forward import Intermediate, activation
 from ..utils.errors import require
+from .language import platform_of
 from .transformer_parts import Settings, embedding, linear, record_settings
 
 __all__ = ["Bert", "BertClassification"]
@@ -63,7 +64,7 @@ class BertAttention(nnx.Module):
         self.self, self.output = Heads(of, rngs), Output(of.hidden_size, of, rngs)
 
     def __call__(self, x: jax.Array, rows: Sequences) -> jax.Array:
-        return self.output(self.self(x, rows), x)
+        return self.output(rows.where_read(self.self(rows.where_read(x), rows)), x)
 
 
 class BertLayer(nnx.Module):
@@ -75,7 +76,7 @@ class BertLayer(nnx.Module):
 
     def __call__(self, x: jax.Array, rows: Sequences) -> jax.Array:
         x = self.attention(x, rows)
-        return self.output(self.intermediate(x), x)
+        return self.output(self.intermediate(rows.where_read(x)), x)
 
 
 class Encoder(Sharded):
@@ -212,6 +213,8 @@ class BertClassification(nnx.Module):
         token_type_ids: jax.Array | None = None,
         **details: jax.Array,
     ) -> jax.Array:
+        if attention_mask is not None and platform_of(self.bert.encoder) == "cpu":
+            details["is_read"] = (attention_mask != 0) | (jnp.arange(input_ids.shape[1]) == 0)
         hidden = self.bert(input_ids, attention_mask, token_type_ids, **details)
         return self.classifier(self.dropout(self.bert.pooler(hidden)))
 

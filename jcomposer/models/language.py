@@ -13,9 +13,8 @@ from ..core.task.calling import arguments_by_name, call_model
 from ..core.task.chunks import cut, map_chunks
 from ..core.task.losses import IGNORE_INDEX
 from ..core.task.task import widened
-from ..layers import LanguageModel, Sequences, Sharded
+from ..layers import LanguageModel, Sharded
 from ..layers.positions import Rotary, holds_positions
-from .llama import Llama
 
 __all__ = [
     "context_length",
@@ -51,9 +50,8 @@ def hidden_states_at(model: Any, ids: jax.Array, columns: Mapping[str, jax.Array
     details = details_for(model, columns)
     if platform_of(model) != "cpu":
         return model.hidden_states(ids, **details)
-    if type(model).hidden_states is Llama.hidden_states and "attention_mask" in details:
-        is_read = needed | (details["attention_mask"] != 0)
-        details["position_ids"] = Sequences(**details).positions(ids.shape[1]) * is_read
+    if "attention_mask" in details and type(model).hidden_states.__module__.startswith("jcomposer."):
+        details["is_read"] = needed | (details["attention_mask"] != 0)
     return jnp.where(needed[..., None], model.hidden_states(ids, **details), 0)
 
 

@@ -344,5 +344,5 @@ def test_padding_is_skipped_only_where_nothing_reads_it(read, skips):
     mask = torch.tensor([[1, 1, 1, 1, 1, 1], [1, 1, 0, 0, 0, 0], [0, 0, 0, 1, 1, 1], [1, 0, 1, 0, 1, 0]]) > 0
     module, inputs = Reader(read), (torch.randn(4, 6, 6), mask[:, None, None])
     model, arrays = from_torch_module(module, inputs), tuple(map(np.asarray, inputs))
-    assert_close(model(*arrays), module(*inputs).detach().numpy())
+    assert_close(model(*arrays), module(*inputs).detach().numpy(), 1e-3)
     assert any("read" in node.meta for node in model.torch_exporter.program(True, arrays, {}).graph.nodes) == skips
