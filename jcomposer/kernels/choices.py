@@ -1,4 +1,4 @@
-"""Which kernel stands in for a convolution, a pool or a product, if one would be faster than XLA."""
+"""Which kernel stands in for a convolution, a pool, a product or a random draw, if one would be faster than XLA."""
 
 import functools
 import math
@@ -12,6 +12,7 @@ from . import depthwise, matmul
 from .convolution import Convolution
 from .memory import BF16, F32
 from .rows import Rows
+from .threefry import draw_for
 from .windows import Axis
 
 __all__ = ["PRIMITIVES", "SMALLEST", "Choice", "choose"]
@@ -29,6 +30,8 @@ class Choice(NamedTuple):
 
 
 def choose(equation: JaxprEqn, rows: Rows) -> Choice | None:
+    if rows.shards == 1 and (draw := draw_for(equation)):
+        return Choice(draw)
     if not (rule := PRIMITIVES.get(equation.primitive.name)):
         return None
     arrays = [x.aval for x in (*equation.invars, *equation.outvars)]

@@ -31,13 +31,13 @@ from .language import (
     when,
 )
 
-__all__ = ["BF16", "F32", "I32", "Ref", "clear", "copied", "copy", "rounded", "scratch"]
+__all__ = ["BF16", "F32", "U32", "Ref", "clear", "copied", "copy", "rounded", "scratch"]
 
-F32, BF16, I32, PRED = map(np.dtype, (np.float32, jnp.bfloat16, np.int32, bool))
+F32, BF16, U32, PRED = map(np.dtype, (np.float32, jnp.bfloat16, np.uint32, bool))
 CACHE_LINE = 64
 
 _BYTE = ir.IntType(8)
-_STORED = {F32: FLOAT, BF16: ir.IntType(16), I32: INT32, PRED: _BYTE}
+_STORED = {F32: FLOAT, BF16: ir.IntType(16), U32: INT32, PRED: _BYTE}
 
 
 class _Taken(NamedTuple):
@@ -109,8 +109,8 @@ class Ref:
             return vector(fill)
         pointer = self.pointer if self.inside is True else builder().select(self.inside.llvm, self.pointer, _zeros())
         value = Value(builder().load(pointer, align=1, typ=self._stored_type))
-        if self.dtype == I32:
-            return Value(builder().sext(value.llvm, INDEX))
+        if self.dtype == U32:
+            return Value(builder().zext(value.llvm, INDEX))
         if self.shape:
             picks = [lane if lane < len(self) else 0 for lane in range(processor.host().lanes)]
             value = _widened(value if len(self) == len(picks) else shuffle(value, value, picks), self.dtype)
@@ -176,7 +176,7 @@ class Ref:
     @property
     def _stored_type(self) -> ir.Type:
         if not self.shape:
-            assert self.dtype in (F32, I32)
+            assert self.dtype in (F32, U32)
             return _STORED[self.dtype]
         assert len(self.shape) == 1 and self.is_row_major and len(self) <= processor.host().lanes
         return ir.VectorType(_STORED[self.dtype], len(self))
@@ -251,7 +251,7 @@ def _widened(stored: Value, dtype: np.dtype) -> Value:
 
 
 def _narrowed(value: Value, dtype: np.dtype) -> Value:
-    if dtype == I32:
+    if dtype == U32:
         return Value(builder().trunc(*alike(value), INT32))
     kind = ir.VectorType(_STORED[dtype], len(value))
     if dtype == BF16 and processor.host().multiplies_bf16:

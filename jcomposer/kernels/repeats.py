@@ -10,7 +10,7 @@ import jax
 
 from .compiler import launch
 from .language import INDEX, INT32, Span, Value, Variable, builder, even, external, lanes, loop, select, tasks, when
-from .memory import I32, Ref, copy, scratch
+from .memory import U32, Ref, copy, scratch
 
 __all__ = ["distinct_rows", "nonzero_rows", "repeat_rows"]
 
@@ -34,12 +34,12 @@ def repeat_rows(x: jax.Array, sources: jax.Array) -> jax.Array:
 
 
 def _indices(*sizes: int) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct((size,), I32) for size in sizes]
+    return [jax.ShapeDtypeStruct((size,), U32) for size in sizes]
 
 
 def _distinct(order: Ref, count: Ref, sources: Ref, x: Ref) -> None:
     """A slot holds the last distinct row with its hash. A repeat that a collision hides is only computed again."""
-    x, slots = x.reshape(len(order), -1), scratch(2 ** (_SLOTS_A_ROW * len(order)).bit_length(), dtype=I32)
+    x, slots = x.reshape(len(order), -1), scratch(2 ** (_SLOTS_A_ROW * len(order)).bit_length(), dtype=U32)
     for slot in loop(len(slots)):
         slots[slot] = 0
 

@@ -184,3 +184,16 @@ def test_transposes_around_a_product_are_folded_unless_it_is_used_again():
 
     rng = np.random.default_rng(0)
     assert assert_matches_xla(function, normal(rng, 40, 50), normal(rng, 40, 50)) == {"dot"}
+
+
+@pytest.mark.parametrize("seed", seeds(1, 5))
+def test_random_keys_and_draws_have_jax_s_bits(seed):
+    def drawn(key, number):
+        keys = jax.random.split(jax.random.fold_in(key, number), (3, 2))
+        others = jax.random.bits(key, (9,), "uint8"), jax.vmap(jax.random.bits)(keys[0])
+        return jax.random.key_data(keys), jax.random.bits(keys[2, 1], (5, 7)), jax.random.uniform(key), others
+
+    high, low, number = np.random.default_rng(seed).integers(2**32, size=3, dtype="uint32")
+    ours, xla_s, kernels = both(drawn, jax.random.wrap_key_data(np.array([high, low])), number)
+    assert_same_bits(ours, xla_s)
+    assert kernels == {"threefry"}
