@@ -4,10 +4,11 @@ import contextlib
 import functools
 import hashlib
 import os
+import sys
 import tempfile
 import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,13 @@ from . import ffi, processor
 from .language import INDEX, POINTER, Trace
 from .memory import Ref
 
-__all__ = ["is_supported", "launch", "wait_for_kernels"]
+__all__ = ["compiling_kernels", "is_supported", "launch"]
 
 _CHECK_BOUNDS = "JCOMPOSER_CHECK_BOUNDS"
+_SWITCH_SECONDS = 1e-4
 
 _llvm_thread = ThreadPoolExecutor(1, "llvm")  # it compiles one kernel while Python traces the next
-_lock = threading.Lock()
+_lock, _lowering = threading.Lock(), threading.RLock()
 _registrations: dict[str, Future[None]] = {}
 
 
@@ -35,7 +37,7 @@ def is_supported() -> bool:
 
 
 def launch(kernel: Callable[..., None], outputs: Any, *inputs: jax.Array, in_place: Any = None, **settings: Any) -> Any:
-    """Runs `kernel(*outputs, *inputs, **settings)` on `Ref`s. `wait_for_kernels` before XLA compiles the caller.
+    """Runs `kernel(*outputs, *inputs, **settings)` on `Ref`s. Call it while `compiling_kernels`.
 
     `outputs` is a shape with its type, or a list of them. The `repr` of a setting must say all about it. `in_place`
     gives the index of an output for each input whose memory it takes over.
@@ -60,9 +62,18 @@ def launch(kernel: Callable[..., None], outputs: Any, *inputs: jax.Array, in_pla
     return jax.ffi.ffi_call(name, outputs, input_output_aliases=in_place)(*inputs)
 
 
-def wait_for_kernels() -> None:
-    for registration in list(_registrations.values()):
-        registration.result()
+@contextlib.contextmanager
+def compiling_kernels() -> Iterator[None]:
+    """All that have been launched are ready at its end."""
+    with _lowering:
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_SECONDS)  # LLVM's thread waits for the GIL after each of its many calls
+        try:
+            yield
+            for registration in list(_registrations.values()):
+                registration.result()
+        finally:
+            sys.setswitchinterval(usual)
 
 
 def _traced(kernel: Callable[..., None], arrays: Sequence[Any], shared: dict[int, int], checks_bounds: bool) -> Trace:

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from . import choices
-from .compiler import is_supported, wait_for_kernels
+from .compiler import compiling_kernels, is_supported
 from .fusing import fuse
 from .jaxprs import equations_of, inlined, traced, with_inner
 from .rows import Rows
@@ -98,11 +98,10 @@ def _lower(context: mlir.LoweringRuleContext, *arrays: Any, jaxpr: ClosedJaxpr, 
 def _lower_for_cpu(context: mlir.LoweringRuleContext, *arrays: Any, jaxpr: ClosedJaxpr, rows: Rows) -> Any:
     module = context.module_context
     is_split_by_rows = getattr(module.axis_context, "num_devices", None) == rows.shards  # or all would be gathered
-    if is_supported() and is_split_by_rows and not module.lowering_parameters.for_export:
-        jaxpr = ClosedJaxpr(_rewritten(jaxpr.jaxpr, rows), ())
-    results = _lower(context, *arrays, jaxpr=jaxpr, rows=rows)
-    wait_for_kernels()
-    return results
+    if not is_supported() or not is_split_by_rows or module.lowering_parameters.for_export:
+        return _lower(context, *arrays, jaxpr=jaxpr, rows=rows)
+    with compiling_kernels():
+        return _lower(context, *arrays, jaxpr=ClosedJaxpr(_rewritten(jaxpr.jaxpr, rows), ()), rows=rows)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, rows: Rows) -> Any:

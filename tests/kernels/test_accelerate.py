@@ -204,8 +204,8 @@ def shifted(y, x):
         y[index] = x[index + 1].read()
 
 x = numpy.ones((4, 4), "float32")
-lowered = jax.jit(lambda x: compiler.launch(shifted, jax.ShapeDtypeStruct((4, 4), x.dtype), x)).lower(x)
-compiler.wait_for_kernels()
+with compiler.compiling_kernels():
+    lowered = jax.jit(lambda x: compiler.launch(shifted, jax.ShapeDtypeStruct((4, 4), x.dtype), x)).lower(x)
 lowered.compile()(x).block_until_ready()
 """
 

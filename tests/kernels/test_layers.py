@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from jax import lax
 
-from jcomposer.kernels.compiler import wait_for_kernels
+from jcomposer.kernels.compiler import compiling_kernels
 from jcomposer.kernels.matmul import dot
 from jcomposer.kernels.repeats import distinct_rows
 from tests.kernels.support import assert_matches_xla, both, normal, seeds, with_gradients
@@ -163,16 +163,16 @@ def test_a_product_that_skips_repeated_rows_and_rows_of_zeros(seed, on_each_proc
 def test_a_sum_of_one_needed_row_reads_that_row():
     a, b = jnp.array([[0], [3]], "bfloat16"), jnp.ones((2, 100_000), "bfloat16")
     like = jax.ShapeDtypeStruct((1, 100_000), "float32")
-    lowered = jax.jit(lambda a, b: dot(a, b, (1, 1, 2, 100_000), (True, False), like)).lower(a, b)
-    wait_for_kernels()
+    with compiling_kernels():
+        lowered = jax.jit(lambda a, b: dot(a, b, (1, 1, 2, 100_000), (True, False), like)).lower(a, b)
     assert (lowered.compile()(a, b) == 3).all()
 
 
 def test_only_the_first_of_equal_rows_is_computed():
     x = np.array(normal(np.random.default_rng(0), 3, 20))[[0, 1, 0, 2, 2, 2, 1]]
     x[3:5], x[5, 0] = np.array([[0.0], [-0.0]]), np.nan
-    lowered = jax.jit(lambda x: distinct_rows(x, 7)).lower(x)
-    wait_for_kernels()
+    with compiling_kernels():
+        lowered = jax.jit(lambda x: distinct_rows(x, 7)).lower(x)
     order, count, sources = lowered.compile()(x)
     assert (order[: count.item()].tolist(), sources.tolist()) == ([0, 1, 3, 5], [0, 1, 0, 3, 3, 5, 1])
 
