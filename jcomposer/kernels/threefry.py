@@ -26,9 +26,10 @@ def draw_for(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     """What stands in for an equation that makes keys or 32-bit words from one key of JAX's default kind."""
     if equation.primitive.name not in ("random_fold_in", "random_split", "random_bits"):
         return None
-    key, like = equation.invars[0].aval, equation.outvars[0].aval
+    avals: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
+    key, *others, like = avals
     is_default = str(key.dtype) == "key<fry>" and jax.config.values.get("jax_threefry_partitionable", True)
-    is_small = 0 < math.prod(like.shape) <= _MOST_NUMBERS and not any(x.aval.shape for x in equation.invars)
+    is_small = 0 < math.prod(like.shape) <= _MOST_NUMBERS and not any(x.shape for x in (key, *others))
     return functools.partial(_draw, like) if is_default and is_small and like.dtype in (key.dtype, U32) else None
 
 
