@@ -91,7 +91,7 @@ def _floats(x: Ref) -> Ref:
 def _pairs(x: Ref) -> Ref:
     """Each two rows of bfloat16 as one row of 32-bit words, which is how the processor multiplies them."""
     rows, columns = len(x) // 2, x.shape[1]
-    if x.strides[0] == BF16.itemsize:
+    if x.T.is_row_major:
         return dataclasses.replace(x, dtype=F32, shape=(rows, columns), strides=(F32.itemsize, x.strides[1]))
     words = scratch(rows, columns)
     for row in loop(rows):
