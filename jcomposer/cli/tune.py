@@ -70,4 +70,4 @@ def tune(
     print(printable(textwrap.fill(tuned.summary, 79)))
     print(printable(f"See tuned.yaml and report.html in {tuned.folder}"))
     if tuned.best_run:
-        print(printable(f"The best trial's run is in {tuned.best_run}"))
+        print(printable(f"The run that did best on the held-out examples is {tuned.best_run}"))

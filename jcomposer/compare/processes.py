@@ -16,6 +16,7 @@ from typing import IO
 
 import cloudpickle
 
+from ..checkpoint import Best
 from ..config import Config
 from ..storage.disk import replacing
 from ..utils.errors import JComposerError, RunError, first_line
@@ -68,6 +69,7 @@ class Launch:
     Attributes:
         resumable: Whether a signal makes it save, and ends this process too.
         cache: For compiled programs. Without one it pays for all its compiles.
+        best: Picks the evaluation that counts, in place of the last.
     """
 
     config: Config
@@ -76,6 +78,7 @@ class Launch:
     restart: bool = True
     resumable: bool = False
     cache: Path | None = None
+    best: Best | None = None
     began: float = dataclasses.field(default_factory=time.time)
 
     def run(self, gpus: Sequence[str] = (), is_overdue: Callable[[], bool] = bool) -> Outcome:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Config
-from ..config.resolve import resolve
+from ..config.resolve import RunConfig, resolve
 from ..utils.errors import JComposerError, warn
 from ..utils.run_files import TIME
 from ..utils.validation import plain
@@ -20,13 +20,18 @@ from .inputs import digest_of_inputs
 from .processes import OUTCOME, Launch, Outcome
 from .variants import Variant
 
-__all__ = ["SETTINGS", "Trial", "plan_trials"]
+__all__ = ["SETTINGS", "Trial", "needs_evaluations", "plan_trials"]
 
 # A trial is timed and scored once, at its end. It saves only so that a long one can go on.
 SETTINGS: dict[str, Any] = {"compile_cache": False, "loggers": [], "eval_interval": "1dur", "eval_first": False}
 SETTINGS |= {"save_interval": "30m", "save_folder": None, "save_filename": None, "save_weights_only": False}
 SETTINGS |= {"keep_last": 1, "keep_best": None, "keep_every": None, "autoresume": True}
 _SHARE_OF_A_RESTART = 0.05
+
+
+def needs_evaluations(config: RunConfig) -> bool:
+    """Whether those before the end decide its result, as they do for a stopper or the best checkpoint."""
+    return bool(config.keep_best) or any(each.steers for each in config.callbacks)
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,9 @@ class Trial:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that it sets itself. A stopper needs its evaluations."""
-        is_steered = any(each.steers for each in resolve(self.variant.config, ("callbacks",)).callbacks)
-        kept = self.variant.overridden | ({"eval_interval"} if is_steered else set())
-        kept |= {"eval_interval"} if "keep_best" in kept else set()
+        """Those that it sets itself."""
+        is_evaluated = needs_evaluations(resolve(self.variant.config, ("callbacks", "keep_best")))
+        kept = self.variant.overridden | ({"eval_interval", "keep_best"} if is_evaluated else set())
         return {key: value for key, value in SETTINGS.items() if key not in kept}
 
     @property
@@ -80,7 +84,8 @@ class Trial:
         """A stop by a signal ends this process too, with the same status."""
         config = dataclasses.replace(self.config, **self.settings, run_name=str(self))
         restart = (self.folder / OUTCOME).exists() or not self._is_worth_resuming()
-        return Launch(config, self.folder, self.inputs, restart=restart, resumable=True).run()
+        best = resolve(config, ("keep_best",)).keep_best
+        return Launch(config, self.folder, self.inputs, restart=restart, resumable=True, best=best).run()
 
     def _is_worth_resuming(self) -> bool:
         """A second start compiles again, which would count against the variant."""

@@ -13,10 +13,11 @@ import warnings
 
 import jax
 
+from ..checkpoint import Best
 from ..config import Config
 from ..config.resolve import resolve
 from ..loggers.metrics_log import finite_or_none
-from ..trainer import train
+from ..trainer import Result, train
 from ..trainer.data import following
 from ..trainer.process import set_up_process
 from ..trainer.weights import open_source
@@ -41,7 +42,7 @@ def main() -> None:
     if launch.resumable:
         fill_caches(config)
     try:
-        metrics = train(config, restart=launch.restart).metrics
+        metrics = _scores(train(config, restart=launch.restart), launch.best)
     except (DivergenceError, Abandoned) as error:  # a result too, and a grid of rates is bound to have some
         print(error)
         fault = str(error) if isinstance(error, Abandoned) else "diverged"
@@ -52,13 +53,22 @@ def main() -> None:
     Outcome(
         seconds=sum(spent.values()) - spent["saving"],
         compiling=spent["compiling"],
-        metrics=finite_or_none({key: value for key, value in metrics.items() if is_evaluated(key)}),
+        metrics=finite_or_none(metrics),
         devices=f"{machine['num_devices']} x {machine['device_kind']}",
         inputs=launch.inputs,
         process=time.time() - launch.began,
         steps=spent["steps"] + spent["waiting for data"],
         fault=fault,
     ).write(folder)
+
+
+def _scores(result: Result, best: Best | None) -> dict[str, float]:
+    """At the step of the best checkpoint, or else at the end."""
+    last = {key: value for key, value in result.metrics.items() if is_evaluated(key)}
+    best = best and best.among(result.metrics)
+    for step in best.choose(dict(result.history[best.metric]))[:1] if best else ():
+        return {key: dict(result.history[key]).get(step, value) for key, value in last.items()}
+    return last
 
 
 def fill_caches(config: Config) -> None:

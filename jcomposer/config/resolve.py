@@ -268,7 +268,9 @@ def _write_key(key: str, spec: Any, value: Any) -> Any:
     if key == "train_dataset":
         return _write_dataset(spec, value)
     if key == "val_dataset":
-        return [_write_evaluator(*pair) for pair in zip(_evaluator_specs(spec), value, strict=True)]
+        pairs = zip(_evaluator_specs(spec), value, strict=True)
+        # No file can name the rows that `tune` sets aside, and the rest of their data set has been trained on.
+        return [_write_evaluator(given, each) for given, each in pairs if not each.dataset.reserve.share]
     if key == "model" and isinstance(value, Component):
         return write_model(value)
     if key in LISTS:

@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 from typing import Any, NamedTuple
 
+from ..compare.trials import needs_evaluations
 from ..config import Config, Evaluator
 from ..config.resolve import RunConfig, resolve
 from ..data import Dataset
@@ -49,22 +50,33 @@ class HeldOut(NamedTuple):
 
 
 def hold_out(job: Config, resolved: RunConfig, metric: str | None, given: Any) -> HeldOut:
-    """It stands in for the evaluator that `metric` names, or else the first. A stopper may watch any."""
-    named = [each for each in resolved.val_dataset if each.label == label_of(metric or "")]
-    is_steered = any(each.steers for each in resolved.callbacks)
-    likes = (resolved.val_dataset if is_steered else named or resolved.val_dataset[:1]) or [Evaluator(None)]
+    """It stands in for the evaluator that `metric` names, or else the first; or for all, if the job may heed any."""
+    named = [each for each in resolved.val_dataset if each.label == label_of(metric or "")] or resolved.val_dataset[:1]
+    likes = (resolved.val_dataset if needs_evaluations(resolved) else named) or [Evaluator(None)]
     evaluators = [dataclasses.replace(each, dataset=given, eval_interval=None) for each in likes]
     with warnings.catch_warnings(action="ignore"), job.locating_errors():  # a run says them
         config = following(resolved, open_source(resolved))
         if given is not None:
-            (own,) = resolve(dataclasses.replace(job, val_dataset=evaluators[0]), ("val_dataset",)).val_dataset
-            dataset = own.dataset.for_model(config.tokenizer, False)
-            return HeldOut(evaluators, dataset.loader(1, 0, training=False).source.size or _MOST_ROWS, None)
+            return HeldOut(evaluators, _given_rows(config, dataclasses.replace(job, val_dataset=evaluators[0])), None)
         size = _splittable_rows(config.train_dataset, config.batch_size)
     reserve = Reserve(min(max(0.1, _ENOUGH_ROWS / size), 0.2, _MOST_ROWS / size))
     if (rows := int(reserve.rows(size, training=False).sum())) < _FEWEST_ROWS:
         raise _cannot_split(f"has only {size} rows")
     return HeldOut(evaluators, rows, reserve)
+
+
+def _given_rows(config: RunConfig, with_given: Config) -> int:
+    """Of a data set that is neither the one to train on nor one to confirm on."""
+
+    def source(dataset: Dataset, *, training: bool = False) -> Source:
+        return dataset.for_model(config.tokenizer, False).loader(1, 0, training=training).source
+
+    given = source(resolve(with_given, ("val_dataset",)).val_dataset[0].dataset)
+    others = [("val_dataset", source(each.dataset)) for each in config.val_dataset]
+    for key, other in [*others, ("train_dataset", source(config.train_dataset, training=True))]:
+        if other.fingerprint() == given.fingerprint():
+            raise JComposerError(f"--held-out has the examples of {key}, so the search would fool itself. Name others.")
+    return given.size or _MOST_ROWS
 
 
 def _splittable_rows(dataset: Dataset, batch_size: int) -> int:

@@ -21,7 +21,7 @@ def propose(space: Space, scores: Scores) -> Recipe | None:
     """None once there is nothing left to try."""
     tried = [each.recipe for each in scores.trials if each.stage != "baseline"]
     recipes = (space.recipe(scores.best.recipe | changes) for changes in _changes(space, scores))
-    return next((recipe for recipe in recipes if recipe not in tried and (recipe or space.has_pins)), None)
+    return next((recipe for recipe in recipes if recipe not in tried and (recipe or space.pins)), None)
 
 
 def _changes(space: Space, scores: Scores) -> Iterator[Recipe]:

@@ -179,6 +179,7 @@ class Results:
             )
             method = (
                 "Each run is a whole process with nothing cached, on a seed that the search had not used. "
+                "Only seeds that both sides have finished count. "
                 f"They are scored on {scored_on}. With all budgets so far, {self.judged} recipe(s) came this far."
             )
             trials = sorted(itertools.chain(*self.confirmation.sides.values()), key=lambda each: each.number)
@@ -200,9 +201,10 @@ class Results:
             score, outcome = self._scores.of(trial), trial.outcome
             quality = (outcome and outcome.fault) or "diverged" if score is None else f"{self._scores.sign * score:.4f}"
             seconds = f"{outcome.process:.1f}" if outcome and outcome.process else ""
-            return [str(trial.number), trial.stage, self._described(trial), f"{trial.length:g}", seconds, quality]
+            what = [trial.stage, self._described(trial), f"{trial.length:g}", str(trial.seed_in(self.space.resolved))]
+            return [str(trial.number), *what, seconds, quality]
 
-        columns = ["Trial", "Stage", "Recipe", "Length", "Seconds", self._scores.key.metric]
+        columns = ["Trial", "Stage", "Recipe", "Length", "Seed", "Seconds", self._scores.key.metric]
         return Table(columns, list(map(row, trials)), prose=True)
 
     def _figure(self) -> Figure:

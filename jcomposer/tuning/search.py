@@ -19,7 +19,7 @@ import filelock
 from ..checkpoint import Best
 from ..compare.processes import Launch, Outcome
 from ..compare.study import quality_key
-from ..compare.trials import SETTINGS
+from ..compare.trials import SETTINGS, needs_evaluations
 from ..config import Config
 from ..config.resolve import RunConfig
 from ..storage.ownership import set_aside, stamp
@@ -211,13 +211,13 @@ class Search:
         specs = zip(as_list(self.job.callbacks), self.resolved.callbacks, strict=True)
         steering = [spec for spec, callback in specs if callback.steers]
         settings: dict[str, Any] = SETTINGS | {"run_name": f"Trial {trial.number}", "callbacks": [*steering, *watchers]}
-        settings["seed"] = (self.resolved.seed + trial.seed) % 2**32
+        settings["seed"] = trial.seed_in(self.resolved)
         if watchers and self.goal == "quality":
-            best = self._key.metric if trial.number else self.metric
+            best = self.resolved.keep_best or (self._key.metric if trial.number else self.metric)
             settings |= {"eval_interval": "0.25dur", "save_interval": "1dur", "keep_best": best}
         elif watchers:
             settings |= {"eval_interval": "0.5dur", "save_interval": None}
-        if steering:  # a stopper needs its evaluations
+        if needs_evaluations(self.resolved):
             del settings["eval_interval"]
         config = dataclasses.replace(config, **settings)
         return self.held_out.applied_to(config) if watchers or not self.resolved.val_dataset else config
@@ -225,7 +225,7 @@ class Search:
     def _launch(self, trial: Trial, config: Config, gpus: Sequence[str], is_overdue: Callable[[], bool]) -> Outcome:
         shutil.rmtree(trial.folder, ignore_errors=True)
         cache = None if trial.stage in ("job", "tuned") else self.journal.folder / "compiled" / trial.program
-        return Launch(config, trial.folder, cache=cache).run(gpus, is_overdue)
+        return Launch(config, trial.folder, cache=cache, best=self.resolved.keep_best).run(gpus, is_overdue)
 
     def _quality(self, outcome: Outcome) -> float | None:
         return outcome.metrics[quality_key(outcome, self.metric).metric] if outcome.metrics else None

@@ -142,8 +142,8 @@ class Space:
         return any(isinstance(each, Linear | CosineDecay | WarmupStableDecay) for each in self.resolved.schedulers)
 
     @property
-    def has_pins(self) -> bool:
-        return any(len(values) == 1 for values in self.given.values())
+    def pins(self) -> Recipe:
+        return {f"={path}": values[0] for path, values in self.given.items() if len(values) == 1}
 
     def shortest(self, recipe: Recipe) -> float:
         return min(1.0, _FEWEST_STEPS * recipe.get("batch", 1) / self.survey.steps)
@@ -176,9 +176,8 @@ class Space:
             length /= values["batch"] if self.has_free_length and Time.parse(job.max_duration or 0).unit == "ba" else 1
         if length != 1:
             changes["scale_schedule_ratio"] = _rounded(job.scale_schedule_ratio * length)
-        pins = {path: own[0] for path, own in self.given.items() if len(own) == 1}
-        chosen = {name[1:]: value for name, value in recipe.items() if name.startswith("=")}
-        given = [(path, (pins | chosen)[path]) for path in self.given if path in pins | chosen]
+        chosen = recipe | self.pins
+        given = [(path, chosen[f"={path}"]) for path in self.given if f"={path}" in chosen]
         return with_overrides(self._with_methods(with_overrides(self.job, changes), values), given)
 
     def describe(self, recipe: Recipe) -> str:
@@ -191,7 +190,7 @@ class Space:
                 return name if value else f"no {name}"
             return f"{name.lstrip('=')}={f'{value:.3g}' if type(value) is float else value!s:.40}"
 
-        return ", ".join(words(*pair) for pair in recipe.items()) or "the job's own recipe"
+        return ", ".join(words(*pair) for pair in (recipe | self.pins).items()) or "the job's own recipe"
 
     def _with_methods(self, config: Config, values: Recipe) -> Config:
         added = [name for name in self.methods if values[name] and name not in self._own_methods]

@@ -1,7 +1,6 @@
 """`tune`: checks what it is given, before any trial has cost time."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import os
@@ -70,7 +69,7 @@ def tune(
     dimensions = read_space(space, job)
     problem = "would go on with an earlier run, and a search needs whole ones. Set load_weights_only: true."
     require(not resolved.load_path or resolved.load_weights_only, "load_path", problem)
-    offered = resolve(dataclasses.replace(job, methods=as_list(also_try)), ("methods",))
+    offered = _offered(also_try)
     folder = expand_path(out or f"runs/tune-{job.provenance.stem}", "--out")
     check_outputs(folder)
     aside = hold_out(job, resolved, metric, held_out)
@@ -82,6 +81,13 @@ def tune(
     surveyor = Surveyor(offered.methods, bool(resolved.load_path) or name_of(job.model) == "pretrained")
     search = Search(job, resolved, aside, journal, seconds, goal, metric, surveyor, space_for, _slots(resolved))
     return search.run(folder)
+
+
+def _offered(methods: Sequence[Any]) -> RunConfig:
+    try:
+        return resolve(Config(methods=as_list(methods)), ("methods",))
+    except ConfigError as error:
+        raise ConfigError(error.problem, error.path[2:], origin="--also-try") from None
 
 
 def _traces(job: Config, held_out: HeldOut) -> Iterator[Any]:

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import filelock
 
 from ..compare.processes import Outcome
+from ..config.resolve import RunConfig
 from ..storage.disk import replacing
 from ..storage.ownership import unused_name
 from ..storage.urls import local
@@ -51,6 +52,9 @@ class Trial:
         """The same for those that compile to the same step."""
         return digest({name: x for name, x in self.recipe.items() if name not in _ONLY_NUMBERS})
 
+    def seed_in(self, job: RunConfig) -> int:
+        return (job.seed + self.seed) % 2**32
+
     def lock(self) -> filelock.BaseFileLock:
         """Held while it runs. A killed process lets go of it."""
         return filelock.FileLock(self.home / "locks" / str(self.number), thread_local=False)
@@ -73,9 +77,20 @@ class Journal:
         if is_foreign:
             raise JComposerError(f"{folder} holds other files than a search's. Choose another --out.")
         with self.editing() as state:
-            if state.setdefault("identity", identity) != identity:
+            if state.get("identity") != identity and self._has_nothing(state):
+                state |= {"identity": identity, "trials": [], "times": {}}
+            if state["identity"] != identity:
                 problem = f"{folder.parent} holds a search with other settings, data or code."
                 raise JComposerError(f"{problem} Choose another --out, or pass --restart to set it aside.")
+
+    def _has_nothing(self, state: dict[str, Any]) -> bool:
+        """No trial has a score, or is running, as after an error in the job."""
+        with contextlib.suppress(filelock.Timeout), contextlib.ExitStack() as held:
+            trials = self.trials(state)
+            for trial in trials:
+                held.enter_context(trial.lock().acquire(blocking=False))
+            return not any(each.outcome and each.outcome.metrics for each in trials)
+        return False
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[dict[str, Any]]:

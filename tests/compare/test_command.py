@@ -97,8 +97,19 @@ def test_a_trial_keeps_the_overrides_and_a_stoppers_evaluations(command):
         return plan_trials(plan_variants(config, overridden=frozenset(overridden)), [1], 1, Path("out"))[0].settings
 
     assert {"keep_best", "eval_interval"} <= own_settings().keys()
-    assert not {"keep_best", "eval_interval"} & own_settings("keep_best", keep_best="accuracy").keys()
+    assert not {"keep_best", "eval_interval"} & own_settings(keep_best="accuracy").keys()
     assert "eval_interval" not in own_settings(callbacks=[{"early_stopper": {"monitor": "accuracy"}}])
+
+
+@pytest.mark.long
+def test_a_job_that_keeps_its_best_checkpoint_is_scored_by_that():
+    x, y = support.points().values()
+    opposite = {"x": x, "y": (y + 1) % (y.max() + 1)}  # on which training only does harm
+    job = support.tiny(val_dataset=opposite, keep_best="cross_entropy", eval_interval="2ba", optimizer="adam")
+    trial = plan_trials(plan_variants(load(job | {"methods": ["mixup"]})), [1], 1, Path("out"))[0]
+    key, scores = "metrics/eval/cross_entropy", trial.run().metrics
+    best, last = (jcomposer.evaluate(path, val_dataset=opposite)[key] for path in (trial.folder / "best", trial.folder))
+    assert scores[key] == pytest.approx(best) and best < last - 1e-3
 
 
 @pytest.mark.long

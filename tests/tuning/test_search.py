@@ -11,6 +11,7 @@ import pytest
 
 import jcomposer
 from jcomposer import JComposerError
+from jcomposer.checkpoint import Best
 from jcomposer.compare.processes import Launch, Outcome
 from jcomposer.config.resolve import resolve
 from jcomposer.optim import AdamW, Muon
@@ -34,7 +35,7 @@ class World:
     """The job takes 5 s to start and 95 s to train. Its error falls with the data seen, times the recipe's `worth`."""
 
     def __init__(self):
-        self.now, self.launches, self.gpus = 0.0, [], set()
+        self.now, self.launches, self.gpus, self.best = 0.0, [], set(), set()
 
     def worth(self, config):
         return 4 if isinstance(config.optimizer, Muon) else 1
@@ -42,6 +43,7 @@ class World:
     def run(self, launch, gpus=(), is_overdue=bool):
         config = resolve(launch.config)
         self.launches.append(config)
+        self.best.add(launch.best)
         self.gpus.add(tuple(gpus))
         length = config.scale_schedule_ratio * config.batch_size / 64
         self.now += (seconds := 5 + 95 * length)
@@ -94,6 +96,11 @@ def test_only_the_confirmation_reads_the_test_set_and_it_has_fresh_seeds_and_all
     assert len({each.seed for each in confirmed} - {each.seed for each in chosen}) == 3
 
 
+def test_all_trials_of_a_job_that_keeps_its_best_checkpoint_are_scored_by_that(world):
+    tune(keep_best="accuracy", eval_interval="100ba")
+    assert world.best == {Best("accuracy")} and {str(each.eval_interval[0]) for each in world.launches} == {"100ba"}
+
+
 def test_a_job_that_nothing_speeds_up_stays_as_it_is(world):
     world.worth = lambda config: 1 if config.optimizer == AdamW(0.001) else 0.7
     tuned = tune()
@@ -115,6 +122,8 @@ def test_diverging_trials_do_not_end_it_but_a_diverging_job_does(world):
     world.worth = lambda config: 0
     with pytest.raises(JComposerError, match="The job diverges"):
         tune(out="other")
+    world.worth = lambda config: 1
+    assert tune(out="other", batch_size=32).summary  # a folder without a score needs no restart
 
 
 @pytest.mark.parametrize("budget", [750, 1000, 1700, 4000])
@@ -174,6 +183,7 @@ def test_a_space_alone_is_an_ordinary_search_with_pins(world):
     searched = [each.optimizer for each in world.launches if each.optimizer.lr != 0.001]
     assert {each.eps for each in searched} == {1e-6} and {each.weight_decay for each in searched} >= {0, 0.1}
     assert world.launches[0].optimizer.eps == 1e-8
+    assert "eps=1e-06" in Path("search/report.html").read_text()
 
 
 def test_a_key_of_the_user_s_keeps_the_search_out_of_it(world):
@@ -208,7 +218,9 @@ def test_trials_share_the_gpus_that_the_job_does_not_need(world, monkeypatch, pa
         ({"space": {"optimizer": [AdamW(), "sgd"]}}, "by name"),
         ({"load_path": "earlier"}, "load_weights_only"),
         ({"only_space": True}, "nothing to search"),
-        ({"also_try": ["mixip"]}, "mixup"),
+        ({"also_try": ["mixip"]}, "^--also-try: mixip: is not a known method.*mixup"),
+        ({"held_out": {"synthetic": {"shape": [4], "num_samples": 77}}}, "has the examples of val_dataset"),
+        ({"held_out": {"synthetic": {"shape": [4], "num_samples": 50000, "split": "train"}}}, "of train_dataset"),
         ({"train_dataset.num_samples": 30, "batch_size": 4}, "only 30 rows.*--held-out"),
     ],
 )

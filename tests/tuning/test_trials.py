@@ -54,6 +54,8 @@ def test_two_processes_share_a_search_that_was_killed_and_its_winner_trains(monk
     assert "diverged" in Path("search/report.html").read_text()
     assert [path.parent for path in Path("search").absolute().glob("trials/*/checkpoints")] == [Path(first["best_run"])]
     assert jcomposer.load_model(first["best_run"])(np.zeros((1, 8, 8, 1))).shape == (1, 10)
+    with pytest.raises(jcomposer.JComposerError, match="the run has none"):  # and not the rows that it trained on
+        jcomposer.evaluate(first["best_run"])
     assert jcomposer.train("search/tuned.yaml").metrics["metrics/eval/accuracy"] > 0.8
 
 
