@@ -103,10 +103,8 @@ class Scores:
     @cached_property
     def estimates(self) -> list[Estimate]:
         """The best first."""
-        recipes: dict[str, list[Trial]] = {}
-        for trial in (each for each in self._scored if each.stage != "baseline"):
-            recipes.setdefault(json.dumps(trial.recipe, sort_keys=True), []).append(trial)
-        return sorted(map(self._estimate, recipes.values()), key=self.cost)
+        tried = [each for each in self._scored if each.stage != "baseline"]
+        return sorted(map(self._estimate, _by_recipe(tried)), key=self.cost)
 
     def cost(self, estimate: Estimate) -> float:
         return estimate.seconds if self.is_timed else -self._mean(estimate.trials)
@@ -166,13 +164,33 @@ class Scores:
         return Estimate(recipe, trials, self._length_needed(trials), pace, float(overhead))
 
     def _length_needed(self, trials: Sequence[Trial]) -> float:
-        """Past the longest that falls short: between two trials if it can be, and else along the baseline's slope."""
-        groups = itertools.groupby(sorted(trials, key=lambda each: each.length), lambda each: each.length)
-        points = [(math.log(length), self._mean(list(own)) - self.target) for length, own in groups]
-        failing = [index for index, (_, lead) in enumerate(points) if lead < 0]
-        around = points[failing[-1] : failing[-1] + 2] if failing else points[:1]
-        if len(around) == 2:
+        """Between two trials if it can be, and else along the slope with which others have crossed the target."""
+        if len(around := self._around_target(trials)) == 2:
             lengths, leads = zip(*around, strict=True)
             return math.exp(np.interp(0, leads, lengths))
         ((length, lead),) = around
-        return math.exp(length - np.clip(lead / self.slope, -_FARTHEST, _FARTHEST))
+        return math.exp(length - np.clip(lead / self._slope_at_target, -_FARTHEST, _FARTHEST))
+
+    @cached_property
+    def _slope_at_target(self) -> float:
+        """Of the last recipe to cross it. The next ones vary that, and must rank above it if they score above it."""
+        searched = _by_recipe([each for each in self._scored if each.stage == "search"])
+        for own in reversed(searched):
+            if len(around := self._around_target(own)) == 2:
+                run, rise = np.subtract(around[1], around[0])
+                return max(float(rise / run), 4 * self.noise)
+        return self.slope
+
+    def _around_target(self, trials: Sequence[Trial]) -> list[tuple[float, float]]:
+        """The log of the length, and the lead over the target: of the longest that falls short, and of the next."""
+        groups = itertools.groupby(sorted(trials, key=lambda each: each.length), lambda each: each.length)
+        points = [(math.log(length), self._mean(list(own)) - self.target) for length, own in groups]
+        failing = [index for index, (_, lead) in enumerate(points) if lead < 0]
+        return points[failing[-1] : failing[-1] + 2] if failing else points[:1]
+
+
+def _by_recipe(trials: Sequence[Trial]) -> list[list[Trial]]:
+    recipes: dict[str, list[Trial]] = {}
+    for trial in trials:
+        recipes.setdefault(json.dumps(trial.recipe, sort_keys=True), []).append(trial)
+    return list(recipes.values())

@@ -26,6 +26,7 @@ from ..storage.ownership import set_aside, stamp
 from ..storage.urls import local
 from ..utils.components import as_list
 from ..utils.errors import JComposerError, first_line, printable
+from ..utils.time import Time
 from .confirmation import Confirmation
 from .held_out import HeldOut
 from .results import Results, Tuned, clock_time
@@ -86,17 +87,24 @@ class Search:
         return self.journal.spent()
 
     @property
+    def _growth(self) -> float:
+        """A run of so many epochs gets longer when the held-out examples come back."""
+        reserve, is_in_epochs = self.held_out.reserve, Time.parse(self.resolved.max_duration or 0).unit == "ep"
+        return 1 / (1 - reserve.share) if reserve and is_in_epochs and self.resolved.val_dataset else 1
+
+    @property
     def _first(self) -> Trial:
         return self.journal.trials()[0]
 
     def _baseline(self) -> Outcome:
         """It stops within seconds if its pace shows that the budget is too small."""
+        least_for = functools.partial(least_budget, self.goal, len(self.slots), self._growth)
         with self.journal.editing() as state:
             if not state["trials"]:
                 self.journal.add(state, "baseline", {}, 1, 0)
         with self._first.lock():
             if not (outcome := self._first.outcome) or outcome.fault:
-                most, least_for = _UNSURE * self.budget, functools.partial(least_budget, self.goal, len(self.slots))
+                most = _UNSURE * self.budget
                 referee = Referee(self.metric, lambda *seconds: least_for(*seconds) > most)
                 config = self._config(self._first, self.job, [referee, self.surveyor])
                 self._say(f"The baseline runs first, without the {self.held_out.rows:,} examples to choose on.")
@@ -106,7 +114,7 @@ class Search:
         if not projected and self._quality(outcome) is None:
             raise JComposerError("The job diverges, so it sets no quality to reach. Lower its learning rate.")
         overhead, whole = outcome.process - outcome.steps, projected or outcome.process
-        least = least_budget(self.goal, len(self.slots), overhead, max(whole - overhead, 0))
+        least = least_for(overhead, max(whole - overhead, 0))
         if projected or (least > self.budget and len(self.journal.trials()) == 1):
             good = max(10 * whole, 1.5 * least)
             raise JComposerError(
@@ -173,7 +181,7 @@ class Search:
     def _planner(self, trials: Sequence[Trial]) -> Planner:
         left = self.budget - self._spent - _TO_WRITE
         is_confirmed = len(self._confirmation(trials, None).sides["job"]) >= SEEDS
-        return Planner(self._space, self._scores(trials), self.goal, left, len(self.slots), is_confirmed)
+        return Planner(self._space, self._scores(trials), self.goal, left, self._growth, len(self.slots), is_confirmed)
 
     def _try(self, trial: Trial, gpus: Sequence[str]) -> None:
         """Whatever goes wrong in a trial is its result."""

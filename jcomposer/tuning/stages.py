@@ -16,7 +16,7 @@ Goal = Literal["time", "quality"]
 SEEDS = 3  # of each side, in the confirmation
 
 _SHORT = 0.35  # the share of the baseline's steps' time that a trial of the search takes
-_SLACK = 1.1  # the confirmation trains on all the data, and saves
+_SLACK = 1.05  # for a machine's drift
 _MARGIN, _MOST_MARGIN = 6, 0.25  # times the noise in a score; and the share of the time that this may add
 _WORTH_CONFIRMING = 1.1  # times as fast
 _NEAR = 1.3  # between two lengths, for one trial to speak for the other
@@ -34,10 +34,10 @@ class Next(NamedTuple):
     seed: int
 
 
-def least_budget(goal: Goal, slots: int, overhead: float, steps: float) -> float:
+def least_budget(goal: Goal, slots: int, growth: float, overhead: float, steps: float) -> float:
     """For the baseline, two short trials and the confirmation."""
-    whole, short = overhead + steps, overhead + _SHORT * steps
-    return whole + (2 * short + _SLACK * SEEDS * (whole + (short if goal == "time" else whole))) / slots
+    pair = 2 * overhead + growth * steps * (1 + (_SHORT if goal == "time" else 1))
+    return overhead + steps + (2 * (overhead + _SHORT * steps) + _SLACK * SEEDS * pair) / slots
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Planner:
 
     Attributes:
         left: Seconds of the budget.
+        growth: How many times as many steps a run takes on all the data, as in the confirmation.
         slots: How many trials run at once.
         has_confirmed_job: Whether the baseline's side of the confirmation is done, from a smaller budget.
     """
@@ -54,19 +55,21 @@ class Planner:
     scores: Scores
     goal: Goal
     left: float
+    growth: float = 1
     slots: int = 1
     has_confirmed_job: bool = False
 
     @property
     def spare(self) -> float:
         """The seconds that the confirmation will not need."""
-        usual, best = self.scores.baseline.seconds, self.scores.best
+        baseline, best = self.scores.baseline, self.scores.best
+        usual = baseline.seconds_at(self.growth)
         if self.goal == "quality":
-            tuned = usual if self.scores.is_timed else best.seconds_at(1)
+            tuned = usual if self.scores.is_timed else best.seconds_at(self.growth)
         elif len(self.scores.estimates) < 2:  # no other recipe has had its chance yet
-            tuned = self.scores.baseline.seconds_at(_SHORT)
+            tuned = baseline.seconds_at(self.growth * _SHORT)
         else:
-            tuned = min(best.seconds_at(self._with_margin(best, best.length)), usual)
+            tuned = min(best.seconds_at(self.growth * self._with_margin(best, best.length)), usual)
         rounds = math.ceil(SEEDS / self.slots)
         return self.left - _SLACK * rounds * (tuned + usual * (not self.has_confirmed_job))
 
@@ -124,7 +127,7 @@ class Planner:
             length = _rounded(max(self._full_length(each), self.space.shortest(each.recipe)))
             tried = [own for own in self.scores.trials if own.stage != "baseline" and own.recipe == each.recipe]
             is_open = len(tried) == len(each.trials) and (each.recipe or self.goal == "time")  # none runs, or failed
-            is_timely = each.seconds_at(length) <= _SLACK * self.scores.baseline.seconds
+            is_timely = self.scores.is_in_time(each.seconds_at(length), self.scores.baseline.seconds)
             if is_open and is_timely and each.trials_near(length, _NEAR) < wanted:
                 return Next("final", each.recipe, length, len(tried))
         return None

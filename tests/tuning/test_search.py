@@ -16,6 +16,7 @@ from jcomposer.compare.processes import Launch, Outcome
 from jcomposer.config.resolve import resolve
 from jcomposer.optim import AdamW, Muon
 from jcomposer.tuning import search, starting, trials
+from jcomposer.tuning.scores import Scores
 from jcomposer.tuning.watching import Survey
 
 KEY = "metrics/eval/accuracy"
@@ -85,6 +86,32 @@ def test_it_finds_the_better_optimizer_and_about_the_length_that_it_needs(world)
     assert tuned.spent == world.now <= 1000
     assert tuned.pays_after == math.ceil(world.now / (100 - tuned.seconds["tuned"]))
     assert f"{tuned.speedup:.2f} times as fast" in Path("search/report.html").read_text()
+
+
+@pytest.mark.parametrize("steep", [0.1, 0.6])
+def test_of_two_recipes_at_one_length_the_one_with_the_better_score_ranks_first(steep):
+    def trial(stage, recipe, length, loss):
+        made = trials.Trial(0, stage, recipe, length, 0, Path())
+        vars(made)["outcome"] = Outcome(0, 0, {"loss": loss}, "", process=5 + 50 * length, steps=50 * length)
+        return made
+
+    tried = [trial("baseline", {}, 1, 2), trial("search", {}, 0.35, 2.35)]
+    tried += [trial("search", {"rate": 2}, 0.2, 2 + steep / 2), trial("search", {"rate": 2}, 0.4, 2 - steep / 2)]
+    tried += [trial("search", {"rate": rate}, 0.2, 2 + steep * share) for rate, share in [(4, 0.45), (8, 0.55)]]
+    ranked = Scores(tried, Best("loss", mode="min"), 1000).estimates
+    assert [each.recipe.get("rate") for each in ranked] == [4, 2, 8, None]
+
+
+def test_the_confirmation_has_time_for_the_longer_epochs_of_all_the_data(world):
+    def run(launch, *args, run=world.run):
+        if not is_confirmation(resolve(launch.config)):  # a fifth of the rows is set aside
+            return run(launch, *args)
+        world.now += 95 / 4 * launch.config.scale_schedule_ratio * launch.config.batch_size / 64
+        return run(launch, *args)
+
+    world.run = run
+    assert "over 3 fresh seeds" in tune(budget=1200, max_duration="50ep", **{"train_dataset.num_samples": 4000}).summary
+    assert world.now <= 1200
 
 
 def test_only_the_confirmation_reads_the_test_set_and_it_has_fresh_seeds_and_all_the_data(world):
