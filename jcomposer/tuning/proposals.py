@@ -45,7 +45,9 @@ def _changes(space: Space, scores: Scores) -> Iterator[Recipe]:
             yield from (changes for value in values for changes in untried(name, value))
         elif sum(name in each for each in tried) < _RANDOM_TRIALS:
             yield _sampled(space, scores, [name], len(tried))
-    if not space.survey.is_pretrained:
+    if space.survey.is_pretrained:
+        yield from onward("rate", 2)
+    else:
         yield from untried("optimizer", "muon", rate=1, schedule="cool_down")
     if best["schedule"] == "own" and not space.has_decay:
         yield from untried("schedule", "linear")

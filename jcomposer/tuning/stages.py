@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ..compare.verdicts import SAME_TIME
 from .proposals import propose
 from .scores import Estimate, Scores
 from .space import Recipe, Space
@@ -127,7 +128,8 @@ class Planner:
             length = _rounded(max(self._full_length(each), self.space.shortest(each.recipe)))
             tried = [own for own in self.scores.trials if own.stage != "baseline" and own.recipe == each.recipe]
             is_open = len(tried) == len(each.trials) and (each.recipe or self.goal == "time")  # none runs, or failed
-            is_timely = self.scores.is_in_time(each.seconds_at(length), self.scores.baseline.seconds)
+            seconds, usual = each.seconds_at(length), self.scores.baseline.seconds
+            is_timely = seconds * _WORTH_CONFIRMING <= usual if self.goal == "time" else seconds <= SAME_TIME * usual
             if is_open and is_timely and each.trials_near(length, _NEAR) < wanted:
                 return Next("final", each.recipe, length, len(tried))
         return None
