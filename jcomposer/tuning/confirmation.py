@@ -75,8 +75,8 @@ class Confirmation:
 
     @property
     def noise(self) -> float:
-        """The standard deviation between seeds, which so few can make out to be smaller than it is."""
-        return max(math.sqrt(np.mean([own.quality.var(ddof=1) for own in self.runs.values()])), self.scores.noise)
+        """Between the job's seeds alone, or an erratic recipe would excuse itself. So few may show too little."""
+        return max(float(self.runs["job"].quality.std(ddof=1)), self.scores.noise)
 
     @property
     def falls_short(self) -> bool:

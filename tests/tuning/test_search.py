@@ -143,6 +143,12 @@ def test_a_recipe_that_only_suits_the_held_out_examples_is_rejected(world):
     assert tuned.speedup > 2 and not tuned.is_confirmed and "muon" not in Path("search/tuned.yaml").read_text()
 
 
+def test_a_recipe_that_fails_on_one_fresh_seed_is_rejected(world):
+    world.worth = lambda config: 1 if not isinstance(config.optimizer, Muon) else 1 if config.seed == 1017 else 4
+    tuned = tune()
+    assert tuned.speedup > 2 and not tuned.is_confirmed
+
+
 def test_diverging_trials_do_not_end_it_but_a_diverging_job_does(world):
     world.worth = lambda config: 0 if isinstance(config.optimizer, Muon) else 3 if config.schedulers else 1
     assert "schedulers" in tune().changes
