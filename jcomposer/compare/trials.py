@@ -53,8 +53,8 @@ class Trial:
     @property
     def settings(self) -> dict[str, Any]:
         """Those that it sets itself."""
-        is_evaluated = needs_evaluations(resolve(self.variant.config, ("callbacks", "keep_best")))
-        kept = self.variant.overridden | ({"eval_interval", "keep_best"} if is_evaluated else set())
+        config = resolve(self.variant.config, ("callbacks", "keep_best"))
+        kept = self.variant.overridden | ({"eval_interval", "keep_best"} if needs_evaluations(config) else set())
         return {key: value for key, value in SETTINGS.items() if key not in kept}
 
     @property

@@ -66,9 +66,9 @@ def _scores(result: Result, best: Best | None) -> dict[str, float]:
     """At the step of the best checkpoint, or else at the end."""
     last = {key: value for key, value in result.metrics.items() if is_evaluated(key)}
     best = best and best.among(result.metrics)
-    for step in best.choose(dict(result.history[best.metric]))[:1] if best else ():
-        return {key: dict(result.history[key]).get(step, value) for key, value in last.items()}
-    return last
+    if not best or not (steps := best.choose(dict(result.history[best.metric]))):
+        return last
+    return {key: dict(result.history[key]).get(steps[0], value) for key, value in last.items()}
 
 
 def fill_caches(config: Config) -> None:

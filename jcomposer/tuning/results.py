@@ -179,8 +179,8 @@ class Results:
             )
             method = (
                 "Each run is a whole process with nothing cached, on a seed that the search had not used. "
-                "Only seeds that both sides have finished count. "
-                f"They are scored on {scored_on}. With all budgets so far, {self.judged} recipe(s) came this far."
+                f"They are scored on {scored_on}. Only seeds that both sides have finished count. "
+                f"With all budgets so far, {self.judged} recipe(s) came this far."
             )
             trials = sorted(itertools.chain(*self.confirmation.sides.values()), key=lambda each: each.number)
             yield Section("Confirmation", [method, self._table(trials)])

@@ -14,8 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from ..checkpoint import Best
 from ..compare.processes import Launch, Outcome
 from ..compare.study import quality_key
@@ -250,7 +248,4 @@ class Search:
 
 
 def _takes(held: contextlib.ExitStack, trial: Trial) -> bool:
-    with contextlib.suppress(filelock.Timeout):
-        held.enter_context(trial.lock().acquire(blocking=False))
-        return not Outcome.read(trial.folder)  # it may have ended just now
-    return False
+    return trial.claim(held) and not Outcome.read(trial.folder)  # it may have ended just now

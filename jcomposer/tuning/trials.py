@@ -59,6 +59,13 @@ class Trial:
         """Held while it runs. A killed process lets go of it."""
         return filelock.FileLock(self.home / "locks" / str(self.number), thread_local=False)
 
+    def claim(self, held: contextlib.ExitStack) -> bool:
+        """Takes its lock, unless it is running."""
+        with contextlib.suppress(filelock.Timeout):
+            held.enter_context(self.lock().acquire(blocking=False))
+            return True
+        return False
+
 
 class Journal:
     """The list of trials, and the times at which any process was at work on them."""
@@ -85,12 +92,8 @@ class Journal:
 
     def _has_nothing(self, state: dict[str, Any]) -> bool:
         """No trial has a score, or is running, as after an error in the job."""
-        with contextlib.suppress(filelock.Timeout), contextlib.ExitStack() as held:
-            trials = self.trials(state)
-            for trial in trials:
-                held.enter_context(trial.lock().acquire(blocking=False))
-            return not any(each.outcome and each.outcome.metrics for each in trials)
-        return False
+        with contextlib.ExitStack() as held:
+            return all(each.claim(held) and not (each.outcome and each.outcome.metrics) for each in self.trials(state))
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[dict[str, Any]]:

@@ -97,6 +97,7 @@ def test_a_trial_keeps_the_overrides_and_a_stoppers_evaluations(command):
         return plan_trials(plan_variants(config, overridden=frozenset(overridden)), [1], 1, Path("out"))[0].settings
 
     assert {"keep_best", "eval_interval"} <= own_settings().keys()
+    assert not {"keep_best", "eval_interval"} & own_settings("keep_best", keep_best="accuracy").keys()
     assert not {"keep_best", "eval_interval"} & own_settings(keep_best="accuracy").keys()
     assert "eval_interval" not in own_settings(callbacks=[{"early_stopper": {"monitor": "accuracy"}}])
 
